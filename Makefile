@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test lint stubs check-stubs test-install
+
+demo: .venv-demo/ready
+	.venv-demo/bin/fedscaffold demo
+
+test: .venv/ready
+	$(BIN)/pytest
+
+lint: .venv/ready
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint
+
+stubs: .venv-stubs/ready
+	scripts/generate-stubs client_sdk
+
+check-stubs: .venv-stubs/ready
+	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && scripts/generate-stubs "$$fresh" && \
+	  diff -r -x __pycache__ "$$fresh/fedscaffold/v1" client_sdk/fedscaffold/v1
+
+test-install: .venv/ready
+	$(BIN)/pytest -m slow tests/install
+
+.venv/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python $(INSTALL) -c constraints.txt -e '.[demo,torch,opacus,flower,dev]'
+	touch $@
+
+.venv-demo/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/python $(INSTALL) -c constraints.txt -e '.[demo]'
+	touch $@
+
+# Stubs from this old generator run on protobuf 5.29 to 7; Flower excludes 7.
+.venv-stubs/ready:
+	$(PYTHON) -m venv .venv-stubs
+	.venv-stubs/bin/python $(INSTALL) grpcio-tools==1.71.0 mypy-protobuf==3.6.0
+	touch $@

@@ -1,0 +1,41 @@
+"""HOST:PORT, as users type it."""
+
+import ipaddress
+import re
+from dataclasses import dataclass
+
+from fedscaffold.errors import InvalidRequest
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+_HOST_AND_PORT = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9._-]+)):([0-9]{1,5})")
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str, *, listening: bool = False) -> "Address":
+        """Port 0, which lets the system choose, is valid only for `listening`."""
+        match = _HOST_AND_PORT.fullmatch(text.strip()) if isinstance(text, str) else None
+        if match is None:
+            hint = "; leave out the scheme" if "://" in str(text) else ""
+            raise InvalidRequest(
+                f"the address {text!r} is not HOST:PORT, such as {DEFAULT_ADDRESS} "
+                f"or [::1]:50051{hint}"
+            )
+        port = int(match[3])
+        if not (0 if listening else 1) <= port <= 65535:
+            raise InvalidRequest(f"the port in {text!r} is not between 1 and 65535")
+        return cls((match[1] or match[2]).lower(), port)
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

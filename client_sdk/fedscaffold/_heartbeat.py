@@ -1,0 +1,44 @@
+"""Keeps a member present while its site trains."""
+
+import logging
+import threading
+from collections.abc import Callable
+
+from fedscaffold.errors import FedScaffoldError, ServiceUnavailable
+
+_log = logging.getLogger("fedscaffold")
+
+
+class Heartbeat:
+    """Calls `beat` from a thread of its own, after each pause that `beat` last returned."""
+
+    def __init__(self, beat: Callable[[], float], seconds: float) -> None:
+        self._beat = beat
+        self._seconds = seconds
+        self._stopped = False
+        self._woken = threading.Event()
+        threading.Thread(target=self._run, name="fedscaffold-heartbeat", daemon=True).start()
+
+    def keep_up_with(self, seconds: float) -> None:
+        """Follows a `presence_timeout` that was shortened during a long pause."""
+        if seconds < self._seconds:
+            self._seconds = seconds
+            self._woken.set()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._woken.set()
+
+    def _run(self) -> None:
+        while True:
+            self._woken.wait(self._seconds)
+            self._woken.clear()
+            if self._stopped:
+                return
+            try:
+                self._seconds = self._beat()
+            except FedScaffoldError as error:
+                # The site's next call meets the same error, where the user can handle it.
+                _log.debug("heartbeat failed: %s", error)
+                if not isinstance(error, ServiceUnavailable):
+                    self._seconds = max(self._seconds, 1.0)

@@ -1,0 +1,191 @@
+"""A coordinator's handle on one job."""
+
+import math
+import time
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Unpack
+
+from fedscaffold import _replies
+from fedscaffold._connection import Connection
+from fedscaffold._manifest import Manifest, Tensors
+from fedscaffold._options import ChangeableOptions, JobOptions, options_to_proto, with_options
+from fedscaffold._records import JobStatus, ModelEvaluation, RoundSummary
+from fedscaffold._streams import ModelChoice, download, fetch_model
+from fedscaffold._values import (
+    checked_name,
+    checked_timeout,
+    config_to_json,
+    finite_metrics,
+    optional_examples,
+    quoted,
+    whole_number,
+)
+from fedscaffold._watch import Watch
+from fedscaffold.errors import InvalidRequest, JobFailed, WrongState
+from fedscaffold.v1 import coordinator_pb2 as pb
+from fedscaffold.v1.aggregation_pb2 import JobRef
+
+_LONGEST_CALL = 3600.0
+
+
+class Job:
+    """Get one from `Coordinator.create_job` or `Coordinator.job`."""
+
+    def __init__(self, connection: Connection, reference: JobRef) -> None:
+        self.name: str = reference.name
+        self._connection = connection
+        self._stub = connection.coordinator
+        self._reference = reference
+
+    def status(self) -> JobStatus:
+        status = self._get().status
+        pages = self._collect(self._stub.ListMembers, pb.ListMembersRequest(job=self._reference))
+        return _replies.job_status(status, (member for page in pages for member in page.members))
+
+    def weights(self, model: ModelChoice = None) -> Tensors:
+        """The latest model, a kept one by number, or `"best"`."""
+        return fetch_model(self._connection, self._reference, "", model)
+
+    def variates(self, member: str | None = None) -> Tensors:
+        """The server's variate `c`, in float64, or a member's `c_i`."""
+        name = "" if member is None else checked_name(member, "member")
+        request = pb.ReadVariatesRequest(job=self._reference, member=name)
+
+        def attempt() -> Tensors:
+            with download(self._stub.ReadVariates(request)) as (header, reader):
+                return reader.read(Manifest.from_proto(header).tensors)
+
+        return self._connection.call(attempt)
+
+    def history(self, *, discarded: bool = False) -> list[RoundSummary]:
+        """The finished rounds, oldest first, with the discarded attempts if asked."""
+        replies = self._collect(self._stub.ReadHistory, pb.ReadHistoryRequest(job=self._reference))
+        attempts = _replies.round_summaries(reply.round for reply in replies)
+        return [summary for _, summary in attempts if discarded or summary.discarded is None]
+
+    def evaluations(self) -> list[ModelEvaluation]:
+        """The results of each evaluated model, oldest first."""
+        request = pb.ReadEvaluationsRequest(job=self._reference)
+        return _replies.model_evaluations(self._collect(self._stub.ReadEvaluations, request))
+
+    def record_metrics(self, model: int, metrics: Mapping[str, float]) -> None:
+        """Files the coordinator's own results under a model. `keep_best` sees them too."""
+        request = pb.RecordMetricsRequest(
+            job=self._reference,
+            model=whole_number(model, "model", 0),
+            metrics=finite_metrics(metrics),
+        )
+        self._call(self._stub.RecordMetrics, request)
+
+    def watch(self) -> Iterator[RoundSummary]:
+        """Each finished round from the first, until the job finishes. Raises JobFailed."""
+        with Watch(self._connection, self._reference) as watch:
+            while (summary := watch.next_attempt()) is not None:
+                if summary.discarded is None:
+                    yield summary
+
+    def wait(self, timeout: float | None = None) -> JobStatus:
+        """Returns once the job has finished. Raises JobFailed, or TimeoutError after `timeout`."""
+        deadline = time.monotonic() + checked_timeout(timeout)
+        request = pb.WatchJobRequest(job=self._reference, status_only=True)
+
+        def attempt() -> pb.JobStatus:
+            status = self._stub.GetJob(pb.GetJobRequest(job=self._reference)).status
+            if status.state not in ("finished", "failed"):
+                left = None if deadline == math.inf else max(deadline - time.monotonic(), 0)
+                (last,) = self._stub.WatchJob(request, timeout=left and min(left, _LONGEST_CALL))
+                status = last.status
+            return status  # type: ignore[no-any-return]
+
+        try:
+            status = self._connection.call(attempt, deadline=deadline)
+        except TimeoutError:
+            raise TimeoutError(f"job {self.name!r} has not finished after {timeout} s") from None
+        if status.state == "failed":
+            raise JobFailed(status.detail)
+        return self.status()
+
+    def configure(self, **options: Unpack[ChangeableOptions]) -> None:
+        """Changes options, and resumes a failed job, or a finished one that gets more `rounds`.
+
+        The open round keeps its `server_learning_rate` and `config`.
+        """
+        request = pb.ConfigureJobRequest(
+            job=self._reference,
+            options=options_to_proto(with_options(JobOptions(), options)),
+            fields=["config_json" if name == "config" else name for name in options],
+        )
+        self._call(self._stub.ConfigureJob, request)
+
+    def finish(self) -> None:
+        """Ends the job at its latest model. The open round is discarded."""
+        self._call(self._stub.FinishJob, pb.FinishJobRequest(job=self._reference))
+
+    def delete(self) -> None:
+        """Removes the job with its models, variates and history."""
+        self._call(self._stub.DeleteJob, pb.DeleteJobRequest(job=self._reference))
+
+    def enroll(self, name: str, *, examples: int | None = None) -> None:
+        """Enrols a member ahead of its site, or lets an evicted one back in."""
+        request = pb.EnrollMemberRequest(
+            job=self._reference,
+            member=checked_name(name, "member"),
+            examples=optional_examples(examples, 1),
+        )
+        self._call(self._stub.EnrollMember, request)
+
+    def evict(self, name: str) -> None:
+        """Takes a member's variate out of `c`, and keeps the member out until `enroll`."""
+        request = pb.EvictMemberRequest(job=self._reference, member=checked_name(name, "member"))
+        self._call(self._stub.EvictMember, request)
+
+    def open_round(
+        self, members: Iterable[str] | None = None, config: Mapping[str, Any] | None = None
+    ) -> int:
+        """Opens a manual job's next round for `members`, or for all, and returns its number."""
+        if isinstance(members, str) or not isinstance(members, Iterable | None):
+            raise InvalidRequest(f"members must be a list of names, not {quoted(members)}")
+        names = [checked_name(name, "member") for name in (() if members is None else members)]
+        if members is not None and not names:
+            raise InvalidRequest("members is empty; name one at least, or pass None for all")
+        request = pb.OpenRoundRequest(
+            job=self._reference,
+            members=names,
+            config_json=config_to_json({} if config is None else config),
+            request_id=uuid.uuid4().hex,
+        )
+        return int(self._call(self._stub.OpenRound, request).round)
+
+    def close_round(self) -> RoundSummary:
+        """Turns the updates that are in into the next model."""
+        replies = self._collect(self._stub.CloseRound, pb.CloseRoundRequest(**self._open_attempt()))
+        ((_, summary),) = _replies.round_summaries(reply.round for reply in replies)
+        return summary
+
+    def abort_round(self) -> None:
+        """Drops the open round's updates. The next round has the same number."""
+        self._call(self._stub.AbortRound, pb.AbortRoundRequest(**self._open_attempt()))
+
+    def __repr__(self) -> str:
+        return f"<Job {self.name!r} at {self._connection.address}>"
+
+    def _manifest(self) -> Manifest:
+        return Manifest.from_proto(self._get(with_manifest=True).manifest)
+
+    def _open_attempt(self) -> dict[str, Any]:
+        """Naming the attempt keeps a retried call from acting on the one after it."""
+        status = self._get().status
+        if not status.HasField("round"):
+            raise WrongState(f"job {self.name!r} has no open round")
+        return {"job": self._reference, "round": status.round, "attempt": status.attempt}
+
+    def _get(self, *, with_manifest: bool = False) -> Any:
+        request = pb.GetJobRequest(job=self._reference, with_manifest=with_manifest)
+        return self._call(self._stub.GetJob, request)
+
+    def _call(self, method: Any, request: object) -> Any:
+        return self._connection.call(lambda: method(request))
+
+    def _collect(self, method: Any, request: object) -> list[Any]:
+        return self._connection.call(lambda: list(method(request)))

@@ -1,0 +1,60 @@
+"""The shapes of streaming calls that sites and coordinators share."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal, TypeVar
+
+from fedscaffold._connection import Connection
+from fedscaffold._manifest import Array, Manifest, Tensors
+from fedscaffold._values import quoted, whole_number
+from fedscaffold._wire import ChunkReader, to_chunks
+from fedscaffold.errors import FedScaffoldError, InvalidRequest
+from fedscaffold.v1 import aggregation_pb2, tensor_pb2
+
+Request = TypeVar("Request")
+ModelChoice = int | Literal["best"] | None
+
+
+def upload(
+    request: Callable[..., Request], header: object, arrays: Iterable[Array]
+) -> Iterator[Request]:
+    """An exception in here would surface as a cancellation, so check everything beforehand."""
+    yield request(header=header)
+    total = 0
+    for chunk in to_chunks(arrays):
+        total += len(chunk)
+        yield request(chunk=chunk)
+    yield request(closing=tensor_pb2.Closing(total_bytes=total))
+
+
+@contextmanager
+def download(responses: Any) -> Iterator[tuple[Any, ChunkReader]]:
+    """Gives the header and a reader of the chunks; a clean exit means that all of it came."""
+    try:
+        first = next(responses, None)
+        if first is None or first.WhichOneof("part") != "header":
+            raise FedScaffoldError("the download does not start with a header")
+        reader = ChunkReader(response.chunk for response in responses)
+        yield first.header, reader
+        reader.finish()
+    finally:
+        responses.cancel()
+
+
+def fetch_model(
+    connection: Connection, job: aggregation_pb2.JobRef, member: str, model: ModelChoice
+) -> Tensors:
+    request = aggregation_pb2.FetchModelRequest(job=job, member=member)
+    if isinstance(model, str):
+        if model != "best":
+            raise InvalidRequest(f"model must be a number, 'best' or None, not {quoted(model)}")
+        request.best = True
+    elif model is not None:
+        request.model = whole_number(model, "model", 0)
+
+    def attempt() -> Tensors:
+        with download(connection.aggregation.FetchModel(request)) as (header, reader):
+            manifest = Manifest.from_proto(header.manifest)
+            return manifest.with_aliases(reader.read(manifest.tensors))
+
+    return connection.call(attempt)

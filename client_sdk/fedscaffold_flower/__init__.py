@@ -1,0 +1,1 @@
+"""SCAFFOLD strategies for Flower."""

@@ -1,0 +1,128 @@
+"""SCAFFOLD's arithmetic (Karimireddy et al., 2020, arXiv:1910.06378, Algorithm 1).
+
+Each function works on one block of elements, in float64, and leaves its arguments unchanged.
+`x` are the server's weights, `y` a member's, `c` the server's variate and `c_i` a member's.
+Sums take their terms in the order given, so the same order gives the same bits.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Array = NDArray[Any]
+Terms = Iterable[tuple[int, Array]]
+"""Pairs of a member's weight and its values. Unweighted jobs give every member weight 1."""
+
+_RECOMPUTE_BELOW = 1e-4
+_LOSSY_RECOVERY = 100
+
+
+def difference(a: Array, b: Array) -> Array:
+    result = a.astype(np.float64)
+    result -= b
+    return result
+
+
+def correction(c: Array, c_i: Array) -> Array:
+    """c − c_i, which a member adds to each gradient (line 10)."""
+    return difference(c, c_i)
+
+
+def variate_from_step(step: Array, lr_sum: float | Array, c: Array, c_i: Array) -> Array:
+    """c_i⁺ = c_i − c + (x − y) / lr_sum, for `step` = y − x (line 12, option II).
+
+    Where lr_sum is zero the member has not moved, and keeps c_i.
+    """
+    moved = np.asarray(lr_sum) > 0
+    result = difference(c_i, c)
+    result -= step / np.where(moved, lr_sum, 1.0)
+    return result if moved.all() else np.where(moved, result, c_i)
+
+
+def step_from_variate(new_c_i: Array, lr_sum: float | Array, c: Array, c_i: Array) -> Array:
+    """y − x = −lr_sum · (c_i⁺ − c_i + c), which spares storing y."""
+    result = difference(c_i, new_c_i)
+    result -= c
+    result *= lr_sum
+    return result
+
+
+def step_is_recoverable(
+    lr_sum: float | Array, max_c_i: Array, max_c: Array, max_x: Array, variate_dtype: DTypeLike
+) -> bool:
+    """Whether the rounding of c_i⁺ costs `step_from_variate` under 100 roundings of x.
+
+    The arguments hold one value for each tensor. The smallest normal number stands for underflow.
+    """
+    scale = max_c_i + max_c + float(ml_dtypes.finfo(variate_dtype).tiny)
+    return bool(np.all(lr_sum * scale <= _LOSSY_RECOVERY * max_x))
+
+
+def add_weighted(total: Array, weight: int, values: Array) -> None:
+    """total += weight · values: the one function that writes to an argument."""
+    total += values if weight == 1 else weight * values.astype(np.float64, copy=False)
+
+
+def weighted_sum(terms: Terms, shape: int | tuple[int, ...]) -> Array:
+    total = np.zeros(shape)
+    for weight, values in terms:
+        add_weighted(total, weight, values)
+    return total
+
+
+def server_step(x: Array, mean_step: Array, server_learning_rate: float) -> Array:
+    """x ← x + server_learning_rate · mean over S of (y − x) (lines 16 and 17)."""
+    return np.asarray(server_learning_rate * mean_step + x)
+
+
+def server_variate(variate_sum: Array, total_weight: int) -> Array:
+    """c = Σ weight_i · c_i / Σ weight_i, over all N members.
+
+    The service stores the sum and adds Σ over S of weight_i · (c_i⁺ − c_i) to it. Divided by N,
+    that is line 17's c ← c + |S| / N · mean over S of (c_i⁺ − c_i), and a join only changes N.
+    """
+    return variate_sum / float(total_weight)
+
+
+def needs_recomputing(largest: float, peak: float) -> bool:
+    """Whether a sum kept by differences may hold rounding from a term that has since shrunk."""
+    return largest < _RECOMPUTE_BELOW * peak
+
+
+def exact_mean(terms: Terms, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
+    """The weighted mean of integers or booleans, exact and with ties to even."""
+    total: Array = np.zeros(shape, np.int64)
+    total_weight = bound = 0
+    for weight, values in terms:
+        total_weight += weight
+        bound += weight * max(int(values.max(initial=0)), -int(values.min(initial=0)), 1)
+        if bound >= 2**61:  # Python's integers are slow, but cannot overflow
+            total = total.astype(object, copy=False)
+        total += weight * values.astype(total.dtype)
+    floor, twice_rest = total // total_weight, 2 * (total % total_weight)
+    up = (twice_rest > total_weight) | ((twice_rest == total_weight) & (floor % 2 == 1))
+    return np.where(up, floor + 1, floor).astype(dtype)
+
+
+def squared_norm(values: Array) -> float:
+    # Not np.dot, whose last bits depend on the number of BLAS threads.
+    flat = values.astype(np.float64, copy=False).reshape(-1)
+    return float(np.einsum("i,i->", flat, flat))
+
+
+def magnitude(values: Array) -> float:
+    """max |values|, which is NaN if any is."""
+    return max(float(values.max()), -float(values.min())) if values.size else 0.0
+
+
+def mean_metric(terms: Iterable[tuple[int, float]]) -> float:
+    """A weighted mean of numbers that cannot overflow."""
+    pairs = list(terms)
+    total_weight = sum(weight for weight, _ in pairs)
+    values = [value for _, value in pairs]
+    half = math.fsum(weight / total_weight * value / 2 for weight, value in pairs)
+    return min(max(2 * half, min(values)), max(values))
