@@ -87,7 +87,7 @@ def quorum_of(options: JobOptions) -> int:
 
 def with_options(options: JobOptions, changes: Mapping[str, Any]) -> JobOptions:
     """Applies and checks `changes`."""
-    checked = {}
+    checked: dict[str, Any] = {}
     for name, value in changes.items():
         if name not in _CHECKS:
             close = difflib.get_close_matches(name[:64], _CHECKS, n=1)

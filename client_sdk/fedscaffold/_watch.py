@@ -36,7 +36,8 @@ class Watch:
             self._stream = self._connection.coordinator.WatchJob(self._request)
             self._attempts = round_summaries(self._parts())
         try:
-            for self._request.after_sequence, summary in self._attempts:
+            for sequence, summary in self._attempts:
+                self._request.after_sequence = sequence
                 return summary
         except grpc.RpcError:
             self._stream = None

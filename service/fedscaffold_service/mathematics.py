@@ -9,7 +9,6 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
@@ -52,13 +51,13 @@ def step_from_variate(new_c_i: Array, lr_sum: float | Array, c: Array, c_i: Arra
 
 
 def step_is_recoverable(
-    lr_sum: float | Array, max_c_i: Array, max_c: Array, max_x: Array, variate_dtype: DTypeLike
+    lr_sum: float | Array, max_c_i: Array, max_c: Array, max_x: Array, variate_dtype: np.dtype[Any]
 ) -> bool:
     """Whether the rounding of c_i⁺ costs `step_from_variate` under 100 roundings of x.
 
     The arguments hold one value for each tensor. The smallest normal number stands for underflow.
     """
-    scale = max_c_i + max_c + float(ml_dtypes.finfo(variate_dtype).tiny)
+    scale = max_c_i + max_c + float(np.finfo(variate_dtype).tiny)
     return bool(np.all(lr_sum * scale <= _LOSSY_RECOVERY * max_x))
 
 
