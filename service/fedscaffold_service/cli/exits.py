@@ -1,0 +1,60 @@
+"""Turns each way that a command can end into an exit status and, at most, one line."""
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import typer
+
+from fedscaffold._values import printable
+from fedscaffold.errors import FedScaffoldError
+
+FAILED, MISUSED, INTERRUPTED = 1, 2, 130
+
+# Typer does not export this class, and its newer releases carry their own copy of click.
+_UsageError: Any = typer.BadParameter.__base__
+
+
+def run(app: typer.Typer, arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        status = app(arguments, prog_name="fedscaffold", standalone_mode=False)
+        sys.stdout.flush()
+    except _UsageError as error:
+        if type(error).__name__ == "NoArgsIsHelpError":
+            error.show()
+        else:
+            command = error.ctx.command_path if error.ctx else "fedscaffold"
+            _report(f"{error.format_message()} (see '{command} --help')")
+        return MISUSED
+    except (KeyboardInterrupt, typer.Abort):
+        return INTERRUPTED
+    except FedScaffoldError as error:
+        _report(str(error))
+        return FAILED
+    except MemoryError:
+        _report("out of memory")
+        return FAILED
+    except OSError as error:
+        _drop_unwritable_output()
+        if not isinstance(error, BrokenPipeError):
+            cause = error.strerror or str(error)
+            _report(f"{error.filename}: {cause}" if error.filename else cause)
+        return FAILED
+    return status if isinstance(status, int) else 0
+
+
+def _report(message: str) -> None:
+    line = " ".join(part.strip() for part in message.splitlines())
+    print(f"error: {printable(line)}", file=sys.stderr)
+
+
+def _drop_unwritable_output() -> None:
+    """Python would try it again at exit, and print a traceback."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

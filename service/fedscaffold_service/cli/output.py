@@ -1,0 +1,58 @@
+"""Prints tables and JSON. Names come from other machines, so nothing here reads markup."""
+
+import dataclasses
+import json
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import Annotated
+
+import typer
+from rich.cells import cell_len
+
+from fedscaffold._values import printable
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def say(text: str = "") -> None:
+    typer.echo(printable(text))
+
+
+def print_json(value: object, *, one_line: bool = False) -> None:
+    typer.echo(json.dumps(value, indent=None if one_line else 2, default=dataclasses.asdict))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """One line a row, never cut to the terminal's width: a name can be copied or searched for."""
+    lines = [[cell(value) for value in row] for row in (header, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for index, line in enumerate(lines):
+        padded = (text + " " * (w - cell_len(text)) for text, w in zip(line, widths, strict=True))
+        typer.secho("  ".join(padded).rstrip(), bold=index == 0 or None)
+
+
+def cell(value: object) -> str:
+    match value:
+        case None:
+            return "-"
+        case bool():
+            return "yes" if value else "no"
+        case float():
+            return f"{value:.4g}"
+    return printable(str(value))
+
+
+def byte_size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def local_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds).astimezone().isoformat(timespec="seconds")
