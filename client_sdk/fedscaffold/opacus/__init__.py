@@ -1,0 +1,10 @@
+"""A privacy budget for sites that train with Opacus. docs/privacy.md is the guide."""
+
+from fedscaffold._extras import needs_extra
+
+with needs_extra("opacus"):
+    import opacus  # noqa: F401
+
+from fedscaffold.opacus._budget import Budget
+
+__all__ = ["Budget"]

@@ -1,0 +1,106 @@
+"""What a training block adds for a DPOptimizer: secret noise, the budget, and checks for leaks."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from opacus.optimizers import DPOptimizer
+
+from fedscaffold._records import PrivacySpent
+from fedscaffold._values import listed
+from fedscaffold.errors import InvalidRequest
+from fedscaffold.opacus._budget import Budget
+from fedscaffold.opacus._ledger import step_count
+from fedscaffold.opacus._randomness import secret_generator, secret_sampling
+from fedscaffold.torch._names import named_tensors
+
+
+class _BudgetSpent(BaseException):
+    """Ends the user's loop. It is no Exception, so that a loop that skips bad batches ends too."""
+
+
+class PrivateSteps:
+    def __init__(self, optimizer: Any, model: torch.nn.Module, budget: Budget | None) -> None:
+        if not isinstance(budget, Budget | None):
+            raise InvalidRequest(f"privacy must be a Budget, not a {type(budget).__name__}")
+        if not isinstance(optimizer, DPOptimizer):
+            raise InvalidRequest(
+                "private training needs the optimizer that engine.make_private returned, "
+                f"not a {type(optimizer).__name__}"
+            )
+        noised = {id(parameter) for parameter in optimizer.params}
+        tensors = named_tensors(model)
+        if bare := [n for n, t in tensors.items() if t.requires_grad and id(t) not in noised]:
+            raise InvalidRequest(
+                f"the DPOptimizer must also hold {listed(bare)}: a local parameter that is "
+                "trained without noise carries the data into every other gradient"
+            )
+        devices = {parameter.device for parameter in optimizer.params}
+        if len(devices) != 1:
+            raise InvalidRequest("private training needs its parameters on one device")
+        self.stopped = False
+        self._device = devices.pop()
+        self._optimizer = optimizer
+        self._budget = budget
+        self._counted = 0
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        optimizer = self._optimizer
+        with ExitStack() as stack:
+            if self._budget is not None:
+                stack.enter_context(self._budget._spending())
+                self._counted = step_count(self._budget._history)
+            if not optimizer.secure_mode:  # which has its own, cryptographic generator
+                stack.callback(setattr, optimizer, "generator", optimizer.generator)
+                optimizer.generator = secret_generator(self._device)
+                if optimizer.noise_multiplier:
+                    stack.enter_context(secret_sampling())
+            # With this, a GradScaler shows itself by setting found_inf.
+            optimizer._step_supports_amp_scaling = True
+            stack.callback(delattr, optimizer, "_step_supports_amp_scaling")
+            try:
+                yield
+            except _BudgetSpent:
+                self._drop_unfinished_batch()
+            except BaseException:
+                self._drop_unfinished_batch()
+                raise
+
+    def admit(self) -> None:
+        """Runs when Opacus has noised and counted a step, and the weights have not moved yet."""
+        budget = self._budget
+        if budget is not None and step_count(budget._history) != self._counted + 1:
+            raise InvalidRequest(
+                "the Budget's engine did not count this step: step the optimizer that its "
+                "make_private returned, and do not replace its hook with attach_step_hook"
+            )
+        if vars(self._optimizer).pop("found_inf", None) is not None:
+            del self._optimizer.grad_scale
+            raise InvalidRequest(
+                "GradScaler cannot be used with DP-SGD: Opacus would clip the scaled gradients, "
+                "and a skipped step would reveal an un-noised one; use bfloat16 autocast"
+            )
+        if budget is not None and (self.stopped or not budget._covers_last_step()):
+            budget._forget_last_step()
+            self.stopped = True
+            raise _BudgetSpent
+        self._counted += 1
+
+    def release(self, changed_buffers: list[str]) -> PrivacySpent | None:
+        """What the update reports, if it may leave the site."""
+        if changed_buffers:
+            raise InvalidRequest(
+                f"the buffers {listed(changed_buffers)} changed without noise, so this update "
+                "is not private; make them constant, or local if no gradient depends on them"
+            )
+        spent = None if self._budget is None else self._budget.spent
+        return spent if spent is not None and math.isfinite(spent.epsilon) else None
+
+    def _drop_unfinished_batch(self) -> None:
+        """Clipped gradients left from it would join another batch's, under one dose of noise."""
+        self._optimizer._step_skip_queue.clear()
+        self._optimizer._is_last_step_skipped = False
+        self._optimizer.zero_grad(set_to_none=True)

@@ -1,0 +1,50 @@
+"""Converts between tensors and arrays, sharing their memory where it can."""
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from fedscaffold._manifest import Array
+from fedscaffold._values import quoted
+from fedscaffold.errors import InvalidRequest
+
+_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+
+def to_array(tensor: torch.Tensor) -> Array:
+    tensor = tensor.detach().cpu()
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(_BFLOAT16)
+    return tensor.numpy(force=True)
+
+
+def to_tensor(array: Array) -> torch.Tensor:
+    native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+    array = np.require(array, native, ("C", "A", "W"))
+    if array.dtype == _BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def array_dtype(name: str, tensor: torch.Tensor) -> np.dtype[np.generic]:
+    """The dtype that `to_array` would give. Refuses a tensor that it cannot convert."""
+    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        raise InvalidRequest(
+            f"tensor {quoted(name)} has no values yet; run a lazy module once, "
+            "and move a model off the meta device"
+        )
+    if tensor.layout != torch.strided or hasattr(tensor, "device_mesh"):
+        raise InvalidRequest(f"tensor {quoted(name)} is sparse or sharded, and must be dense")
+    try:
+        return to_array(torch.empty(0, dtype=tensor.dtype, device="cpu")).dtype
+    except (TypeError, RuntimeError):
+        raise InvalidRequest(
+            f"tensor {quoted(name)} has dtype {tensor.dtype}, which a job cannot hold"
+        ) from None
+
+
+def memory_of(tensor: torch.Tensor) -> object:
+    """Equal for tensors that are the same view of the same memory."""
+    if not tensor.numel():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()

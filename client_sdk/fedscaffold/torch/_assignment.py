@@ -1,0 +1,69 @@
+"""What a training block needs of its round, whether that came through gRPC or Flower."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, runtime_checkable
+
+from fedscaffold._manifest import Tensors
+from fedscaffold._records import Receipt
+from fedscaffold._round import Round
+from fedscaffold._update import Update
+from fedscaffold.errors import InvalidRequest
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assignment:
+    weights: Tensors
+    """A frozen tensor that is left out stays as the model has it."""
+    correction: Tensors
+    """Its keys are the trainable tensors."""
+    submit: Callable[[Update], Receipt | None]
+    """The update's arrays may be views of the model's memory."""
+    leave: Callable[[], None]
+    frozen: Collection[str] = ()
+    tied: Mapping[str, str] = field(default_factory=dict)
+    local: Sequence[str] = ()
+    corrected: bool = True
+    """False in a FedAvg job, whose updates have no variate."""
+    owner: str | None = None
+    """Whose state a `state_dir` must hold."""
+
+
+@runtime_checkable
+class HasAssignment(Protocol):
+    """A round of the Flower bridge."""
+
+    def _assignment(self) -> Assignment: ...
+
+
+def assignment_of(round: Round | HasAssignment) -> Assignment:
+    if isinstance(round, HasAssignment):
+        return round._assignment()
+    if not isinstance(round, Round):
+        raise InvalidRequest(
+            f"train takes a round from client.rounds() first, not a {type(round).__name__}"
+        )
+    client, header = round._client, round._header
+    manifest = client._calls.manifest
+
+    def submit(update: Update) -> Receipt:
+        return round.submit(
+            update.weights,
+            lr_sum=update.lr_sum,
+            variate=update.variate,
+            examples=update.examples,
+            metrics=update.metrics,
+            privacy=update.privacy,
+        )
+
+    return Assignment(
+        weights=round.weights,
+        correction=round.correction,
+        submit=submit,
+        leave=client.leave,
+        frozen={spec.name for spec in manifest.frozen},
+        tied=manifest.tied,
+        local=getattr(manifest, "local", ()),
+        corrected=header.corrected,
+        owner=f"member {client.name!r} of job {client.job!r} (instance {header.ticket.instance})",
+    )

@@ -1,0 +1,141 @@
+"""Describes a model to the service: what is trained, averaged, frozen, tied or kept local."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Unpack
+
+import torch
+from numpy.typing import ArrayLike
+
+from fedscaffold._coordinator import Coordinator
+from fedscaffold._job import Job
+from fedscaffold._manifest import Tensors
+from fedscaffold._options import AllOptions
+from fedscaffold._values import listed, quoted
+from fedscaffold.errors import InvalidRequest
+from fedscaffold.torch._arrays import array_dtype, memory_of, to_array
+from fedscaffold.torch._names import checked_patterns, matching, named_tensors
+
+__all__ = ["Description", "create_job", "describe", "frozen_tensors", "named_tensors"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    weights: Tensors
+    """In state_dict order, with the aliases and without the local tensors."""
+    trainable: list[str]
+    buffers: list[str]
+    frozen: list[str]
+    tied: dict[str, str]
+    local: tuple[str, ...]
+
+
+def create_job(
+    coordinator: Coordinator,
+    name: str,
+    model: torch.nn.Module,
+    *,
+    local: Iterable[str] = (),
+    buffers: Iterable[str] = (),
+    frozen: Iterable[str] = (),
+    initial_variates: Mapping[str, ArrayLike] | None = None,
+    exist_ok: bool = False,
+    **options: Unpack[AllOptions],
+) -> Job:
+    """Starts a job from `model`, with the options of `Coordinator.create_job`.
+
+    Parameters that require a gradient are trained, the others are frozen, and buffers are averaged.
+
+    Args:
+        local: Glob patterns of the tensors that stay on each site.
+        buffers: Patterns of the parameters that change without a gradient, and are averaged.
+        frozen: Patterns of the buffers that never change, and so need not move.
+    """
+    found = describe(model, local=local, buffers=buffers, frozen=frozen)
+    return coordinator.create_job(
+        name,
+        found.weights,
+        buffers=found.buffers,
+        frozen=found.frozen,
+        tied=found.tied,
+        **({"local": found.local} if found.local else {}),
+        initial_variates=initial_variates,
+        exist_ok=exist_ok,
+        **options,
+    )
+
+
+def frozen_tensors(model: torch.nn.Module) -> Tensors:
+    """What the model does not train, for `Client(frozen=...)` to spare its download."""
+    tensors = {name: t for name, t in named_tensors(model).items() if not t.requires_grad}
+    for name, tensor in tensors.items():
+        array_dtype(name, tensor)
+    # Copies, so that each round can check and restore the model against them.
+    return {name: to_array(t.detach().to("cpu", copy=True)) for name, t in tensors.items()}
+
+
+def describe(
+    model: torch.nn.Module,
+    *,
+    local: Iterable[str] = (),
+    buffers: Iterable[str] = (),
+    frozen: Iterable[str] = (),
+) -> Description:
+    tensors = named_tensors(model)
+    local = checked_patterns(local, "local")
+    stays = _selected(tensors, local, "local")
+    averaged = _selected(tensors, buffers, "buffers") - stays
+    fixed = _selected(tensors, frozen, "frozen") - stays
+    if both := averaged & fixed:
+        raise InvalidRequest(f"buffers and frozen both match {listed(sorted(both))}")
+    if trained := sorted(name for name in averaged | fixed if tensors[name].requires_grad):
+        raise InvalidRequest(
+            f"buffers or frozen match {listed(trained)}, so set requires_grad=False there"
+        )
+    shared = {name: tensor for name, tensor in tensors.items() if name not in stays}
+    for name, tensor in shared.items():
+        array_dtype(name, tensor)
+    tied = aliases(shared)
+    found = Description(weights={}, trainable=[], buffers=[], frozen=[], tied=tied, local=local)
+    for name, tensor in shared.items():
+        if name in tied:
+            found.weights[name] = found.weights[tied[name]]
+            continue
+        found.weights[name] = to_array(tensor)
+        if tensor.requires_grad:
+            found.trainable.append(name)
+        elif name in fixed or (isinstance(tensor, torch.nn.Parameter) and name not in averaged):
+            found.frozen.append(name)
+        else:
+            found.buffers.append(name)
+    return found
+
+
+def aliases(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    """Maps each later name of a tensor to its first."""
+    first: dict[object, str] = {}
+    tied = {}
+    for name, tensor in tensors.items():
+        original = first.setdefault(memory_of(tensor), name)
+        if original == name:
+            continue
+        other = tensors[original]
+        if other is not tensor and (other.requires_grad or tensor.requires_grad):
+            # Each would get its own gradient, step and correction.
+            raise InvalidRequest(
+                f"{quoted(original)} and {quoted(name)} are two parameters in the same memory; "
+                "tie them by assigning one to the other, not through .data"
+            )
+        tied[name] = original
+    return tied
+
+
+def _selected(tensors: dict[str, torch.Tensor], patterns: Iterable[str], option: str) -> set[str]:
+    names: set[str] = set()
+    for pattern in checked_patterns(patterns, option):
+        if not (found := matching(tensors, [pattern])):
+            raise InvalidRequest(
+                f"the {option} pattern {quoted(pattern)} matches none of {listed(tensors)}"
+            )
+        names |= found
+    return names

@@ -1,0 +1,131 @@
+"""A `state_dir`: the local tensors and the optimizer's state, for a site that restarts."""
+
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fedscaffold._manifest import TensorSpec, differences, summarised
+from fedscaffold.errors import CorruptData, InvalidRequest
+from fedscaffold.torch._arrays import array_dtype
+from fedscaffold.torch._durable import make_directory, replacing
+from fedscaffold.torch._names import named_tensors
+
+_FORMAT = "fedscaffold-site-state"
+_VERSION = 1
+_FIELDS = {"owner": str | None, "tensors": dict, "optimizer": str, "optimizer_state": dict}
+
+# The file that each live tensor or optimizer is at least as new as. Restoring it again would undo
+# what the user did between rounds.
+_up_to_date: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+
+
+class SiteState:
+    def __init__(self, directory: str | os.PathLike[str], owner: str | None) -> None:
+        self._path = Path(directory).expanduser().resolve() / "site-state.pt"
+        self._owner = owner
+
+    def prepare(self) -> None:
+        """Refuses, before any training, a directory that this site could not save to."""
+        make_directory(self._path.parent)
+        saved = self._saved and self._saved["owner"]
+        if saved and self._owner and saved != self._owner:
+            raise InvalidRequest(
+                f"{self._path} belongs to {saved}, not to {self._owner}; "
+                "give each site and job its own state_dir"
+            )
+
+    def restore_tensors(self, local: Mapping[str, torch.Tensor]) -> None:
+        behind = {name: t for name, t in local.items() if _up_to_date.get(t) != self._path}
+        if behind and self._saved:
+            tensors = self._saved["tensors"]
+            if problems := differences(_specs(tensors), _specs(local)):
+                raise InvalidRequest(
+                    f"the model's local tensors do not match {self._path}: {summarised(problems)}"
+                )
+            with torch.no_grad():
+                for name, tensor in behind.items():
+                    tensor.copy_(tensors[name])
+        for tensor in behind.values():
+            _up_to_date[tensor] = self._path
+
+    def restore_optimizer(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        """Learning rates and other settings stay as the script made them."""
+        if _up_to_date.get(optimizer) != self._path and self._saved:
+            kind, state = self._saved["optimizer"], self._saved["optimizer_state"]
+            if state and kind != type(optimizer).__name__:
+                raise InvalidRequest(
+                    f"{self._path} holds the state of {kind}, not of {type(optimizer).__name__}; "
+                    "use that optimizer, or a new state_dir"
+                )
+            packed = optimizer.state_dict()
+            names = _names_by_index(model, optimizer, packed)
+            packed["state"] = {index: state[name] for index, name in names.items() if name in state}
+            groups = list(optimizer.param_groups)
+            optimizer.load_state_dict(packed)
+            optimizer.param_groups[:] = groups  # the user may hold the old dictionaries
+        _up_to_date[optimizer] = self._path
+        vars(self).pop("_saved", None)
+
+    def save(
+        self,
+        model: torch.nn.Module,
+        local: Mapping[str, torch.Tensor],
+        optimizer: torch.optim.Optimizer,
+    ) -> None:
+        tensors, packed = named_tensors(model), optimizer.state_dict()
+        names = _names_by_index(model, optimizer, packed)
+        content = {
+            "format": _FORMAT,
+            "version": _VERSION,
+            "owner": self._owner,
+            "tensors": {name: tensors[name].detach() for name in local},
+            "optimizer": type(optimizer).__name__,
+            "optimizer_state": {names[i]: s for i, s in packed["state"].items() if i in names},
+        }
+        with replacing(self._path) as file:
+            torch.save(content, file)
+        for name in local:
+            _up_to_date[tensors[name]] = self._path
+
+    @cached_property
+    def _saved(self) -> dict[str, Any] | None:
+        if not self._path.exists():
+            return None
+        try:
+            # Mapped, so that checking the owner each round does not read the tensors.
+            content = torch.load(self._path, "cpu", weights_only=True, mmap=os.name == "posix")
+        except PermissionError:
+            raise
+        except Exception as error:  # torch raises a different kind for each damage
+            raise CorruptData(f"{self._path} is damaged ({type(error).__name__})") from error
+        if not isinstance(content, dict) or content.get("format") != _FORMAT:
+            raise CorruptData(f"{self._path} is not a site's state")
+        if content.get("version") != _VERSION:
+            raise InvalidRequest(
+                f"{self._path} has format version {content.get('version')!r}; "
+                f"this fedscaffold reads version {_VERSION}, so upgrade it"
+            )
+        if not all(isinstance(content.get(key, 0), kind) for key, kind in _FIELDS.items()):
+            raise CorruptData(f"{self._path} is damaged (a field is missing)")
+        return content
+
+
+def _specs(tensors: Mapping[str, torch.Tensor]) -> list[TensorSpec]:
+    return [TensorSpec(name, array_dtype(name, t), tuple(t.shape)) for name, t in tensors.items()]
+
+
+def _names_by_index(
+    model: torch.nn.Module, optimizer: torch.optim.Optimizer, packed: dict[str, Any]
+) -> dict[int, str]:
+    """Names outlast a change in the order or grouping of the parameters."""
+    names = {id(tensor): name for name, tensor in reversed(named_tensors(model).items())}
+    return {
+        index: names.get(id(parameter), f"#{index}")
+        for group, indices in zip(optimizer.param_groups, packed["param_groups"], strict=True)
+        for parameter, index in zip(group["params"], indices["params"], strict=True)
+    }

@@ -1,0 +1,160 @@
+"""Adds the correction to the gradients of each step that an optimizer really takes."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from fedscaffold._values import listed
+from fedscaffold.errors import InvalidRequest, WrongState
+from fedscaffold.torch._gradient_record import GradientRecord
+
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+_REFUSED = {
+    torch.optim.LBFGS: "its line search compares losses, which do not hold the correction",
+    torch.optim.SparseAdam: "the correction is dense; use Adam, which then gets dense gradients",
+}
+
+
+def check_optimizer(optimizer: object, parameters: Mapping[str, torch.Tensor]) -> None:
+    kind = type(optimizer).__name__
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise InvalidRequest(f"optimizer must be one torch.optim.Optimizer, not a {kind}")
+    if "_optimizer_step_pre_hooks" not in vars(optimizer):
+        raise InvalidRequest(f"{kind} takes no step hooks; pass the optimizer that it wraps")
+    for refused, reason in _REFUSED.items():
+        if isinstance(optimizer, refused):
+            raise InvalidRequest(f"{kind} cannot run SCAFFOLD: {reason}")
+    held = [id(p) for group in optimizer.param_groups for p in group["params"]]
+    distinct = set(held)
+    if missing := [name for name, p in parameters.items() if id(p) not in distinct]:
+        raise InvalidRequest(f"the job trains {listed(missing)}, which the optimizer does not hold")
+    if len(distinct) < len(held):
+        raise InvalidRequest("the optimizer holds a parameter twice, and would correct it twice")
+
+
+class StepHooks:
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        parameters: Mapping[str, torch.Tensor],
+        correction: Mapping[str, torch.Tensor],
+        record: GradientRecord | None,
+        max_grad_norm: float | None,
+        admit: Callable[[], None] | None,
+    ) -> None:
+        """`admit` runs first in each step, and raises to forbid it."""
+        self.steps = 0
+        self._optimizer = optimizer
+        self._parameters = parameters
+        self._names = {id(parameter): name for name, parameter in parameters.items()}
+        self._correction = correction
+        self._record = record
+        self._max_grad_norm = max_grad_norm
+        self._admit = admit
+        # A subclass that calls super().step() can fire the hooks twice, one pair inside the other.
+        self._depth = 0
+        self._corrected = False
+        self._filled: list[torch.Tensor] = []
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        # Tracing the hooks into a compiled step would recompile it at each count and rate.
+        with (
+            self._optimizer.register_step_pre_hook(torch.compiler.disable(self._before)),
+            self._optimizer.register_step_post_hook(torch.compiler.disable(self._after)),
+        ):
+            yield
+
+    def check_steps_completed(self) -> None:
+        if self._depth:
+            raise WrongState(
+                "an optimizer step raised an exception that the loop caught, "
+                "so the weights and the record of their gradients may disagree"
+            )
+
+    def _before(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
+        if self._admit is not None and not self._depth:
+            self._admit()
+        self._depth += 1
+        if self._depth > 1:
+            return args, kwargs
+        self._corrected = False
+        # A closure computes the gradients after this hook.
+        if kwargs.get("closure") is not None:
+            return args, kwargs | {"closure": self._correcting(kwargs["closure"])}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], self._correcting(args[1]), *args[2:]), kwargs
+        self._correct()
+        return args, kwargs
+
+    def _after(self, *_: object) -> None:
+        self._depth -= 1
+        if self._depth:
+            return
+        for parameter in self._filled:
+            parameter.grad = None
+        self._filled.clear()
+        if not self._corrected:
+            raise self._refusal("it never called its closure")
+
+    def _correcting(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        @torch.compiler.disable(recursive=False)
+        def corrected_closure() -> Any:
+            if self._corrected:
+                raise self._refusal("it evaluates its closure more than once in a step")
+            loss = closure()
+            torch.compiler.disable(self._correct)()
+            return loss
+
+        return corrected_closure  # type: ignore[no-any-return]
+
+    def _refusal(self, reason: str) -> InvalidRequest:
+        return InvalidRequest(f"{type(self._optimizer).__name__} cannot run SCAFFOLD: {reason}")
+
+    @torch.no_grad()
+    def _correct(self) -> None:
+        self._corrected = True
+        if not self._unscale():
+            return
+        self.steps += 1
+        if self._record is not None:
+            self._record.begin_step()
+        for group in self._optimizer.param_groups:
+            names = [self._names[id(p)] for p in group["params"] if id(p) in self._names]
+            if not names:
+                continue
+            gradients = [self._dense_gradient(self._parameters[name]) for name in names]
+            if self._record is not None:
+                self._record.add(names, gradients, group)
+                corrections = [self._correction[name] for name in names]
+                torch._foreach_add_(
+                    gradients, corrections, alpha=-1 if group.get("maximize") else 1
+                )
+        if self._max_grad_norm is not None:
+            torch.nn.utils.clip_grad_norm_(self._with_gradients(), self._max_grad_norm)
+
+    def _unscale(self) -> bool:
+        """GradScaler leaves unscaling and skipping to a fused optimizer. False if it will skip."""
+        found_inf = getattr(self._optimizer, "found_inf", None)
+        if found_inf is not None and bool(found_inf):
+            return False
+        if (scale := getattr(self._optimizer, "grad_scale", None)) is not None:
+            for parameter in self._with_gradients():
+                self._dense_gradient(parameter).div_(scale.to(parameter.device))
+            self._optimizer.grad_scale = None  # type: ignore[attr-defined]
+        return True
+
+    def _dense_gradient(self, parameter: torch.Tensor) -> torch.Tensor:
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+            self._filled.append(parameter)
+        elif parameter.grad.is_sparse:
+            parameter.grad = parameter.grad.to_dense()
+        return parameter.grad
+
+    def _with_gradients(self) -> list[torch.Tensor]:
+        groups = self._optimizer.param_groups
+        return [p for group in groups for p in group["params"] if p.grad is not None]
