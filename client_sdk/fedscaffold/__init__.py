@@ -15,6 +15,7 @@ from fedscaffold._records import (
     RoundSummary,
 )
 from fedscaffold._round import Round
+from fedscaffold._tls import TLS
 from fedscaffold.errors import (
     CorruptData,
     FedScaffoldError,
@@ -29,14 +30,18 @@ from fedscaffold.errors import (
     MemberNotFound,
     MissingExtra,
     ModelNotFound,
+    PermissionDenied,
     ServiceUnavailable,
     StorageError,
+    TLSError,
+    Unauthenticated,
     WrongState,
 )
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "TLS",
     "Client",
     "Coordinator",
     "CorruptData",
@@ -59,12 +64,15 @@ __all__ = [
     "ModelEvaluation",
     "ModelNotFound",
     "Participant",
+    "PermissionDenied",
     "PrivacySpent",
     "Receipt",
     "Round",
     "RoundSummary",
     "ServiceUnavailable",
     "StorageError",
+    "TLSError",
+    "Unauthenticated",
     "WrongState",
     "__version__",
 ]

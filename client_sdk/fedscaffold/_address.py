@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fedscaffold.errors import InvalidRequest
@@ -39,3 +40,12 @@ class Address:
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def parse_replicas(addresses: str | Sequence[str]) -> list[Address]:
+    """One address, or several as a list or separated by commas."""
+    if isinstance(addresses, str):
+        addresses = [part for part in addresses.split(",") if part.strip()] or [addresses]
+    elif not isinstance(addresses, list | tuple) or not addresses:
+        raise InvalidRequest(f"the address must be HOST:PORT or a list of them, not {addresses!r}")
+    return list(dict.fromkeys(map(Address.parse, addresses)))

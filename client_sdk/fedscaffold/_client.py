@@ -2,21 +2,25 @@
 
 import logging
 import math
+import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 from numpy.typing import ArrayLike
 
 from fedscaffold._connection import Connection
 from fedscaffold._heartbeat import Heartbeat
+from fedscaffold._invitation import Invitation
 from fedscaffold._manifest import Manifest, Tensors
 from fedscaffold._records import Evaluation
 from fedscaffold._round import Round
 from fedscaffold._site import SiteCalls, Work
 from fedscaffold._streams import ModelChoice, fetch_model
+from fedscaffold._tls import TLS
+from fedscaffold._token import Token
 from fedscaffold._values import checked_name, checked_timeout, optional_examples
 from fedscaffold.errors import FedScaffoldError
 from fedscaffold.v1 import aggregation_pb2 as pb
@@ -33,7 +37,9 @@ class Client:
     """Enrols a site in a job, and keeps it present until closed.
 
     Args:
-        address: The service's HOST:PORT.
+        address: The service's HOST:PORT, or its replicas' as a list or separated by commas.
+        token: This member's token, or the `Path` of a file that holds it.
+        tls: True to trust the system's roots, or a `TLS`.
         examples: The site's weight, in a job with `weighting="examples"`.
         frozen: Tensors that the site already has and will not change. Those that equal the job's
             frozen ones are not downloaded.
@@ -42,10 +48,12 @@ class Client:
 
     def __init__(
         self,
-        address: str,
+        address: str | Sequence[str],
         *,
         job: str,
         name: str,
+        token: Token | None = None,
+        tls: TLS | bool | None = None,
         examples: int | None = None,
         frozen: Mapping[str, ArrayLike] | None = None,
         retry_timeout: float | None = 600.0,
@@ -55,7 +63,7 @@ class Client:
         request = pb.EnrollRequest(
             job=pb.JobRef(name=self.job), member=self.name, examples=optional_examples(examples, 1)
         )
-        connection = Connection(address, retry_timeout)
+        connection = Connection(address, retry_timeout, token=token, tls=tls)
         try:
             reply = connection.call(lambda: connection.aggregation.Enroll(request))
             reference = pb.JobRef(name=self.job, instance=reply.instance)
@@ -70,6 +78,11 @@ class Client:
         self._heartbeat = Heartbeat(
             partial(self._calls.heartbeat, self.name), reply.heartbeat_seconds
         )
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str], **options: Any) -> Self:
+        """Joins with a file from `fedscaffold member invite`. `options` add to it or override."""
+        return cls(**vars(Invitation.read(path)) | options)
 
     def rounds(self, *, evaluate: Evaluate | None = None) -> Iterator[Round]:
         """Each round that this site is invited to, until the job finishes or the site leaves.

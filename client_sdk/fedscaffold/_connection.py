@@ -1,93 +1,151 @@
-"""A channel to the service, with keepalive, retries and typed errors."""
+"""Calls to the service, with credentials, retries, failover between replicas and typed errors."""
 
 import logging
 import math
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import grpc
 
-from fedscaffold._address import Address
-from fedscaffold._status_codes import to_error
+from fedscaffold._address import parse_replicas
+from fedscaffold._channel import Channel, HungUp, check_health
+from fedscaffold._tls import TLS, checked_tls
+from fedscaffold._token import Token, read_token
 from fedscaffold._values import checked_timeout
-from fedscaffold.errors import ServiceUnavailable, WrongState
-from fedscaffold.v1 import aggregation_pb2_grpc, coordinator_pb2_grpc
+from fedscaffold.errors import InvalidRequest, ServiceUnavailable, TLSError, WrongState
 
 T = TypeVar("T")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
-_CHANNEL_OPTIONS = (
-    # Pings keep proxies from cutting the connection during long training, and expose a silent cut.
-    ("grpc.keepalive_time_ms", 20_000),
-    ("grpc.keepalive_timeout_ms", 20_000),
-    ("grpc.http2.ping_timeout_ms", 60_000),
-    ("grpc.keepalive_permit_without_calls", 1),
-    ("grpc.http2.max_pings_without_data", 0),
-    # gRPC would otherwise wait up to two minutes before it tries a restarted service.
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 2_000),
-    ("grpc.use_local_subchannel_pool", 1),
-    # gRPC's own retries would keep a copy of each upload, and `call` does their work.
-    ("grpc.enable_retries", 0),
-)
+# A service that has only ever hung up, for this long, is refusing the client certificate.
+_HANG_UP_SECONDS = 5.0
 
 _log = logging.getLogger("fedscaffold")
 # Not the global generator, whose sequence belongs to the user's training.
 _jitter = random.SystemRandom()
 
 
+class _Stub:
+    """Its methods go to the replica in use when they are called, not when they are looked up."""
+
+    def __init__(self, invoke: Callable[..., Any]) -> None:
+        self._invoke = invoke
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return partial(self._invoke, method)
+
+
 class Connection:
-    def __init__(self, address: str, retry_timeout: float | None) -> None:
-        target = Address.parse(address)
-        self.address = str(target)
-        self._retry_timeout = checked_timeout(retry_timeout, "retry_timeout")
+    def __init__(
+        self,
+        address: str | Sequence[str],
+        retry_timeout: float | None,
+        *,
+        token: Token | None = None,
+        tls: TLS | bool | None = None,
+    ) -> None:
+        replicas, tls = parse_replicas(address), checked_tls(tls)
+        self.address = ",".join(map(str, replicas))
+        self.retry_timeout = checked_timeout(retry_timeout, "retry_timeout")
+        self._metadata = None
+        if token is not None:
+            if tls is None and (remote := [r for r in replicas if not r.is_loopback]):
+                raise InvalidRequest(
+                    f"the token would travel to {remote[0]} in the clear; "
+                    "give tls=TLS(ca=...) or tls=True, or --tls-ca or --tls to a command"
+                )
+            self._metadata = (("authorization", f"Bearer {read_token(token)}"),)
         self.closed = threading.Event()
-        options = [*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not target.is_loopback))]
-        self._channel = grpc.insecure_channel(f"dns:///{target}", options)
-        self.aggregation: Any = aggregation_pb2_grpc.AggregationServiceStub(self._channel)  # type: ignore[no-untyped-call]
-        self.coordinator: Any = coordinator_pb2_grpc.CoordinatorServiceStub(self._channel)  # type: ignore[no-untyped-call]
+        self._channels = [Channel(replica, tls) for replica in replicas]
+        self._in_use = 0
+        # The heartbeat's thread may be trying another replica than the site's own thread.
+        self._attempt = threading.local()
+        self._was_reached = False
+        self.aggregation: Any = _Stub(partial(self._invoke, "aggregation"))
+        self.coordinator: Any = _Stub(partial(self._invoke, "coordinator"))
 
     def call(self, attempt: Callable[[], T], *, deadline: float = math.inf) -> T:
         """Runs `attempt` until it succeeds or the service has been away for `retry_timeout`.
 
         Raises TimeoutError at `deadline`, which is on the monotonic clock.
         """
-        away_since, pause = math.inf, _FIRST_PAUSE
+        away_since, pause, hung_up_since = math.inf, _FIRST_PAUSE, math.inf
         while True:
             started = time.monotonic()
             try:
-                return self.call_once(attempt)
+                return self.call_once(attempt, deadline=deadline)
             except ServiceUnavailable as error:
                 now = time.monotonic()
+                refused = isinstance(error, HungUp) and not self._was_reached
+                hung_up_since = min(hung_up_since, now) if refused else math.inf
+                if now - hung_up_since >= min(_HANG_UP_SECONDS, self.retry_timeout):
+                    raise TLSError(str(error)) from None
                 if now >= deadline:
                     raise TimeoutError(f"timed out: {error}") from None
                 if away_since == math.inf or self._ended_outage(error, now - started):
                     away_since, pause = now, _FIRST_PAUSE
-                    if self._retry_timeout:
+                    if self.retry_timeout:
                         _log.warning("%s; retrying", error)
-                if now - away_since >= self._retry_timeout:
+                if now - away_since >= self.retry_timeout:
                     raise
                 self.closed.wait(min(pause * _jitter.uniform(0.5, 1), deadline - now))
                 pause = min(2 * pause, _LONGEST_PAUSE)
 
-    def call_once(self, attempt: Callable[[], T]) -> T:
+    def call_once(self, attempt: Callable[[], T], *, deadline: float = math.inf) -> T:
+        """Tries each replica once at the most, starting with the one that last answered."""
+        count, first = len(self._channels), self._in_use
+        failures: list[ServiceUnavailable | TLSError] = []
+        for step in range(count):
+            index = (first + step) % count
+            try:
+                result = self._call_replica(self._channels[index], attempt)
+            except (ServiceUnavailable, TLSError) as failure:
+                failures.append(failure)
+                if self._in_use == index:
+                    self._in_use = (index + 1) % count
+                if time.monotonic() >= deadline:
+                    break
+            else:
+                self._was_reached = True
+                if failures:
+                    _log.warning("%s; moved to %s", failures[0], self._channels[index].address)
+                return result
+        # One replica's bad certificate must not stop a site that another can still serve.
+        raise next((f for f in failures if isinstance(f, ServiceUnavailable)), failures[0])
+
+    def ping(self, timeout: float) -> None:
+        """Asks gRPC's health service, which needs no token, giving each replica `timeout`."""
+        self.call(lambda: check_health(self._channel().grpc, timeout))
+
+    def close(self) -> None:
+        self.closed.set()
+        for channel in self._channels:
+            channel.grpc.close()
+
+    def _channel(self) -> Channel:
+        return getattr(self._attempt, "channel", None) or self._channels[self._in_use]
+
+    def _invoke(self, service: str, method: str, request: object, **options: Any) -> Any:
+        stub = self._channel().stubs[service]
+        return getattr(stub, method)(request, metadata=self._metadata, **options)
+
+    def _call_replica(self, channel: Channel, attempt: Callable[[], T]) -> T:
+        self._attempt.channel = channel
         try:
             return attempt()
         except (grpc.RpcError, ValueError) as failure:
             if self.closed.is_set():
                 raise WrongState("this connection to the service was closed") from None
             if isinstance(failure, grpc.RpcError):
-                raise to_error(failure, self.address) from None
+                raise channel.explain(failure, was_reached=self._was_reached) from None
             raise
+        finally:
+            self._attempt.channel = None
 
-    def close(self) -> None:
-        self.closed.set()
-        self._channel.close()
-
-    @staticmethod
-    def _ended_outage(error: ServiceUnavailable, seconds: float) -> bool:
+    def _ended_outage(self, error: ServiceUnavailable, seconds: float) -> bool:
         """A call that outlasted gRPC's 20 s to connect had reached the service before it broke."""
-        return type(error) is ServiceUnavailable and seconds > 30
+        return type(error) is ServiceUnavailable and seconds > 10 + 20 * len(self._channels)

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Self, Unpack
 
 from numpy.typing import ArrayLike
@@ -19,6 +19,8 @@ from fedscaffold._options import (
 )
 from fedscaffold._streams import upload
 from fedscaffold._tensors import as_arrays, describe, variates_in_order
+from fedscaffold._tls import TLS
+from fedscaffold._token import Token
 from fedscaffold._values import checked_name
 from fedscaffold.errors import InvalidRequest
 from fedscaffold.v1 import coordinator_pb2 as pb
@@ -31,12 +33,21 @@ class Coordinator:
     """A connection for the engineer who runs jobs.
 
     Args:
-        address: The service's HOST:PORT.
+        address: The service's HOST:PORT, or its replicas' as a list or separated by commas.
+        token: The admin token, or the `Path` of a file that holds it.
+        tls: True to trust the system's roots, or a `TLS`.
         retry_timeout: Seconds for which a call rides out an unreachable service; None for ever.
     """
 
-    def __init__(self, address: str, *, retry_timeout: float | None = 600.0) -> None:
-        self._connection = Connection(address, retry_timeout)
+    def __init__(
+        self,
+        address: str | Sequence[str],
+        *,
+        token: Token | None = None,
+        tls: TLS | bool | None = None,
+        retry_timeout: float | None = 600.0,
+    ) -> None:
+        self._connection = Connection(address, retry_timeout, token=token, tls=tls)
         self._stub = self._connection.coordinator
 
     def create_job(

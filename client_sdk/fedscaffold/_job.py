@@ -140,6 +140,19 @@ class Job:
         request = pb.EvictMemberRequest(job=self._reference, member=checked_name(name, "member"))
         self._call(self._stub.EvictMember, request)
 
+    def issue_token(self, name: str) -> str:
+        """A token that admits this one name to this job, in place of any that it had.
+
+        The service keeps only a hash. The name is not enrolled until its site comes.
+        """
+        request = pb.IssueTokenRequest(job=self._reference, member=checked_name(name, "member"))
+        return str(self._call(self._stub.IssueToken, request).token)
+
+    def revoke_token(self, name: str) -> None:
+        """Ends a member's token and the calls open with it. The member keeps its variate."""
+        request = pb.RevokeTokenRequest(job=self._reference, member=checked_name(name, "member"))
+        self._call(self._stub.RevokeToken, request)
+
     def open_round(
         self, members: Iterable[str] | None = None, config: Mapping[str, Any] | None = None
     ) -> int:

@@ -17,6 +17,8 @@ CODES: dict[type[errors.FedScaffoldError], grpc.StatusCode] = {
     errors.JobExists: grpc.StatusCode.ALREADY_EXISTS,
     errors.JobFailed: grpc.StatusCode.FAILED_PRECONDITION,
     errors.WrongState: grpc.StatusCode.FAILED_PRECONDITION,
+    errors.Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
+    errors.PermissionDenied: grpc.StatusCode.PERMISSION_DENIED,
     errors.MemberEvicted: grpc.StatusCode.PERMISSION_DENIED,
     errors.ServiceUnavailable: grpc.StatusCode.UNAVAILABLE,
     errors.StorageError: grpc.StatusCode.UNAVAILABLE,

@@ -37,7 +37,19 @@ class MemberNotFound(FedScaffoldError):
     """No member of that name is enrolled."""
 
 
-class MemberEvicted(FedScaffoldError):
+class Unauthenticated(FedScaffoldError):
+    """The token is missing, wrong or revoked."""
+
+
+class PermissionDenied(FedScaffoldError):
+    """The credentials are valid, but not for this call, job or member."""
+
+
+class TLSError(FedScaffoldError):
+    """One end does not accept the other's certificate, or only one of them uses TLS."""
+
+
+class MemberEvicted(PermissionDenied):
     """The member stays out until the coordinator enrols it again."""
 
 

@@ -84,6 +84,16 @@ class CoordinatorServiceStub(object):
                 request_serializer=fedscaffold_dot_v1_dot_coordinator__pb2.ListMembersRequest.SerializeToString,
                 response_deserializer=fedscaffold_dot_v1_dot_coordinator__pb2.ListMembersResponse.FromString,
                 _registered_method=True)
+        self.IssueToken = channel.unary_unary(
+                '/fedscaffold.v1.CoordinatorService/IssueToken',
+                request_serializer=fedscaffold_dot_v1_dot_coordinator__pb2.IssueTokenRequest.SerializeToString,
+                response_deserializer=fedscaffold_dot_v1_dot_coordinator__pb2.IssueTokenResponse.FromString,
+                _registered_method=True)
+        self.RevokeToken = channel.unary_unary(
+                '/fedscaffold.v1.CoordinatorService/RevokeToken',
+                request_serializer=fedscaffold_dot_v1_dot_coordinator__pb2.RevokeTokenRequest.SerializeToString,
+                response_deserializer=fedscaffold_dot_v1_dot_coordinator__pb2.RevokeTokenResponse.FromString,
+                _registered_method=True)
         self.OpenRound = channel.unary_unary(
                 '/fedscaffold.v1.CoordinatorService/OpenRound',
                 request_serializer=fedscaffold_dot_v1_dot_coordinator__pb2.OpenRoundRequest.SerializeToString,
@@ -191,6 +201,20 @@ class CoordinatorServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def IssueToken(self, request, context):
+        """Makes a token that admits one name to one job, in place of any that it had. It does not enrol.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RevokeToken(self, request, context):
+        """Ends a member's token and the calls open with it, as eviction does. The member stays.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def OpenRound(self, request, context):
         """For manual jobs only.
         """
@@ -290,6 +314,16 @@ def add_CoordinatorServiceServicer_to_server(servicer, server):
                     servicer.ListMembers,
                     request_deserializer=fedscaffold_dot_v1_dot_coordinator__pb2.ListMembersRequest.FromString,
                     response_serializer=fedscaffold_dot_v1_dot_coordinator__pb2.ListMembersResponse.SerializeToString,
+            ),
+            'IssueToken': grpc.unary_unary_rpc_method_handler(
+                    servicer.IssueToken,
+                    request_deserializer=fedscaffold_dot_v1_dot_coordinator__pb2.IssueTokenRequest.FromString,
+                    response_serializer=fedscaffold_dot_v1_dot_coordinator__pb2.IssueTokenResponse.SerializeToString,
+            ),
+            'RevokeToken': grpc.unary_unary_rpc_method_handler(
+                    servicer.RevokeToken,
+                    request_deserializer=fedscaffold_dot_v1_dot_coordinator__pb2.RevokeTokenRequest.FromString,
+                    response_serializer=fedscaffold_dot_v1_dot_coordinator__pb2.RevokeTokenResponse.SerializeToString,
             ),
             'OpenRound': grpc.unary_unary_rpc_method_handler(
                     servicer.OpenRound,
@@ -597,6 +631,60 @@ class CoordinatorService(object):
             '/fedscaffold.v1.CoordinatorService/ListMembers',
             fedscaffold_dot_v1_dot_coordinator__pb2.ListMembersRequest.SerializeToString,
             fedscaffold_dot_v1_dot_coordinator__pb2.ListMembersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def IssueToken(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/fedscaffold.v1.CoordinatorService/IssueToken',
+            fedscaffold_dot_v1_dot_coordinator__pb2.IssueTokenRequest.SerializeToString,
+            fedscaffold_dot_v1_dot_coordinator__pb2.IssueTokenResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RevokeToken(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/fedscaffold.v1.CoordinatorService/RevokeToken',
+            fedscaffold_dot_v1_dot_coordinator__pb2.RevokeTokenRequest.SerializeToString,
+            fedscaffold_dot_v1_dot_coordinator__pb2.RevokeTokenResponse.FromString,
             options,
             channel_credentials,
             insecure,

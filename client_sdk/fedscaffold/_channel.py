@@ -1,0 +1,115 @@
+"""A gRPC channel to one replica, and what its failures mean."""
+
+import re
+from typing import Any
+
+import grpc
+
+from fedscaffold._address import Address
+from fedscaffold._status_codes import to_error
+from fedscaffold._tls import TLS, channel_credentials
+from fedscaffold.errors import FedScaffoldError, ServiceUnavailable, TLSError
+from fedscaffold.v1 import aggregation_pb2_grpc, coordinator_pb2_grpc
+
+_OPTIONS = (
+    # Pings keep proxies from cutting the connection during long training, and expose a silent cut.
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 60_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+    # gRPC would otherwise wait up to two minutes before it tries a restarted service.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 2_000),
+    ("grpc.use_local_subchannel_pool", 1),
+    # gRPC's own retries would keep a copy of each upload, and `Connection.call` does their work.
+    ("grpc.enable_retries", 0),
+    # Settings in DNS records cost a query for each connection, and would override these.
+    ("grpc.service_config_disable_resolution", 1),
+)
+
+# gRPC reports every failure to connect as UNAVAILABLE, so only its text tells them apart.
+_NO_CONNECTION = "failed to connect to all addresses"
+_UNTRUSTED = re.compile(r"CERTIFICATE_VERIFY_FAILED(?:: ([a-zA-Z -]+))?")
+_WRONG_NAME = re.compile("Hostname Verification Check failed|is not in peer certificate")
+_NOT_TLS = re.compile("WRONG_VERSION_NUMBER")
+_ALERT = re.compile(r"_ALERT_(\w*(?:CERTIFICATE|UNKNOWN_CA)\w*)")
+_HUNG_UP = re.compile("Socket closed|Connection reset|Broken pipe|End of TCP stream")
+_PROBE_SECONDS = 3.0
+
+
+class HungUp(ServiceUnavailable):
+    """Closed just after the TLS handshake: a refused client certificate, or a proxy's outage."""
+
+
+class Channel:
+    def __init__(self, address: Address, tls: TLS | None) -> None:
+        self.address = address
+        self._tls = tls
+        self._options: list[tuple[str, int | str]] = [
+            *_OPTIONS,
+            ("grpc.enable_http_proxy", int(not address.is_loopback)),
+        ]
+        self.grpc = self._open(tls)
+        self.stubs: dict[str, Any] = {
+            "aggregation": aggregation_pb2_grpc.AggregationServiceStub(self.grpc),  # type: ignore[no-untyped-call]
+            "coordinator": coordinator_pb2_grpc.CoordinatorServiceStub(self.grpc),  # type: ignore[no-untyped-call]
+        }
+
+    def explain(self, failure: grpc.RpcError, *, was_reached: bool) -> FedScaffoldError:
+        details, service = failure.details() or "", f"the service at {self.address}"
+        if failure.code() == grpc.StatusCode.UNAVAILABLE and _NO_CONNECTION in details:
+            if problem := self._handshake_problem(details):
+                return TLSError(f"{service} {problem}")
+            if _HUNG_UP.search(details) and "andshake" not in details:
+                if self._tls is not None:
+                    return HungUp(f"{service} hung up after the TLS handshake; {self._own_fault()}")
+                if not was_reached and self._speaks_tls():
+                    return TLSError(
+                        f"{service} uses TLS; give tls=TLS(ca=...), or --tls-ca to a command"
+                    )
+        return to_error(failure, str(self.address))
+
+    def _open(self, tls: TLS | None) -> grpc.Channel:
+        target = f"dns:///{self.address}"
+        if tls is None:
+            return grpc.insecure_channel(target, self._options)
+        name = [("grpc.ssl_target_name_override", tls.server_name)] if tls.server_name else []
+        return grpc.secure_channel(target, channel_credentials(tls), [*self._options, *name])
+
+    def _handshake_problem(self, details: str) -> str | None:
+        if self._tls is None:
+            return None
+        if untrusted := _UNTRUSTED.search(details):
+            roots = "the system's roots" if self._tls.ca is None else "the given CA"
+            return f"has a certificate that fails against {roots}: {untrusted[1] or 'not trusted'}"
+        if _WRONG_NAME.search(details):
+            return (
+                f"has a certificate that is not for {self._tls.server_name or self.address.host}; "
+                "use a name in it, or have the operator add this one with `fedscaffold init --host`"
+            )
+        if _NOT_TLS.search(details):
+            return "does not use TLS"
+        if alert := _ALERT.search(details):
+            return f"ended the TLS handshake with {alert[1]}; {self._own_fault()}"
+        return None
+
+    def _own_fault(self) -> str:
+        if self._tls is None or self._tls.certificate is None:
+            return "it probably requires a client certificate, and none was given"
+        return "it probably refuses this client certificate, as expired or from another CA"
+
+    def _speaks_tls(self) -> bool:
+        """A TLS server hangs up on plain text just as a stopping one does, so ask it in TLS."""
+        with self._open(TLS()) as channel:
+            try:
+                check_health(channel, _PROBE_SECONDS)
+            except grpc.RpcError as failure:
+                details = failure.details() or ""
+                return bool(_UNTRUSTED.search(details) or _WRONG_NAME.search(details))
+        return True
+
+
+def check_health(channel: grpc.Channel, timeout: float) -> None:
+    check: Any = channel.unary_unary("/grpc.health.v1.Health/Check")
+    check(b"", timeout=timeout)

@@ -1,0 +1,106 @@
+"""`fedscaffold member invite`."""
+
+from pathlib import Path
+from typing import Annotated
+from urllib.parse import quote
+
+import typer
+
+from fedscaffold import TLS
+from fedscaffold._address import Address, parse_replicas
+from fedscaffold._invitation import Invitation
+from fedscaffold._tls import read_certificates
+from fedscaffold._values import checked_name
+from fedscaffold.errors import InvalidRequest
+from fedscaffold_service.cli.connecting import Access, setting, with_access
+from fedscaffold_service.cli.output import say
+from fedscaffold_service.cli.tokens import JobName, MemberName
+from fedscaffold_service.security.private_file import private_file
+
+
+@with_access
+def invite(
+    access: Access,
+    job: JobName,
+    name: MemberName,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="By default, JOB-NAME.json."),
+    ] = None,
+    site_address: Annotated[
+        str | None,
+        setting(
+            "--site-address", "HOST:PORT", "The service as the site sees it, if not --address."
+        ),
+    ] = None,
+) -> None:
+    """Write the one file that a site needs, for Client.from_file.
+
+    It holds a new token, so any earlier one of this member stops working.
+    """
+    job, name = checked_name(job, "job"), checked_name(name, "member")
+    path = (output or Path(quote(f"{job}-{name}.json", safe=""))).expanduser()
+    replicas = parse_replicas(site_address or access.address)
+    # Whatever can fail comes before the new token, which ends the old one.
+    tls = _site_tls(access, replicas)
+    _refuse_to_replace_another(path, job, name)
+    with access.coordinator() as coordinator, private_file(path) as file:
+        invitation = Invitation(
+            address=",".join(map(str, replicas)),
+            job=job,
+            name=name,
+            token=coordinator.job(job).issue_token(name),
+            tls=tls,
+        )
+        file.write(invitation.to_json().encode())
+    say(f"Wrote {path} for {name!r} at {invitation.address}. It is a secret: send it privately.")
+    if all(replica.is_loopback for replica in replicas):
+        say("That address works on this machine only; --site-address gives another.")
+
+
+def _site_tls(access: Access, replicas: list[Address]) -> TLS | None:
+    from fedscaffold_service.security.certificates import new_key, to_pem
+    from fedscaffold_service.security.provisioning import read_authority
+
+    own, directory = access.transport(), access.directory
+    if own is None:
+        if remote := [replica for replica in replicas if not replica.is_loopback]:
+            raise InvalidRequest(
+                f"the site's token would travel to {remote[0]} in the clear; "
+                "reach the service over TLS, and the invitation will too"
+            )
+        return None
+    ca = None if own.ca is None else read_certificates(own.ca, "the CA certificate")
+    if directory is not None and own.ca == directory.ca:
+        _check_hosts(directory.server_certificate, replicas)
+    if directory is None or not directory.ca_key.exists():
+        return TLS(ca=ca)
+    key = new_key()
+    certificate = read_authority(directory).sign_client(key)
+    return TLS(ca=ca, certificate=to_pem(certificate), key=to_pem(key))
+
+
+def _check_hosts(certificate: Path, replicas: list[Address]) -> None:
+    from fedscaffold_service.security.certificates import checked_host, hosts_of
+    from fedscaffold_service.security.provisioning import read_certificate
+
+    if certificate.exists():
+        hosts = set(hosts_of(read_certificate(certificate)))
+        for host in (checked_host(replica.host) for replica in replicas):
+            if not hosts & {host, f"*.{host.partition('.')[2]}"}:
+                raise InvalidRequest(
+                    f"{certificate} is not for {host}, so the site would refuse it; "
+                    f"add the name with `fedscaffold init --host {host}`"
+                )
+
+
+def _refuse_to_replace_another(path: Path, job: str, name: str) -> None:
+    if path.exists():
+        try:
+            earlier = Invitation.read(path)
+        except InvalidRequest:
+            earlier = None
+        if earlier is None or (earlier.job, earlier.name) != (job, name):
+            raise InvalidRequest(
+                f"{path} exists and is not this member's invitation; choose another with --output"
+            )

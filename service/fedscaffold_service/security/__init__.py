@@ -1,0 +1,1 @@
+"""Who a caller is: tokens, certificates and the files that hold them."""

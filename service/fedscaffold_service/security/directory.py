@@ -1,0 +1,29 @@
+"""The files of a credentials directory."""
+
+from pathlib import Path
+
+from fedscaffold.errors import InvalidRequest
+
+
+class CredentialsDirectory:
+    """A copy needs only the files that its machine uses: no service needs `ca_key`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path = path.expanduser()
+        self.ca = path / "ca.crt"
+        self.ca_key = path / "ca.key"
+        self.server_certificate = path / "server.crt"
+        self.server_key = path / "server.key"
+        self.admin_certificate = path / "admin.crt"
+        self.admin_key = path / "admin.key"
+        self.admin_token = path / "admin.token"
+
+    @classmethod
+    def existing(cls, path: Path) -> "CredentialsDirectory":
+        directory = cls(path)
+        if not directory.path.is_dir():
+            raise InvalidRequest(
+                f"the credentials directory {str(path)!r} is not a directory; "
+                "`fedscaffold init` makes one"
+            )
+        return directory

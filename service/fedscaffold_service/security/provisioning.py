@@ -1,0 +1,107 @@
+"""Fills a credentials directory. A key is made once, so no run undoes an earlier one."""
+
+from collections.abc import Callable, Iterable
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
+
+from fedscaffold._tls import read_certificates, read_key_pair
+from fedscaffold.errors import InvalidRequest
+from fedscaffold_service.security import certificates
+from fedscaffold_service.security.certificates import Authority, Key, to_pem
+from fedscaffold_service.security.directory import CredentialsDirectory
+from fedscaffold_service.security.private_file import private_file
+from fedscaffold_service.security.tokens import new_admin_token
+
+# The health check and the operator's commands come from the service's own machine.
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+RENEW_WITHIN = timedelta(days=90)
+
+
+def provision(directory: CredentialsDirectory, hosts: Iterable[str]) -> list[Path]:
+    """Writes what is missing, about to expire or short of a host, and returns those paths."""
+    wanted = [*map(certificates.checked_host, hosts), *_LOOPBACK]
+    if not directory.path.exists():
+        directory.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (directory.path / ".gitignore").write_text("*\n")
+    written: list[Path] = []
+
+    def write(path: Path, content: bytes, *, replace: bool) -> None:
+        with private_file(path, replace=replace) as file:
+            file.write(content)
+        written.append(path)
+
+    def key_at(path: Path) -> Key:
+        if not path.exists():
+            write(path, to_pem(certificates.new_key()), replace=False)
+        return _read_key(path)
+
+    def keep_current(
+        path: Path,
+        key_path: Path,
+        names: list[str],
+        sign: Callable[[Authority, Key, list[str]], x509.Certificate],
+    ) -> None:
+        if path.exists():
+            current = read_certificate(path)
+            names = [*certificates.hosts_of(current), *names]
+            if key_path.exists() and _is_current(current, names, directory, key_path):
+                return
+        authority = read_authority(directory)
+        certificate = sign(authority, key_at(key_path), list(dict.fromkeys(names)))
+        write(path, to_pem(certificate), replace=True)
+
+    if not directory.ca.exists():
+        if directory.server_certificate.exists() and not directory.ca_key.exists():
+            raise InvalidRequest(
+                f"{directory.server_certificate} is there without ca.crt and ca.key; "
+                "restore them, or use an empty directory"
+            )
+        ca = certificates.self_signed(key_at(directory.ca_key))
+        write(directory.ca, to_pem(ca), replace=False)
+    keep_current(directory.server_certificate, directory.server_key, wanted, Authority.sign_server)
+    keep_current(
+        directory.admin_certificate,
+        directory.admin_key,
+        [],
+        lambda authority, key, _: authority.sign_client(key),
+    )
+    if not directory.admin_token.exists():
+        write(directory.admin_token, f"{new_admin_token()}\n".encode(), replace=False)
+    return written
+
+
+def read_authority(directory: CredentialsDirectory) -> Authority:
+    read_key_pair(directory.ca, directory.ca_key, "CA")
+    return Authority(read_certificate(directory.ca), _read_key(directory.ca_key))
+
+
+def read_certificate(path: Path) -> x509.Certificate:
+    return x509.load_pem_x509_certificate(read_certificates(path, "the certificate"))
+
+
+def _is_current(
+    certificate: x509.Certificate, hosts: list[str], directory: CredentialsDirectory, key: Path
+) -> bool:
+    if certificate.issuer != read_certificate(directory.ca).subject:
+        raise InvalidRequest(
+            f"the certificate of {key} was not signed by {directory.ca}; "
+            "delete it to have a new one made"
+        )
+    return (
+        set(hosts) <= set(certificates.hosts_of(certificate))
+        and certificate.not_valid_after_utc - datetime.now(UTC) > RENEW_WITHIN
+        and certificate.public_key() == _read_key(key).public_key()
+    )
+
+
+def _read_key(path: Path) -> Key:
+    try:
+        key = load_pem_private_key(path.read_bytes(), password=None)
+    except (TypeError, ValueError):
+        key = None
+    if not isinstance(key, Key):
+        raise InvalidRequest(f"{path} is not a key that `fedscaffold init` made")
+    return key
