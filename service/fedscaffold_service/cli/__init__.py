@@ -5,6 +5,17 @@ from typing import Annotated
 import typer
 
 import fedscaffold
+from fedscaffold_service.cli import (
+    create,
+    demo,
+    export,
+    history,
+    lifecycle,
+    member,
+    plot,
+    status,
+    watch,
+)
 from fedscaffold_service.cli.exits import run
 
 app = typer.Typer(
@@ -12,9 +23,28 @@ app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command()(demo.demo)
+
+jobs = typer.Typer(help="Create, follow and export jobs.", no_args_is_help=True)
+app.add_typer(jobs, name="job")
+jobs.command("create")(create.create)
+jobs.command("list")(status.list_jobs)
+jobs.command("status")(status.show_status)
+jobs.command("watch")(watch.watch)
+jobs.command("history")(history.history)
+jobs.command("export")(export.export)
+jobs.command("plot")(plot.plot)
+jobs.command("configure")(lifecycle.configure)
+jobs.command("finish")(lifecycle.finish)
+jobs.command("delete")(lifecycle.delete)
+
+members = typer.Typer(help="Manage a job's members.", no_args_is_help=True)
+app.add_typer(members, name="member")
+members.command("list")(member.list_members)
+members.command("enroll")(member.enroll)
+members.command("evict")(member.evict)
 
 
 def _print_version(wanted: bool) -> None:

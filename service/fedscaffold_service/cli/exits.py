@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -28,7 +29,9 @@ def run(app: typer.Typer, arguments: Sequence[str] | None = None) -> int:
             error.show()
         else:
             command = error.ctx.command_path if error.ctx else "fedscaffold"
-            _report(f"{error.format_message()} (see '{command} --help')")
+            # Some pairs of typer and click both add the same suggestion.
+            message = re.sub(r"( Did you mean [^?]*\?)\1", r"\1", error.format_message())
+            _report(f"{message} (see '{command} --help')")
         return MISUSED
     except (KeyboardInterrupt, typer.Abort):
         return INTERRUPTED

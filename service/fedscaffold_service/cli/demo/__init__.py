@@ -1,0 +1,91 @@
+"""`fedscaffold demo`: SCAFFOLD against FedAvg on ten sites that each hold about one digit."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+import typer
+
+from fedscaffold._manifest import Array
+from fedscaffold_service.cli.demo.digits import Digits
+from fedscaffold_service.cli.demo.federation import STEPS, Training, train
+from fedscaffold_service.cli.figures import Chart, charts_saved_to
+from fedscaffold_service.cli.output import byte_size, counted, print_table, say
+
+_SITES = 10
+_ALGORITHMS: dict[str, Literal["scaffold", "fedavg"]] = {"SCAFFOLD": "scaffold", "FedAvg": "fedavg"}
+
+
+def demo(
+    rounds: Annotated[int, typer.Option(min=1, metavar="N", help="Of each algorithm.")] = 200,
+    plot: Annotated[Path, typer.Option(metavar="FILE", help="Ends in .png, .svg or .pdf.")] = Path(
+        "fedscaffold-demo.png"
+    ),
+) -> None:
+    """Train ten sites on handwritten digits, with SCAFFOLD and then FedAvg."""
+    with charts_saved_to(
+        plot, "Ten sites, each with a tenth of the digits sorted by label"
+    ) as charts:
+        digits = Digits.load()
+        optimum = digits.optimum()
+        say(
+            f"Softmax regression on {len(digits):,} digits, sorted by label and split over "
+            f"{_SITES} sites; {counted(rounds, 'round')} of {STEPS} local steps."
+        )
+        runs = _train_each(digits.split(_SITES), rounds)
+
+        def distance(w: Array) -> float:
+            return float(np.linalg.norm(w - optimum) / np.linalg.norm(optimum))
+
+        def scores(w: Array) -> tuple[str, str]:
+            return f"{digits.accuracy(w):.2%}", f"{digits.loss(w):.4f}"
+
+        rows: list[Sequence[object]] = []
+        for label, run in runs.items():
+            w = run.models[rounds]
+            rows.append((label, *scores(w), f"{distance(w):.1e}", byte_size(run.bytes_moved)))
+        say()
+        print_table(
+            ("", "accuracy", "loss", "distance to the pooled optimum", "bytes moved"),
+            [*rows, ("pooled data", *scores(optimum), None, None)],
+        )
+        charts += [
+            Chart("relative distance to the pooled optimum", _curves(runs, distance), True),
+            Chart("loss on the pooled data", _curves(runs, digits.loss)),
+        ]
+    say()
+    say(f"The plot is in {plot}.")
+
+
+def _train_each(sites: Sequence[Digits], rounds: int) -> dict[str, Training]:
+    from rich import progress
+
+    from fedscaffold_service import LocalService
+
+    bars = progress.Progress(
+        "{task.description}",
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+    )
+
+    def run(address: str, label: str) -> Training:
+        bar = bars.add_task(label, total=rounds)
+        return train(
+            address, _ALGORITHMS[label], sites, rounds, lambda n: bars.update(bar, completed=n)
+        )
+
+    with LocalService() as service:
+        say(f"The service is listening on {service.address}.")
+        with bars:
+            return {label: run(service.address, label) for label in _ALGORITHMS}
+
+
+def _curves(
+    runs: Mapping[str, Training], measure: Callable[[Array], float]
+) -> dict[str, dict[int, float]]:
+    return {
+        label: {number: measure(w) for number, w in sorted(run.models.items())}
+        for label, run in runs.items()
+    }

@@ -1,0 +1,49 @@
+"""`job export`: a kept model as a file."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedscaffold import Coordinator, InvalidRequest
+from fedscaffold._streams import ModelChoice
+from fedscaffold._values import quoted
+from fedscaffold_service.cli.arguments import JobName
+from fedscaffold_service.cli.atomic_file import replacing
+from fedscaffold_service.cli.connecting import connected
+from fedscaffold_service.cli.model_files import model_writer
+from fedscaffold_service.cli.output import byte_size, counted, say
+
+
+@connected
+def export(
+    coordinator: Coordinator,
+    name: JobName,
+    file: Annotated[Path, typer.Argument(help="Where to write it.")],
+    model: Annotated[
+        str, typer.Option(metavar="N|best|latest", help="Which of the kept models.")
+    ] = "latest",
+) -> None:
+    """Write a job's model to a .safetensors, .npz or PyTorch (.pt, .pth, .bin) file."""
+    choice, write = _model_choice(model), model_writer(file)
+    job = coordinator.job(name)
+    with replacing(file) as draft:
+        tensors = job.weights(choice)
+        write(tensors, draft)
+    which = f"model {choice}" if isinstance(choice, int) else f"the {choice or 'latest'} model"
+    size = byte_size(file.stat().st_size)
+    say(f"Wrote {which} to {file} ({counted(len(tensors), 'tensor')}, {size}).")
+
+
+def _model_choice(text: str) -> ModelChoice:
+    word = text.strip().lower()
+    if word == "latest":
+        return None
+    if word == "best":
+        return "best"
+    try:
+        return int(word)
+    except ValueError:
+        raise InvalidRequest(
+            f"--model takes a number, best or latest, not {quoted(text)}"
+        ) from None

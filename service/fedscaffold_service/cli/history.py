@@ -1,0 +1,182 @@
+"""`job history`: the finished rounds as a table, CSV or JSON."""
+
+import csv
+import dataclasses
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any
+
+import typer
+
+from fedscaffold import Coordinator, ModelEvaluation, RoundSummary
+from fedscaffold._values import printable
+from fedscaffold_service.cli.arguments import JobName
+from fedscaffold_service.cli.connecting import connected
+from fedscaffold_service.cli.output import (
+    AsJson,
+    byte_size,
+    local_time,
+    print_json,
+    print_table,
+    say,
+)
+
+Row = dict[str, Any]
+
+# Spreadsheets run a cell that starts so, and in some locales they split cells at semicolons.
+_FORMULA_START = re.compile(r'(^|;)(?=[\s"]*[=+\-@])')
+_NOT_IN_TABLES = ("opened_at", "closed_at", "delta")
+
+
+@connected
+def history(
+    coordinator: Coordinator,
+    name: JobName,
+    members: Annotated[
+        bool, typer.Option("--members", help="A row for each member in each round.")
+    ] = False,
+    discarded: Annotated[
+        bool, typer.Option("--discarded", help="Include the discarded attempts.")
+    ] = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show a job's rounds, with the evaluation of the model that each one made."""
+    if as_csv and as_json:
+        raise typer.BadParameter("give --csv or --json, not both")
+    job = coordinator.job(name)
+    rounds, evaluations = job.history(discarded=discarded), job.evaluations()
+    if as_json:
+        print_json(
+            {
+                "rounds": [round_as_json(summary) for summary in rounds],
+                "evaluations": [
+                    dataclasses.asdict(each) | {"examples": each.examples} for each in evaluations
+                ],
+            }
+        )
+        return
+    by_model = {evaluation.model: evaluation for evaluation in evaluations}
+    rows = list((_member_rows if members else _round_rows)(rounds, by_model))
+    columns = _MEMBER_COLUMNS if members else _ROUND_COLUMNS
+    metrics = sorted({key for row in rows for key in row}.difference(columns), key=_training_first)
+    (_print_csv if as_csv else _print_table)([*columns, *metrics], rows)
+
+
+def round_as_json(summary: RoundSummary) -> Row:
+    derived = {name: getattr(summary, name) for name in ("counted", "bytes_down", "bytes_up")}
+    return dataclasses.asdict(summary) | derived
+
+
+def not_counted(summary: RoundSummary) -> str:
+    return ", ".join(
+        f"{part.name} {part.outcome}" + (f" ({part.reason})" if part.reason else "")
+        for part in summary.participants.values()
+        if part.outcome != "counted"
+    )
+
+
+_ROUND_COLUMNS = (
+    *("round", "attempt", "invited", "counted", "opened_at", "closed_at", "seconds"),
+    *("bytes_down", "bytes_up", "discarded", "not_counted"),
+)
+_MEMBER_COLUMNS = (
+    *("round", "attempt", "member", "outcome", "examples", "update_norm", "drift", "seconds"),
+    *("bytes_down", "bytes_up", "epsilon", "delta", "reason"),
+)
+
+
+def _round_rows(
+    rounds: Sequence[RoundSummary], evaluations: Mapping[int, ModelEvaluation]
+) -> Iterator[Row]:
+    if 0 in evaluations and not _has_warm_start(rounds):
+        yield {"round": 0} | _results(evaluations[0])
+    for summary in rounds:
+        yield {
+            "round": summary.number,
+            "attempt": summary.attempt,
+            "invited": len(summary.participants),
+            "counted": len(summary.counted),
+            "opened_at": local_time(summary.opened_at),
+            "closed_at": local_time(summary.closed_at),
+            "seconds": summary.closed_at - summary.opened_at,
+            "bytes_down": summary.bytes_down,
+            "bytes_up": summary.bytes_up,
+            "discarded": summary.discarded,
+            "not_counted": not_counted(summary) or None,
+            **_prefixed("train", summary.metrics),
+            **_results(evaluations.get(summary.number) if summary.discarded is None else None),
+        }
+
+
+def _member_rows(
+    rounds: Sequence[RoundSummary], evaluations: Mapping[int, ModelEvaluation]
+) -> Iterator[Row]:
+    if 0 in evaluations and not _has_warm_start(rounds):
+        for name, result in evaluations[0].members.items():
+            yield {"round": 0, "member": name} | _results(result)
+    for summary in rounds:
+        evaluation = evaluations.get(summary.number) if summary.discarded is None else None
+        results = dict(evaluation.members) if evaluation else {}
+        for part in summary.participants.values():
+            yield {
+                "round": summary.number,
+                "attempt": summary.attempt,
+                "member": part.name,
+                **{column: getattr(part, column) for column in _MEMBER_COLUMNS[3:10]},
+                **(dataclasses.asdict(part.privacy) if part.privacy else {}),
+                "reason": part.reason or None,
+                **_prefixed("train", part.metrics),
+                **_results(results.pop(part.name, None)),
+            }
+        # With sampling, those who evaluate a model are the next round's members.
+        for name, result in results.items():
+            yield {"round": summary.number, "member": name} | _results(result)
+
+
+def _has_warm_start(rounds: Sequence[RoundSummary]) -> bool:
+    return any(summary.number == 0 and summary.discarded is None for summary in rounds)
+
+
+def _results(result: Any) -> Row:
+    if result is None:
+        return {}
+    loss = {} if result.loss is None else {"loss": result.loss}
+    return _prefixed("eval", {**result.metrics, **loss})
+
+
+def _prefixed(prefix: str, metrics: Mapping[str, float]) -> Row:
+    return {f"{prefix}/{name}": value for name, value in metrics.items()}
+
+
+def _training_first(column: str) -> tuple[bool, str]:
+    return not column.startswith("train/"), column
+
+
+def _print_csv(columns: Sequence[str], rows: Sequence[Row]) -> None:
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(map(_as_text, columns))
+    writer.writerows([_as_text(row.get(column)) for column in columns] for row in rows)
+
+
+def _as_text(value: object) -> object:
+    return _FORMULA_START.sub(r"\1'", printable(value)) if isinstance(value, str) else value
+
+
+def _print_table(columns: Sequence[str], rows: Sequence[Row]) -> None:
+    """Leaves out empty columns, and puts the free text last."""
+    if not rows:
+        say("No finished rounds yet.")
+        return
+    used = {key for row in rows for key, value in row.items() if value is not None}
+    shown = sorted(
+        (column for column in columns if column in used and column not in _NOT_IN_TABLES),
+        key=lambda column: column in ("discarded", "not_counted", "reason"),
+    )
+    print_table(shown, ([_readable(column, row.get(column)) for column in shown] for row in rows))
+
+
+def _readable(column: str, value: Any) -> object:
+    return byte_size(value) if column.startswith("bytes_") and value is not None else value

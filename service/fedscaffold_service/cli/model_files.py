@@ -1,0 +1,122 @@
+"""Reads and writes models as safetensors, .npz and PyTorch state_dict files."""
+
+import zipfile
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import safetensors.numpy
+
+from fedscaffold._manifest import Tensors
+from fedscaffold._values import listed, quoted
+from fedscaffold.errors import FedScaffoldError, InvalidRequest
+
+
+@dataclass(frozen=True)
+class Model:
+    tensors: Tensors
+    tied: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Format:
+    read: Callable[[Path], Model]
+    write: Callable[[Tensors, Path], None]
+
+
+def read_model(path: Path) -> Model:
+    with path.open("rb") as file:
+        start = file.read(64)
+    if not start:
+        raise InvalidRequest(f"{path} is empty")
+    if start.startswith(b"version https://git-lfs"):
+        raise InvalidRequest(f"{path} is a Git LFS pointer; `git lfs pull` fetches the model")
+    return _format_of(path).read(path)
+
+
+def model_writer(path: Path) -> Callable[[Tensors, Path], None]:
+    return _format_of(path).write
+
+
+def _format_of(path: Path) -> _Format:
+    match path.suffix.lower():
+        case ".safetensors":
+            return _Format(_read_safetensors, _write_safetensors)
+        case ".npz":
+            return _Format(_read_npz, _write_npz)
+        case ".pt" | ".pth" | ".bin":
+            return _state_dict_format()
+    raise InvalidRequest(
+        f"{path}: a model file's name ends in .safetensors, .npz or, for PyTorch, .pt, .pth or .bin"
+    )
+
+
+def _read_safetensors(path: Path) -> Model:
+    try:
+        return Model(safetensors.numpy.load_file(path))
+    except safetensors.SafetensorError as error:
+        raise InvalidRequest(f"{path} is not a whole safetensors file: {error}") from None
+    except (TypeError, AttributeError) as error:
+        raise InvalidRequest(f"{path} holds a dtype that a job cannot have: {error}") from None
+
+
+def _write_safetensors(tensors: Tensors, path: Path) -> None:
+    if "__metadata__" in tensors:
+        raise InvalidRequest("safetensors reserves the tensor name '__metadata__'; export to .npz")
+    try:
+        # Hugging Face's loaders want a framework named here. The bytes are the same for any.
+        safetensors.numpy.save_file(tensors, path, metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise FedScaffoldError(f"cannot write {path.name}: {error}") from None
+
+
+def _read_npz(path: Path) -> Model:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return Model(
+                {
+                    entry.removesuffix(".npy"): _read_npz_entry(archive, entry, path)
+                    for entry in archive.namelist()
+                }
+            )
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise InvalidRequest(f"{path} is not a whole .npz file: {error}") from None
+
+
+def _read_npz_entry(archive: zipfile.ZipFile, entry: str, path: Path) -> np.ndarray:
+    where = f"{quoted(entry.removesuffix('.npy'))} in {path}"
+    with archive.open(entry) as file:
+        try:
+            array: np.ndarray = np.lib.format.read_array(file, allow_pickle=False)
+        except ValueError as error:
+            raise InvalidRequest(f"{where} is not an array of numbers: {error}") from None
+    if array.dtype == np.dtype("V2"):
+        raise InvalidRequest(
+            f"{where} has lost its dtype, as bfloat16 does in .npz; save it as safetensors"
+        )
+    return array
+
+
+def _write_npz(tensors: Tensors, path: Path) -> None:
+    if names := [n for n, array in tensors.items() if array.dtype == ml_dtypes.bfloat16]:
+        raise InvalidRequest(
+            f".npz cannot hold bfloat16, the dtype of {listed(names)}; export to .safetensors"
+        )
+    # np.savez takes the names as keywords, and so cannot save a tensor named "file".
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in tensors.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.lib.format.write_array(file, array, allow_pickle=False)
+
+
+def _state_dict_format() -> _Format:
+    from fedscaffold.torch._state_dict_file import read_state_dict, write_state_dict
+
+    def read(path: Path) -> Model:
+        found = read_state_dict(path)
+        return Model(found.weights, found.tied)
+
+    return _Format(read, write_state_dict)

@@ -1,0 +1,88 @@
+"""`job list` and `job status`."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+
+from fedscaffold import Coordinator, JobNotFound, JobOptions, JobStatus
+from fedscaffold_service.cli.arguments import JobName
+from fedscaffold_service.cli.connecting import connected
+from fedscaffold_service.cli.member import print_members
+from fedscaffold_service.cli.output import AsJson, local_time, print_json, print_table, say
+
+_MOST_NAMED = 10
+
+
+@connected
+def list_jobs(coordinator: Coordinator, as_json: AsJson = False) -> None:
+    """List the service's jobs."""
+    statuses = []
+    for job in coordinator.jobs():
+        with suppress(JobNotFound):  # deleted since it was listed
+            statuses.append(job.status())
+    if as_json:
+        print_json(statuses)
+    elif not statuses:
+        say("No jobs yet.")
+    else:
+        print_table(
+            ("job", "state", "algorithm", "rounds done", "present", "created"),
+            (
+                (
+                    *(each.name, each.state, each.options.algorithm, rounds_done(each)),
+                    *(f"{each.present} of {each.enrolled}", local_time(each.created_at)),
+                )
+                for each in statuses
+            ),
+        )
+
+
+@connected
+def show_status(coordinator: Coordinator, name: JobName, as_json: AsJson = False) -> None:
+    """Show a job's state, whom it waits for, and its members."""
+    status = coordinator.job(name).status()
+    if as_json:
+        print_json(status)
+        return
+    for label, text in _facts(status):
+        say(f"{label:<13}{text}")
+    say()
+    print_members(status)
+
+
+def rounds_done(status: JobStatus) -> str:
+    total = status.options.rounds
+    return str(status.model) if total is None else f"{status.model} of {total}"
+
+
+def _facts(status: JobStatus) -> Iterator[tuple[str, str]]:
+    yield "job", status.name
+    yield "state", f"{status.state}: {status.detail}" if status.detail else status.state
+    yield "rounds done", rounds_done(status)
+    if status.round is not None:
+        updates = f"{status.submitted} of {status.invited} updates in"
+        yield "open round", f"{status.round} (attempt {status.attempt}), {updates}"
+    if status.waiting_for:
+        more = ", and more below" if len(status.waiting_for) > _MOST_NAMED else ""
+        yield "waiting for", ", ".join(status.waiting_for[:_MOST_NAMED]) + more
+    yield "members", f"{status.enrolled} enrolled, {status.present} present"
+    yield "kept models", _ranges(status.kept_models)
+    if status.best_model is not None:
+        yield "best model", str(status.best_model)
+    yield "options", _changed_options(status.options) or "the defaults"
+
+
+def _ranges(numbers: tuple[int, ...]) -> str:
+    members = set(numbers)
+    firsts = sorted(n for n in members if n - 1 not in members)
+    lasts = sorted(n for n in members if n + 1 not in members)
+    return ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
+
+
+def _changed_options(options: JobOptions) -> str:
+    defaults = vars(JobOptions())
+    return ", ".join(
+        f"{name}={json.dumps(value, ensure_ascii=False)}"
+        for name, value in vars(options).items()
+        if value != defaults[name]
+    )
