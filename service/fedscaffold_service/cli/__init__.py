@@ -9,11 +9,15 @@ from fedscaffold_service.cli import (
     create,
     demo,
     export,
+    health,
     history,
+    init,
+    invite,
     lifecycle,
     member,
     plot,
     status,
+    tokens,
     watch,
 )
 from fedscaffold_service.cli.exits import run
@@ -26,6 +30,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(demo.demo)
+app.command()(init.init)
+app.command()(health.health)
 
 jobs = typer.Typer(help="Create, follow and export jobs.", no_args_is_help=True)
 app.add_typer(jobs, name="job")
@@ -45,6 +51,9 @@ app.add_typer(members, name="member")
 members.command("list")(member.list_members)
 members.command("enroll")(member.enroll)
 members.command("evict")(member.evict)
+members.command("invite")(invite.invite)
+
+app.add_typer(tokens.app, name="token")
 
 
 def _print_version(wanted: bool) -> None:
