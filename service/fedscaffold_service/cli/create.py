@@ -57,7 +57,7 @@ def create(
         buffers=statistics | _matching("--buffer", buffer or (), names),
         frozen=_matching("--frozen", frozen or (), names),
         tied=aliases,
-        initial_variates=initial_variates and read_model(initial_variates).tensors,
+        initial_variates=read_model(initial_variates).tensors if initial_variates else None,
         exist_ok=exist_ok,
         **options,
     )

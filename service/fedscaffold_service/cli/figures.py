@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fedscaffold import InvalidRequest
 from fedscaffold._extras import needs_extra
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _MOST_IN_LEGEND = 10  # as many as there are colours
 _LONGEST_LABEL = 40
 # Names come from the sites, and neither "$" nor a user's TeX setting may turn them into formulas.
-_STYLE = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none"}
+_STYLE: Any = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none"}
 
 
 @dataclass(frozen=True)

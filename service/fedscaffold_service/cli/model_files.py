@@ -82,7 +82,7 @@ def _read_npz(path: Path) -> Model:
                     for entry in archive.namelist()
                 }
             )
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError) as error:
         raise InvalidRequest(f"{path} is not a whole .npz file: {error}") from None
 
 
