@@ -91,6 +91,7 @@ class TensorSpec:
 class Manifest:
     tensors: tuple[TensorSpec, ...]
     tied: Mapping[str, str] = field(default_factory=dict)
+    local: tuple[str, ...] = ()
 
     @cached_property
     def frozen(self) -> tuple[TensorSpec, ...]:
@@ -115,7 +116,8 @@ class Manifest:
         return tensors | {alias: tensors[name] for alias, name in self.tied.items()}
 
     def to_proto(self) -> tensor_pb2.Manifest:
-        return tensor_pb2.Manifest(tensors=[t.to_proto() for t in self.tensors], tied=self.tied)
+        tensors = [spec.to_proto() for spec in self.tensors]
+        return tensor_pb2.Manifest(tensors=tensors, tied=self.tied, local=self.local)
 
     @classmethod
     def from_proto(cls, message: tensor_pb2.Manifest) -> "Manifest":
@@ -123,7 +125,7 @@ class Manifest:
             if spec.kind not in _KINDS:
                 raise InvalidRequest(f"tensor {quoted(spec.name)} has no known kind")
         tensors = tuple(TensorSpec.from_proto(spec, InvalidRequest) for spec in message.tensors)
-        return cls(tensors, dict(sorted(message.tied.items())))
+        return cls(tensors, dict(sorted(message.tied.items())), tuple(message.local))
 
     def check(self) -> None:
         """Refuses a manifest that no job can have."""
@@ -158,6 +160,8 @@ class Manifest:
                 found.append(f"frozen tensor {quoted(spec.name)} has other values")
         if dict(self.tied) != dict(job.tied):
             found.append(f"the tied tensors are {quoted(self.tied)}, not {quoted(job.tied)}")
+        if set(self.local) != set(job.local):
+            found.append(f"the local tensors are {quoted(self.local)}, not {quoted(job.local)}")
         return found
 
 

@@ -32,7 +32,8 @@ class Receipt:
 @dataclass(frozen=True, kw_only=True)
 class MemberStatus:
     name: str
-    state: Literal["enrolled", "retired", "evicted"]
+    state: Literal["invited", "enrolled", "retired", "evicted"]
+    """One that is "invited" has a token, and has not enrolled yet."""
     present: bool
     examples: int | None
     variate_age: int | None

@@ -38,6 +38,7 @@ class Round:
         self.correction: Tensors = work.correction
         self._client = client
         self._header = header
+        self._origin = work.origin
 
     def submit(
         self,
@@ -70,7 +71,7 @@ class Round:
             metrics=metrics,
             privacy=privacy,
         )
-        receipt = self._client._calls.submit(self._header, update)
+        receipt = self._client._calls.submit(self._header, update, self._origin)
         self._client._settle(self._header)
         if receipt.status == "stale":
             _log.warning("round %d ended without this update, so it was not counted", self.number)

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from fedscaffold._compression import Compression
 from fedscaffold._connection import Connection
 from fedscaffold._manifest import Manifest, Tensors
+from fedscaffold._origin import Origin
 from fedscaffold._records import Evaluation, Receipt
 from fedscaffold._replies import RECEIPTS
 from fedscaffold._streams import download, upload
@@ -38,10 +40,20 @@ class Work:
     header: pb.RoundHeader
     weights: Tensors = field(default_factory=dict)
     correction: Tensors = field(default_factory=dict)
+    origin: Origin | None = None
+    """Set if the update is to be compressed."""
 
 
 class SiteCalls:
-    def __init__(self, connection: Connection, job: pb.JobRef, manifest: Manifest) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        job: pb.JobRef,
+        manifest: Manifest,
+        *,
+        compression: Compression | None = None,
+    ) -> None:
+        self._compression = compression
         self.connection = connection
         self.job = job
         self.manifest = manifest
@@ -85,17 +97,23 @@ class SiteCalls:
                 if header_only or header.task not in (pb.TASK_TRAIN, pb.TASK_EVALUATE):
                     return Work(header)
                 weights = self._read_weights(reader, held_digests)
-                return Work(header, weights, self._read_correction(reader, header))
+                correction, origin = self._read_correction(reader, header), None
+                if self._compression and header.task == pb.TASK_TRAIN:
+                    origin = Origin(self._compression, weights, correction)
+                return Work(header, weights, correction, origin)
 
         return self.connection.call(attempt, deadline=deadline)
 
-    def submit(self, round_header: pb.RoundHeader, update: Update) -> Receipt:
+    def submit(
+        self, round_header: pb.RoundHeader, update: Update, origin: Origin | None = None
+    ) -> Receipt:
         header, arrays = update.encode(self.manifest, self._held, round_header.corrected)
         header.job.CopyFrom(self.job)
         header.member = round_header.ticket.member
         header.ticket.CopyFrom(round_header.ticket)
+        payload = arrays if origin is None else origin.compressed(self.manifest, header, arrays)
         reply = self.connection.call(
-            lambda: self._stub.SubmitUpdate(upload(pb.SubmitUpdateRequest, header, arrays))
+            lambda: self._stub.SubmitUpdate(upload(pb.SubmitUpdateRequest, header, payload))
         )
         return RECEIPTS[reply.status]
 

@@ -21,7 +21,7 @@ def upload(
     """An exception in here would surface as a cancellation, so check everything beforehand."""
     yield request(header=header)
     total = 0
-    for chunk in to_chunks(arrays):
+    for chunk in map(b"".join, to_chunks(arrays)):
         total += len(chunk)
         yield request(chunk=chunk)
     yield request(closing=tensor_pb2.Closing(total_bytes=total))

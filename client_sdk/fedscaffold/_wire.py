@@ -23,18 +23,42 @@ def digest_of(array: Array) -> bytes:
     return hashlib.sha256(raw_bytes(array)).digest()
 
 
-def to_chunks(arrays: Iterable[Array]) -> Iterator[bytes]:
+def to_chunks(arrays: Iterable[Array]) -> Iterator[list[memoryview]]:
+    """Each chunk as the pieces that make it up."""
     pieces: list[memoryview] = []
     room = CHUNK_BYTES
     for array in arrays:
         data = raw_bytes(array)
         while len(data) >= room:
-            yield b"".join([*pieces, data[:room]])
+            yield [*pieces, data[:room]]
             data, pieces, room = data[room:], [], CHUNK_BYTES
-        pieces.append(data)
-        room -= len(data)
-    if room < CHUNK_BYTES:
-        yield b"".join(pieces)
+        if data:
+            pieces.append(data)
+            room -= len(data)
+    if pieces:
+        yield pieces
+
+
+# Every stream's message has its `chunk` in field 2. Framing that one field here spares the two
+# copies of each chunk that protobuf would make at each end.
+def chunk_message(pieces: Sequence[memoryview]) -> bytes:
+    return b"".join([_chunk_prefix(sum(map(len, pieces))), *pieces])
+
+
+def chunk_in(message: bytes) -> memoryview | None:
+    """The chunk, if the message is one in its usual encoding. Any other is protobuf's to parse."""
+    for start in (4, 3, 2):
+        if len(message) > start and message[:start] == _chunk_prefix(len(message) - start):
+            return memoryview(message)[start:]
+    return None
+
+
+def _chunk_prefix(length: int) -> bytes:
+    prefix = bytearray(b"\x12")
+    while length >= 0x80:
+        prefix.append(length & 0x7F | 0x80)
+        length >>= 7
+    return bytes([*prefix, length])
 
 
 class ChunkReader:

@@ -92,6 +92,17 @@ def needs_recomputing(largest: float, peak: float) -> bool:
     return largest < _RECOMPUTE_BELOW * peak
 
 
+def bounded_mean(terms: Terms, total_weight: int, size: int) -> Array:
+    """The weighted mean of a floating buffer, which never leaves the range of its terms."""
+    scale = 2.0 ** -total_weight.bit_length()  # exact, and keeps the sum from overflowing
+    total, least, most = np.zeros(size), np.full(size, np.inf), np.full(size, -np.inf)
+    for weight, values in terms:
+        wide = values.astype(np.float64)
+        total += weight * scale * wide
+        least, most = np.minimum(least, wide), np.maximum(most, wide)
+    return np.clip(total / (total_weight * scale), least, most)
+
+
 def exact_mean(terms: Terms, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
     """The weighted mean of integers or booleans, exact and with ties to even."""
     total: Array = np.zeros(shape, np.int64)

@@ -13,6 +13,9 @@ A site keeps no SCAFFOLD state. It calls Enroll, and then loops:
 
 While it has no call open, it calls Heartbeat. Every call is safe to repeat.
 
+Where the service has credentials, each call carries the metadata `authorization: Bearer TOKEN`,
+or comes with a client certificate. Either admits one member of one job.
+
 An error's `fedscaffold-error` trailer names its kind, and its code says what to do:
 
   UNAVAILABLE          The service is down or cannot write. Retry with backoff.
@@ -23,7 +26,8 @@ An error's `fedscaffold-error` trailer names its kind, and its code says what to
   NOT_FOUND            No such job, member or model. Do not retry.
   ALREADY_EXISTS       The job's name is taken. Do not retry.
   FAILED_PRECONDITION  The job has failed, or its state forbids the call. Do not retry.
-  PERMISSION_DENIED    The member was evicted. Do not retry.
+  UNAUTHENTICATED      The token is missing, wrong or revoked. Do not retry.
+  PERMISSION_DENIED    The member was evicted, or the credentials are another's. Do not retry.
   DATA_LOSS            Stored data is corrupt. Do not retry; tell the operator.
 
 Discard a download that ends with any status but OK. Keepalive pings may be sent every 10 s.
@@ -78,6 +82,39 @@ TASK_EVALUATE: Task.ValueType  # 3
 TASK_DONE: Task.ValueType  # 4
 """The job is over. No chunks."""
 global___Task = Task
+
+class _Compression:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _CompressionEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Compression.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    COMPRESSION_UNSPECIFIED: _Compression.ValueType  # 0
+    """None."""
+    COMPRESSION_BFLOAT16: _Compression.ValueType  # 1
+    """A bfloat16 for each element."""
+    COMPRESSION_INT8: _Compression.ValueType  # 2
+    """Groups of 256 elements, of which a tensor's last may be shorter. Each is a float32 scale and
+    then an int8 for each element, which stands for scale * int8.
+    """
+
+class Compression(_Compression, metaclass=_CompressionEnumTypeWrapper):
+    """How an upload holds each trainable tensor. Buffers always go as they are.
+
+    When compressed, y is replaced by y - x, and a `variate` by variate + correction, since both
+    vanish at the optimum; a `variate_delta` stays itself. Round stochastically, so that the mean is
+    unbiased. The service uses the values that it decodes.
+    """
+
+COMPRESSION_UNSPECIFIED: Compression.ValueType  # 0
+"""None."""
+COMPRESSION_BFLOAT16: Compression.ValueType  # 1
+"""A bfloat16 for each element."""
+COMPRESSION_INT8: Compression.ValueType  # 2
+"""Groups of 256 elements, of which a tensor's last may be shorter. Each is a float32 scale and
+then an int8 for each element, which stands for scale * int8.
+"""
+global___Compression = Compression
 
 class _ReceiptStatus:
     ValueType = typing.NewType("ValueType", builtins.int)
@@ -425,9 +462,11 @@ class UpdateHeader(google.protobuf.message.Message):
     EXAMPLES_FIELD_NUMBER: builtins.int
     METRICS_FIELD_NUMBER: builtins.int
     PRIVACY_FIELD_NUMBER: builtins.int
+    COMPRESSION_FIELD_NUMBER: builtins.int
     member: builtins.str
     examples: builtins.int
     """Weighs this member's metrics. It does not weigh the update."""
+    compression: global___Compression.ValueType
     @property
     def job(self) -> global___JobRef: ...
     @property
@@ -469,9 +508,10 @@ class UpdateHeader(google.protobuf.message.Message):
         examples: builtins.int | None = ...,
         metrics: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         privacy: global___PrivacySpent | None = ...,
+        compression: global___Compression.ValueType = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_examples", b"_examples", "examples", b"examples", "form", b"form", "job", b"job", "lr_sum", b"lr_sum", "privacy", b"privacy", "ticket", b"ticket", "variate", b"variate", "variate_delta", b"variate_delta"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_examples", b"_examples", "examples", b"examples", "form", b"form", "job", b"job", "lr_sum", b"lr_sum", "member", b"member", "metrics", b"metrics", "privacy", b"privacy", "tensors", b"tensors", "ticket", b"ticket", "variate", b"variate", "variate_delta", b"variate_delta"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_examples", b"_examples", "compression", b"compression", "examples", b"examples", "form", b"form", "job", b"job", "lr_sum", b"lr_sum", "member", b"member", "metrics", b"metrics", "privacy", b"privacy", "tensors", b"tensors", "ticket", b"ticket", "variate", b"variate", "variate_delta", b"variate_delta"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_examples", b"_examples"]) -> typing.Literal["examples"] | None: ...
     @typing.overload
@@ -727,3 +767,35 @@ class FetchModelResponse(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["header", "chunk"] | None: ...
 
 global___FetchModelResponse = FetchModelResponse
+
+@typing.final
+class CheckAccessRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    MEMBER_FIELD_NUMBER: builtins.int
+    member: builtins.str
+    @property
+    def job(self) -> global___JobRef:
+        """Both are empty when the coordinator calls."""
+
+    def __init__(
+        self,
+        *,
+        job: global___JobRef | None = ...,
+        member: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job", "member", b"member"]) -> None: ...
+
+global___CheckAccessRequest = CheckAccessRequest
+
+@typing.final
+class CheckAccessResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___CheckAccessResponse = CheckAccessResponse

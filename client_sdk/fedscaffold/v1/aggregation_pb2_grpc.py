@@ -74,6 +74,11 @@ class AggregationServiceStub(object):
                 request_serializer=fedscaffold_dot_v1_dot_aggregation__pb2.FetchModelRequest.SerializeToString,
                 response_deserializer=fedscaffold_dot_v1_dot_aggregation__pb2.FetchModelResponse.FromString,
                 _registered_method=True)
+        self.CheckAccess = channel.unary_unary(
+                '/fedscaffold.v1.AggregationService/CheckAccess',
+                request_serializer=fedscaffold_dot_v1_dot_aggregation__pb2.CheckAccessRequest.SerializeToString,
+                response_deserializer=fedscaffold_dot_v1_dot_aggregation__pb2.CheckAccessResponse.FromString,
+                _registered_method=True)
 
 
 class AggregationServiceServicer(object):
@@ -137,6 +142,13 @@ class AggregationServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CheckAccess(self, request, context):
+        """Succeeds if the caller may act as this member. It changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AggregationServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -179,6 +191,11 @@ def add_AggregationServiceServicer_to_server(servicer, server):
                     servicer.FetchModel,
                     request_deserializer=fedscaffold_dot_v1_dot_aggregation__pb2.FetchModelRequest.FromString,
                     response_serializer=fedscaffold_dot_v1_dot_aggregation__pb2.FetchModelResponse.SerializeToString,
+            ),
+            'CheckAccess': grpc.unary_unary_rpc_method_handler(
+                    servicer.CheckAccess,
+                    request_deserializer=fedscaffold_dot_v1_dot_aggregation__pb2.CheckAccessRequest.FromString,
+                    response_serializer=fedscaffold_dot_v1_dot_aggregation__pb2.CheckAccessResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -397,6 +414,33 @@ class AggregationService(object):
             '/fedscaffold.v1.AggregationService/FetchModel',
             fedscaffold_dot_v1_dot_aggregation__pb2.FetchModelRequest.SerializeToString,
             fedscaffold_dot_v1_dot_aggregation__pb2.FetchModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CheckAccess(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/fedscaffold.v1.AggregationService/CheckAccess',
+            fedscaffold_dot_v1_dot_aggregation__pb2.CheckAccessRequest.SerializeToString,
+            fedscaffold_dot_v1_dot_aggregation__pb2.CheckAccessResponse.FromString,
             options,
             channel_credentials,
             insecure,

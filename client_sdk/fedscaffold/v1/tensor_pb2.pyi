@@ -149,19 +149,25 @@ class Manifest(google.protobuf.message.Message):
 
     TENSORS_FIELD_NUMBER: builtins.int
     TIED_FIELD_NUMBER: builtins.int
+    LOCAL_FIELD_NUMBER: builtins.int
     @property
     def tensors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TensorSpec]: ...
     @property
     def tied(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Alias -> name of the tensor that it shares. An alias is not in `tensors` and never travels."""
 
+    @property
+    def local(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Glob patterns of the tensors that stay on each site. The service only passes them on."""
+
     def __init__(
         self,
         *,
         tensors: collections.abc.Iterable[global___TensorSpec] | None = ...,
         tied: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        local: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["tensors", b"tensors", "tied", b"tied"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["local", b"local", "tensors", b"tensors", "tied", b"tied"]) -> None: ...
 
 global___Manifest = Manifest
 

@@ -1,0 +1,1 @@
+"""Running jobs: applies the rules to stored state, and moves the tensors that they call for."""

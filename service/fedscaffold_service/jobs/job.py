@@ -1,0 +1,131 @@
+"""One running job, and the closing of its rounds."""
+
+import asyncio
+from contextlib import suppress
+
+from fedscaffold.errors import CorruptData, FedScaffoldError, JobNotFound, ServiceUnavailable
+from fedscaffold_service.jobs import journal
+from fedscaffold_service.jobs.runtime import Runtime, in_thread
+from fedscaffold_service.jobs.transactions import Transactions
+from fedscaffold_service.jobs.transfers import Transfers
+from fedscaffold_service.rules import closing, ending
+from fedscaffold_service.rules.metrics import best_model
+from fedscaffold_service.rules.state import JobState
+from fedscaffold_service.store.catalogue import StoredJob
+from fedscaffold_service.store.leases import Lease
+from fedscaffold_service.tensors.download import Downloads
+from fedscaffold_service.tensors.layout import Layout
+from fedscaffold_service.tensors.reduction import Reduction
+
+_FIRST_RETRY, _LONGEST_RETRY = 0.25, 10.0
+
+
+class Contenders:
+    """The kept models, and how the best of them is chosen."""
+
+    def __init__(self, state: JobState) -> None:
+        self.models = sorted(state.models)
+        self.keep_best = state.options.keep_best
+        self.weighted = state.options.weighted_eval_losses
+
+
+class Job:
+    def __init__(self, stored: StoredJob, layout: Layout, runtime: Runtime) -> None:
+        self.name, self.instance = stored.name, stored.instance
+        self.results = stored.results
+        self.layout = layout
+        self.runtime = runtime
+        self.downloads = Downloads(runtime.stored, layout)
+        self.transfers = Transfers(runtime)
+        self.transactions = Transactions(stored, runtime, self._reduce_soon)
+        self.trouble: FedScaffoldError | None = None
+        """Why the last reduction failed, until the next one starts."""
+        self._reducing: asyncio.Task[None] | None = None
+        self._reduce_again = False
+        self.transactions.look_again()
+
+    def lease(self) -> Lease:
+        return self.runtime.store.keeper.lease()
+
+    def check_no_trouble(self) -> None:
+        """For an operation that is about to wait for a reduction."""
+        if (trouble := self.trouble) is not None:
+            raise type(trouble)(str(trouble))
+
+    async def best_of(self, kept: Contenders) -> int | None:
+        if kept.keep_best is None:
+            return None
+        results = await self.runtime.query(lambda: self.results.of_models(kept.models))
+        return best_model(results, kept.keep_best, kept.weighted)
+
+    async def close(self) -> None:
+        if (reducing := self._reducing) is not None:
+            reducing.cancel()
+            await asyncio.wait([reducing])
+        await self.transactions.close()
+
+    def _reduce_soon(self) -> None:
+        self._reduce_again = True
+        if self._reducing is None and not self.runtime.stopping.is_set():
+            self._reducing = asyncio.create_task(self._reduce_while_due())
+
+    async def _reduce_while_due(self) -> None:
+        pause = _FIRST_RETRY
+        try:
+            while self._reduce_again and not self.runtime.stopping.is_set():
+                self._reduce_again, self.trouble = False, None
+                try:
+                    await self._reduce()
+                except JobNotFound:
+                    return
+                except Exception as error:
+                    await self._report(error)
+                    if not isinstance(error, CorruptData):
+                        await asyncio.sleep(pause)
+                        self._reduce_again, pause = True, min(2 * pause, _LONGEST_RETRY)
+        finally:
+            self._reducing = None
+
+    async def _reduce(self) -> None:
+        runtime = self.runtime
+        with self.lease() as lease:
+
+            def start(state: JobState, now: float) -> tuple[closing.Plan | None, Contenders]:
+                plan = closing.plan(state)
+                lease.hold(plan.blobs if plan else ())
+                return plan, Contenders(state)
+
+            plan, contenders = await self.transactions.run(start)
+            if plan is None:
+                return
+            reduced = await in_thread(
+                runtime.closing_threads,
+                lambda: runtime.reducer(
+                    Reduction(runtime.stored, self.layout, plan), lease, runtime.stopping
+                ),
+            )
+            best = await self.best_of(contenders)
+            await self.transactions.run(
+                lambda state, now: closing.commit(state, plan, reduced, best, now)
+            )
+
+    async def _report(self, error: Exception) -> None:
+        if self.runtime.stopping.is_set():
+            return
+        journal.log_trouble(self.name, error)
+        if not isinstance(error, FedScaffoldError):
+            error = ServiceUnavailable(f"the reduction failed: {error!r}")
+        self.trouble = error
+        self.transactions.waiters.wake([""])
+        if isinstance(error, CorruptData):
+            with suppress(FedScaffoldError):
+                await self.fail(str(error))
+
+    async def fail(self, why: str) -> None:
+        """Stops a job that is still training."""
+
+        def stop(state: JobState, now: float) -> None:
+            if state.record.phase in ("waiting", "running"):
+                ending.fail(state, why)
+
+        await self.transactions.run(stop)

@@ -1,0 +1,150 @@
+"""Reading a job: its status, models, variates and history."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
+
+from fedscaffold._values import listed
+from fedscaffold.errors import ModelNotFound
+from fedscaffold_service.jobs.job import Contenders, Job
+from fedscaffold_service.jobs.transactions import Operation
+from fedscaffold_service.rules import membership
+from fedscaffold_service.rules.metrics import ModelResults
+from fedscaffold_service.rules.records import Attempt, JobRecord, Member
+from fedscaffold_service.rules.state import JobState
+from fedscaffold_service.rules.waiting import Waiting, waiting_for
+from fedscaffold_service.store.leases import Lease
+from fedscaffold_service.tensors.download import Download
+
+_MODELS_PER_QUERY = 64
+
+
+@dataclass(frozen=True)
+class Status:
+    record: JobRecord
+    waiting: Waiting
+    present: int
+    absent: int
+    invited: int
+    submitted: int
+    kept: Contenders
+    best_model: int | None = None
+
+
+async def status(job: Job) -> Status:
+    def read(state: JobState, now: float) -> Status:
+        waiting = waiting_for(state)
+        if job.trouble is not None and state.record.phase != "failed":
+            waiting = Waiting(f"{waiting.detail}: {job.trouble}", waiting.members)
+        present, absent = (len(state.members.group(group)) for group in ("present", "absent"))
+        invited, submitted = len(state.invitations), len(state.invitations.group("submitted"))
+        return Status(state.record, waiting, present, absent, invited, submitted, Contenders(state))
+
+    found = await job.transactions.run(read)
+    return replace(found, best_model=await job.best_of(found.kept))
+
+
+async def members(job: Job) -> tuple[int, list[Member]]:
+    """The latest model's number, and the members by name."""
+    return await job.transactions.run(
+        lambda state, _: (state.record.model, [state.members[n] for n in sorted(state.members)])
+    )
+
+
+async def model(
+    job: Job, choice: int | Literal["best"] | None, lease: Lease, admit: Operation[None]
+) -> tuple[int, Download]:
+    wanted = await _best(job, admit) if choice == "best" else choice
+
+    def find(state: JobState, now: float) -> tuple[int, Download]:
+        admit(state, now)
+        number = state.record.model if wanted is None else wanted
+        check_model_exists(state, number)
+        if number not in state.models:
+            raise ModelNotFound(
+                f"job {job.name!r} no longer keeps model {number}; "
+                f"it keeps {listed(sorted(state.models, reverse=True))}"
+            )
+        blobs = state.models[number].weights, state.record.frozen
+        lease.hold(blobs)
+        return number, job.downloads.model(*blobs)
+
+    return await job.transactions.run(find)
+
+
+async def variate(job: Job, member: str | None, lease: Lease) -> Download:
+    def find(state: JobState, now: float) -> Download | None:
+        record = state.record
+        if member is not None:
+            c_i = membership.enrolled_member(state, member).variate or record.initial_variates
+            lease.hold([c_i])
+            return job.downloads.member_variate(c_i)
+        if record.round is None and record.total_is_stale:
+            job.check_no_trouble()
+            return None
+        c = record.round.variate if record.round else membership.server_variate(state)
+        lease.hold(c.blobs)
+        return job.downloads.server_variate(c)
+
+    return await job.transactions.eventually(find)
+
+
+async def history(job: Job, after: int) -> AsyncIterator[Attempt]:
+    while page := await job.runtime.query(partial(job.results.history_page, after)):
+        for attempt in page:
+            yield attempt
+        after = page[-1].sequence
+
+
+async def watch(job: Job, after: int | None) -> AsyncIterator[Attempt | Status]:
+    """Each attempt after that sequence number, or none, and the status once the job has ended."""
+
+    def news(state: JobState, now: float) -> JobRecord | None:
+        record = state.record
+        has_rounds = after is not None and record.sequence > after
+        return record if has_rounds or record.phase in ("finished", "failed") else None
+
+    while True:
+        record = await job.transactions.eventually(news)
+        if after is not None and record.sequence > after:
+            async for attempt in history(job, after):
+                yield attempt
+                after = attempt.sequence
+        elif (last := await status(job)).record.phase == record.phase:
+            yield last
+            return
+
+
+async def evaluations(job: Job) -> AsyncIterator[tuple[ModelResults, dict[str, float]]]:
+    """Each evaluated model's results, with their means."""
+    weighted = await job.transactions.run(lambda state, _: state.options.weighted_eval_losses)
+    models = await job.runtime.query(job.results.evaluated_models)
+    for start in range(0, len(models), _MODELS_PER_QUERY):
+        page = partial(job.results.of_models, models[start : start + _MODELS_PER_QUERY])
+        for results in await job.runtime.query(page):
+            yield results, results.means(weighted)
+
+
+def check_model_exists(state: JobState, number: int) -> None:
+    record = state.record
+    if number > record.model:
+        raise ModelNotFound(
+            f"job {record.name!r} has no model {number} yet; its latest is {record.model}"
+        )
+
+
+async def _best(job: Job, admit: Operation[None]) -> int:
+    def contenders(state: JobState, now: float) -> Contenders:
+        admit(state, now)
+        return Contenders(state)
+
+    kept = await job.transactions.run(contenders)
+    if kept.keep_best is None:
+        raise ModelNotFound(f"job {job.name!r} has no best model, since keep_best is not set")
+    if (best := await job.best_of(kept)) is None:
+        raise ModelNotFound(
+            f"job {job.name!r} has no best model yet: no kept model has the metric "
+            f"{kept.keep_best[0]!r}"
+        )
+    return best

@@ -1,0 +1,142 @@
+"""Creates, finds and deletes a service's jobs."""
+
+import asyncio
+import dataclasses
+import uuid
+from dataclasses import dataclass
+
+from fedscaffold import JobOptions
+from fedscaffold._manifest import Manifest, summarised
+from fedscaffold._options import FIXED_OPTIONS
+from fedscaffold._values import config_to_json, quoted
+from fedscaffold.errors import InvalidOption, JobExists, JobNotFound
+from fedscaffold_service.jobs import journal
+from fedscaffold_service.jobs.job import Job
+from fedscaffold_service.jobs.runtime import Runtime, to_the_end
+from fedscaffold_service.jobs.transfers import Source, Transfers
+from fedscaffold_service.rules.records import JobRecord, KeptModel
+from fedscaffold_service.rules.state import Event, JobState
+from fedscaffold_service.store.catalogue import StoredJob
+from fedscaffold_service.tensors.initial_model import InitialBlobs, InitialModel
+from fedscaffold_service.tensors.layout import Layout
+
+
+@dataclass(frozen=True)
+class NewJob:
+    name: str
+    manifest: Manifest
+    options: JobOptions
+    with_variates: bool
+    exist_ok: bool
+    request_id: str
+
+
+class Registry:
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self._jobs: dict[str, Job] = {}
+        self._transfers = Transfers(runtime)
+        self._adding = asyncio.Lock()
+
+    async def all(self) -> list[Job]:
+        """By name. A job runs from the first time that it is listed or found."""
+        names = await self.runtime.query(self.runtime.store.job_names)
+        return [job for name in names if (job := await self._find(name)) is not None]
+
+    async def find(self, name: str, instance: str = "") -> Job:
+        job = await self._find(name)
+        if job is None:
+            raise JobNotFound(f"there is no job {quoted(name)}")
+        if instance and instance != job.instance:
+            raise JobNotFound(f"job {name!r} was deleted, and another has its name")
+        return job
+
+    async def create(self, new: NewJob, source: Source) -> Job:
+        runtime = self.runtime
+        if new.with_variates and new.options.algorithm == "fedavg":
+            raise InvalidOption("initial_variates are given, and algorithm='fedavg' keeps none")
+        if (job := await self._same_job(new)) is not None:
+            return job
+        count = len(await runtime.query(runtime.store.job_names))
+        runtime.limits.check("max_jobs", count + 1, "the number of jobs")
+        layout = await runtime.query(lambda: Layout(new.manifest))
+        with runtime.store.keeper.lease() as lease:
+            upload = InitialModel(layout, new.with_variates, lease)
+            blobs = await self._transfers.receive(upload, source)
+            return await to_the_end(asyncio.create_task(self._add(new, blobs)))
+
+    async def delete(self, job: Job) -> None:
+        def delete(state: JobState, now: float) -> None:
+            state.deleted = True
+            state.note("deleted", "deleted")
+
+        await job.transactions.run(delete)
+        await self._find(job.name)
+
+    def stop_waiting(self) -> None:
+        """Ends the calls that only wait, so that their sites try again later or elsewhere."""
+        self.runtime.stopping.set()
+        for job in self._jobs.values():
+            job.transactions.waiters.wake_everyone()
+
+    async def close(self) -> None:
+        self.stop_waiting()
+        await asyncio.gather(*(job.close() for job in self._jobs.values()))
+
+    async def _find(self, name: str) -> Job | None:
+        if (job := self._running(name)) is not None:
+            return job
+
+        def load() -> tuple[StoredJob, Layout] | None:
+            stored = self.runtime.store.open_job(name)
+            return None if stored is None else (stored, Layout(stored.manifest))
+
+        loaded = await self.runtime.query(load)
+        if loaded is not None and self._running(name) is None:
+            self._jobs[name] = Job(*loaded, self.runtime)
+        return self._running(name)
+
+    def _running(self, name: str) -> Job | None:
+        if name in self._jobs and self._jobs[name].transactions.deleted:
+            del self._jobs[name]
+        return self._jobs.get(name)
+
+    async def _same_job(self, new: NewJob) -> Job | None:
+        """The job of that name, if `new` may stand for it."""
+        job = await self._find(new.name)
+        if job is None:
+            return None
+        record = await job.transactions.run(lambda state, _: state.record)
+        if new.request_id and new.request_id == record.request_id:
+            return job
+        if not new.exist_ok:
+            raise JobExists(f"a job named {new.name!r} exists already")
+        problems = new.manifest.differences_from(job.layout.manifest) + [
+            f"{name} is {getattr(new.options, name)!r}, not {getattr(record.options, name)!r}"
+            for name in FIXED_OPTIONS
+            if getattr(new.options, name) != getattr(record.options, name)
+        ]
+        if problems:
+            raise JobExists(f"job {new.name!r} exists, and this differs: {summarised(problems)}")
+        return job
+
+    async def _add(self, new: NewJob, blobs: InitialBlobs) -> Job:
+        runtime = self.runtime
+        record = JobRecord(
+            name=new.name,
+            instance=uuid.uuid4().hex,
+            request_id=new.request_id,
+            created_at=runtime.clock(),
+            options=dataclasses.replace(new.options, config={}),
+            config_json=config_to_json(new.options.config),
+            frozen=blobs.frozen,
+            initial_variates=blobs.variates,
+        )
+        state = JobState(record)
+        state.models.put(0, KeptModel(0, blobs.model))
+        async with self._adding:
+            if (job := await self._same_job(new)) is not None:
+                return job
+            await runtime.query(lambda: runtime.store.add_job(state, new.manifest, runtime.limits))
+        journal.log_events(new.name, [Event("created", "created")])
+        return await self.find(new.name)

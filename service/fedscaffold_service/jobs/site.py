@@ -1,0 +1,208 @@
+"""What one member asks of a job."""
+
+from collections.abc import Callable, Set
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Literal, TypeVar, cast
+
+from fedscaffold_service.jobs.job import Job
+from fedscaffold_service.jobs.reading import check_model_exists
+from fedscaffold_service.jobs.transactions import Operation
+from fedscaffold_service.jobs.transfers import Source
+from fedscaffold_service.rules import ending, membership, presence, tickets
+from fedscaffold_service.rules.records import OpenRound, Report, SiteEvaluation
+from fedscaffold_service.rules.state import JobState
+from fedscaffold_service.rules.tickets import Receipt, Ticket, Verdict
+from fedscaffold_service.store.leases import Lease
+from fedscaffold_service.tensors.download import Download
+from fedscaffold_service.tensors.intake import Encoding, Expectation, Intake
+from fedscaffold_service.tensors.stored import Basis
+
+T = TypeVar("T")
+Task = Literal["wait", "train", "evaluate", "done"]
+Guard = Callable[[JobState], None]
+"""Raises if the caller may not act as the member. It runs in each of the call's transactions."""
+
+
+@dataclass(frozen=True)
+class Poll:
+    seconds: float
+    evaluates: bool
+    held_digests: Set[bytes]
+    header_only: bool
+
+
+@dataclass(frozen=True)
+class Work:
+    task: Task
+    model: int
+    total_rounds: int | None
+    corrected: bool
+    heartbeat_seconds: float
+    ticket: Ticket | None = None
+    config_json: str = ""
+    download: Download | None = None
+
+
+class Site:
+    def __init__(self, job: Job, name: str, guard: Guard = lambda state: None) -> None:
+        self.job, self.name = job, name
+        self._guard = guard
+
+    async def enrol(self, examples: int | None) -> float:
+        """Returns the seconds between heartbeats."""
+
+        def join(state: JobState, now: float) -> float:
+            self._guard(state)
+            if self.name in state.members:
+                membership.welcome_member(state, self.name)
+            membership.enrol(state, self.name, examples, self.job.runtime.limits)
+            presence.touch(state, self.name, now)
+            return presence.heartbeat_seconds(state)
+
+        return await self.job.transactions.run(join)
+
+    async def leave(self) -> None:
+        await self._run(lambda state, _: membership.depart(state, self.name, "retired", "it left"))
+
+    async def heartbeat(self) -> float:
+        return await self._run(lambda state, _: presence.heartbeat_seconds(state))
+
+    async def next_work(self, poll: Poll, lease: Lease) -> Work:
+        """Its download may be read for as long as `lease` lasts."""
+        idle: Work | None = None
+
+        def look(state: JobState, now: float) -> Work | None:
+            nonlocal idle
+            self.admit(state, now)
+            ending.check_not_failed(state)
+            if state.record.phase in ("evaluating", "finished"):
+                return self._final_work(state, poll, lease, now)
+            if state.members[self.name].standing != "enrolled":
+                if idle is not None:  # it left while this call waited: only a new call rejoins
+                    return idle
+                membership.enrol(state, self.name, None, self.job.runtime.limits)
+                presence.touch(state, self.name, now)
+            idle = _work(state, "wait")
+            return self._training(state, poll, lease)
+
+        work = await self.job.transactions.until(look, member=self.name, seconds=poll.seconds)
+        return cast(Work, work or idle)
+
+    async def submit(
+        self, ticket: Ticket, encoding: Encoding, report: Report, source: Source
+    ) -> Receipt:
+        """The ticket is judged before the upload, to spare it, and again at the commit."""
+        job = self.job
+        with job.lease() as lease:
+
+            def begin(state: JobState, now: float) -> Expectation | Verdict:
+                verdict, opened = tickets.judge(state, self.name, ticket), state.record.round
+                if verdict != "wanted" or opened is None:
+                    return verdict
+                basis = self._held_basis(state, opened, lease)
+                return Expectation(basis, state.options, opened.server_learning_rate)
+
+            expected = await self._run(begin)
+            if not isinstance(expected, Expectation):
+                return await self._receipt(ticket, expected)
+            intake = Intake(job.runtime.stored, job.layout, expected, encoding, lease)
+            update = await job.transfers.receive(intake, source)
+
+            def commit(state: JobState, now: float) -> Verdict:
+                verdict = tickets.judge(state, self.name, ticket)
+                if verdict == "wanted":
+                    tickets.accept(state, self.name, update, report, now)
+                return verdict
+
+            return await self._receipt(ticket, await self._run(commit))
+
+    async def report_failure(self, ticket: Ticket, reason: str) -> None:
+        await self._run(
+            lambda state, now: tickets.record_failure(state, self.name, ticket, reason, now)
+        )
+
+    async def submit_evaluation(self, model: int, result: SiteEvaluation) -> Receipt:
+        def is_final(state: JobState, now: float) -> bool:
+            check_model_exists(state, model)
+            return model == state.record.model and state.record.phase in ("evaluating", "finished")
+
+        def settle(state: JobState, now: float) -> None:
+            if is_final(state, now):
+                ending.settle_final_evaluation(state, self.name, now)
+
+        final = await self._run(is_final)
+        first = await self.job.runtime.query(lambda: self.job.results.add_evaluation(model, result))
+        if final:
+            await self._run(settle)
+        return "accepted" if first else "duplicate"
+
+    def open_call(self) -> AbstractContextManager[None]:
+        """Keeps the member present meanwhile."""
+        return self.job.transactions.attendance.open_call(self.name)
+
+    def admit(self, state: JobState, now: float) -> None:
+        """The start of each of this member's transactions."""
+        self._guard(state)
+        membership.welcome_member(state, self.name)
+        presence.touch(state, self.name, now)
+
+    async def _run(self, operation: Operation[T]) -> T:
+        def admitted(state: JobState, now: float) -> T:
+            self.admit(state, now)
+            return operation(state, now)
+
+        return await self.job.transactions.run(admitted)
+
+    def _training(self, state: JobState, poll: Poll, lease: Lease) -> Work | None:
+        ticket, opened = tickets.pending_ticket(state, self.name), state.record.round
+        if ticket is None or opened is None:
+            return None
+        download = self._model(state, poll, lease)
+        if download is not None:
+            if state.options.algorithm == "scaffold":
+                download += self.job.downloads.correction(self._held_basis(state, opened, lease))
+            sent = state.invitations[self.name].bytes_down + download.nbytes
+            state.change_invitation(self.name, bytes_down=sent, lazily=True)
+        return _work(state, "train", ticket, opened.config_json, download)
+
+    def _final_work(self, state: JobState, poll: Poll, lease: Lease, now: float) -> Work:
+        if poll.evaluates and ending.begin_final_evaluation(state, self.name):
+            download = self._model(state, poll, lease)
+            return _work(state, "evaluate", None, state.record.config_json, download)
+        ending.settle_final_evaluation(state, self.name, now)
+        return _work(state, "done")
+
+    def _model(self, state: JobState, poll: Poll, lease: Lease) -> Download | None:
+        if poll.header_only:
+            return None
+        blobs = state.models[state.record.model].weights, state.record.frozen
+        lease.hold(blobs)
+        return self.job.downloads.model(*blobs, poll.held_digests)
+
+    def _held_basis(self, state: JobState, opened: OpenRound, lease: Lease) -> Basis:
+        c_i = state.members[self.name].variate or state.record.initial_variates
+        basis = Basis(state.models[state.record.model].weights, opened.variate, c_i)
+        lease.hold(basis.blobs)
+        return basis
+
+    async def _receipt(self, ticket: Ticket, verdict: Verdict) -> Receipt:
+        if verdict != "ended":
+            return "accepted" if verdict == "wanted" else verdict
+        job = self.job
+        attempt = await job.runtime.query(lambda: job.results.attempt(ticket.round, ticket.attempt))
+        return tickets.judge_by_history(ticket, attempt)
+
+
+def _work(
+    state: JobState,
+    task: Task,
+    ticket: Ticket | None = None,
+    config_json: str = "",
+    download: Download | None = None,
+) -> Work:
+    options = state.options
+    corrected, pace = options.algorithm == "scaffold", presence.heartbeat_seconds(state)
+    return Work(
+        task, state.record.model, options.rounds, corrected, pace, ticket, config_json, download
+    )

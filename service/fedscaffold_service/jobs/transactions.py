@@ -1,0 +1,156 @@
+"""Runs a job's operations one after another, and answers each once its changes are on disk.
+
+Operations that arrive during a commit share the next one.
+"""
+
+import asyncio
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
+
+from fedscaffold.errors import FedScaffoldError, JobNotFound, ServiceUnavailable
+from fedscaffold_service.jobs import journal
+from fedscaffold_service.jobs.attendance import Attendance
+from fedscaffold_service.jobs.runtime import Runtime, to_the_end
+from fedscaffold_service.jobs.waiters import Waiters
+from fedscaffold_service.rules import closing, presence, schedule
+from fedscaffold_service.rules.state import Event, JobState
+from fedscaffold_service.store.catalogue import StoredJob
+
+T = TypeVar("T")
+Operation = Callable[[JobState, float], T]
+"""Takes the state and the time. It runs on a thread, and may refuse before it changes anything."""
+
+_RETRY_SECONDS = 1.0
+
+
+@dataclass
+class _Batch:
+    """What a committed batch leaves for the event loop to do."""
+
+    answers: list[Any] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+    woken: set[str] = field(default_factory=set)
+    wakes_everyone: bool = False
+    wakes_watchers: bool = False
+    reduction_is_due: bool = False
+    deleted: bool = False
+    next_look: float = math.inf
+
+
+class Transactions:
+    def __init__(self, job: StoredJob, runtime: Runtime, on_due: Callable[[], None]) -> None:
+        self.waiters = Waiters()
+        self.attendance = Attendance(runtime.clock)
+        self.deleted = False
+        self._job, self._runtime, self._on_due = job, runtime, on_due
+        self._queue: list[tuple[Operation[Any], asyncio.Future[Any]]] = []
+        self._draining: asyncio.Task[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._silence = journal.Silence()
+        self._was_deaf = True
+        self._last_state: JobState | None = None
+
+    async def run(self, operation: Operation[T]) -> T:
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._queue.append((operation, future))
+        self.look_again()
+        return await to_the_end(future)
+
+    async def until(
+        self, operation: Operation[T | None], *, member: str = "", seconds: float | None = None
+    ) -> T | None:
+        """Runs it after each change that concerns `member`, or else the job, until it answers."""
+        loop = asyncio.get_running_loop()
+        deadline = None if seconds is None else loop.time() + seconds
+        while True:
+            with self.waiters.waiting(member) as woken:
+                if (answer := await self.run(operation)) is not None:
+                    return answer
+                if self._runtime.stopping.is_set():
+                    raise ServiceUnavailable("the service is stopping")
+                if not woken.done():
+                    timeout = None if deadline is None else deadline - loop.time()
+                    if not (await asyncio.wait([woken], timeout=timeout))[0]:
+                        return None
+
+    async def eventually(self, operation: Operation[T | None]) -> T:
+        return cast(T, await self.until(operation))
+
+    def look_again(self) -> None:
+        """Has the rules run, even with no operation."""
+        if self._draining is None:
+            self._draining = asyncio.create_task(self._drain())
+
+    async def close(self) -> None:
+        if self._draining is not None:
+            await self._draining
+        self._look_at(math.inf)
+
+    async def _drain(self) -> None:
+        try:
+            await self._run_batch()
+            while self._queue:
+                await self._run_batch()
+        finally:
+            self._draining = None
+
+    async def _run_batch(self) -> None:
+        queue, self._queue = self._queue, []
+        try:
+            batch = await asyncio.get_running_loop().run_in_executor(
+                self._runtime.database_threads, self._commit, [operation for operation, _ in queue]
+            )
+        except JobNotFound as error:
+            batch = _Batch([error] * len(queue), deleted=True)
+        except Exception as error:
+            journal.log_trouble(self._job.name, error)
+            self._was_deaf = True
+            batch = _Batch([error] * len(queue), next_look=self._runtime.clock() + _RETRY_SECONDS)
+        journal.log_events(self._job.name, batch.events)
+        self.deleted = batch.deleted
+        if batch.wakes_everyone or batch.deleted:
+            self.waiters.wake_everyone()
+        self.waiters.wake(batch.woken | {""} if batch.wakes_watchers else batch.woken)
+        for (_, future), answer in zip(queue, batch.answers, strict=True):
+            (future.set_exception if isinstance(answer, Exception) else future.set_result)(answer)
+        if batch.reduction_is_due:
+            self._on_due()
+        self._look_at(min(batch.next_look, self.attendance.next_roll_call()))
+
+    def _commit(self, operations: list[Operation[Any]]) -> _Batch:
+        batch = _Batch()
+        with self._job.rows.transaction() as state:
+            now, before = self._runtime.clock(), state.record
+            reread, self._last_state = state is not self._last_state, state
+            if self._was_deaf:
+                presence.renew_clocks(state, now)
+            batch.answers = [_answer(operation, state, now) for operation in operations]
+            if not state.deleted:
+                self.attendance.call_the_roll(state, now)
+                batch.next_look = min(schedule.advance(state, now), self._silence.check(state, now))
+                batch.reduction_is_due = (reread or state.must_store) and closing.is_due(state)
+            batch.deleted = state.deleted
+            batch.wakes_everyone = reread or state.record.phase != before.phase
+            batch.wakes_watchers = state.record is not before
+            batch.events, batch.woken = state.events, state.woken
+            state.events, state.woken = [], set()
+        self._was_deaf = False
+        return batch
+
+    def _look_at(self, moment: float) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        if moment < math.inf and not self.deleted and not self._runtime.stopping.is_set():
+            delay = max(moment - self._runtime.clock(), 0.001)
+            self._timer = asyncio.get_running_loop().call_later(delay, self.look_again)
+
+
+def _answer(operation: Operation[Any], state: JobState, now: float) -> Any:
+    if state.deleted:
+        return JobNotFound(f"job {state.record.name!r} was deleted")
+    try:
+        return operation(state, now)
+    except FedScaffoldError as refusal:
+        return refusal

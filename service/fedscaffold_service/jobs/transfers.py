@@ -1,0 +1,84 @@
+"""Streams tensors between the network and the store, a few large transfers at a time."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+from fedscaffold._wire import CHUNK_BYTES, chunk_message, to_chunks
+from fedscaffold_service.jobs.runtime import CORES, Runtime, in_thread
+from fedscaffold_service.tensors.download import Download
+from fedscaffold_service.tensors.upload import Data, Upload
+
+T = TypeVar("T")
+Source = Callable[[], Awaitable[Data | None]]
+"""Gives the next chunk, and None after the closing message."""
+Sink = Callable[[bytes], Awaitable[None]]
+"""Takes a serialized chunk message."""
+
+_SMALL_BYTES = 64 << 10
+_GRACE_SECONDS = 0.25
+_FAST_BYTES_PER_SECOND = 25e6
+
+
+class _Turn:
+    """A transfer keeps its turn only while its peer keeps up. A slow one goes on without it."""
+
+    def __init__(self, release: Callable[[], None] | None) -> None:
+        self._release = release
+        self._allowance = _GRACE_SECONDS
+
+    async def on_network(self, waiting: Awaitable[T]) -> T:
+        if self._release is None:
+            return await waiting
+        loop = asyncio.get_running_loop()
+        timer = loop.call_later(self._allowance, self.give_up)
+        try:
+            return await waiting
+        finally:
+            timer.cancel()
+            self._allowance = timer.when() - loop.time()
+
+    def credit(self, nbytes: int) -> None:
+        self._allowance = min(self._allowance + nbytes / _FAST_BYTES_PER_SECOND, 2 * _GRACE_SECONDS)
+
+    def give_up(self) -> None:
+        if self._release is not None:
+            self._release()
+            self._release = None
+
+
+class Transfers:
+    """More fast transfers at once than the cores can serve would cost memory and save no time."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._threads = runtime.transfer_threads
+        self._turns = asyncio.Semaphore(2 * CORES)
+
+    async def receive(self, upload: Upload[T], source: Source) -> T:
+        async with self._turn(upload.nbytes) as turn:
+            while (chunk := await turn.on_network(source())) is not None:
+                upload.add(chunk)
+                turn.credit(len(chunk))
+                if upload.waiting >= CHUNK_BYTES:
+                    await in_thread(self._threads, upload.digest)
+            return await in_thread(self._threads, upload.finish)
+
+    async def send(self, download: Download, sink: Sink) -> None:
+        messages = map(chunk_message, to_chunks(download.arrays))
+        async with self._turn(download.nbytes) as turn:
+            for _ in range(0, download.nbytes, CHUNK_BYTES):
+                await turn.on_network(sink(await in_thread(self._threads, messages.__next__)))
+                turn.credit(CHUNK_BYTES)
+
+    @asynccontextmanager
+    async def _turn(self, nbytes: int) -> AsyncIterator[_Turn]:
+        if nbytes <= _SMALL_BYTES:
+            yield _Turn(None)
+            return
+        await self._turns.acquire()
+        turn = _Turn(self._turns.release)
+        try:
+            yield turn
+        finally:
+            turn.give_up()

@@ -1,0 +1,1 @@
+"""The gRPC edge: messages to plain values and back."""

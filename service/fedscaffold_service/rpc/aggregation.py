@@ -1,0 +1,97 @@
+"""The handlers of AggregationService."""
+
+from contextlib import nullcontext
+
+from fedscaffold._site import MAX_REASON_LENGTH
+from fedscaffold._values import printable
+from fedscaffold.errors import InvalidRequest
+from fedscaffold.v1 import aggregation_pb2 as pb
+from fedscaffold_service.jobs import reading
+from fedscaffold_service.jobs.job import Job
+from fedscaffold_service.jobs.registry import Registry
+from fedscaffold_service.jobs.site import Poll, Site
+from fedscaffold_service.rpc import replies, requests
+from fedscaffold_service.rpc.call import Call
+
+_LONGEST_POLL = 30.0
+
+
+class AggregationService:
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._limits = registry.runtime.limits
+
+    async def Enroll(self, call: Call) -> pb.EnrollResponse:
+        site = await self._site(call)
+        heartbeat_seconds = await site.enrol(requests.examples(call.request))
+        return pb.EnrollResponse(
+            instance=site.job.instance,
+            manifest=site.job.layout.manifest.to_proto(),
+            heartbeat_seconds=heartbeat_seconds,
+        )
+
+    async def Leave(self, call: Call) -> pb.LeaveResponse:
+        await (await self._site(call)).leave()
+        return pb.LeaveResponse()
+
+    async def FetchRound(self, call: Call) -> None:
+        request, site = call.request, await self._site(call)
+        if not request.wait_seconds >= 0:
+            raise InvalidRequest(f"wait_seconds must be at least 0, not {request.wait_seconds}")
+        seconds = min(request.wait_seconds, _LONGEST_POLL)
+        poll = Poll(seconds, request.evaluates, set(request.held_digests), request.header_only)
+        with site.open_call(), site.job.lease() as lease:
+            work = await site.next_work(poll, lease)
+            await call.send(pb.FetchRoundResponse(header=replies.round_header(work)))
+            if work.download is not None:
+                await site.job.transfers.send(work.download, call.send)
+
+    async def SubmitUpdate(self, call: Call) -> pb.SubmitUpdateResponse:
+        header, site = call.request, await self._site(call)
+        ticket = requests.ticket(header.ticket, self._limits)
+        encoding = requests.encoding(header, site.job.layout.manifest)
+        report = requests.report(header, self._limits)
+        with site.open_call():
+            receipt = await site.submit(ticket, encoding, report, call.next_chunk)
+        return pb.SubmitUpdateResponse(status=replies.RECEIPTS[receipt])
+
+    async def SubmitEvaluation(self, call: Call) -> pb.SubmitEvaluationResponse:
+        site = await self._site(call)
+        result = requests.evaluation(call.request, site.name, self._limits)
+        receipt = await site.submit_evaluation(call.request.model, result)
+        return pb.SubmitEvaluationResponse(status=replies.RECEIPTS[receipt])
+
+    async def ReportFailure(self, call: Call) -> pb.ReportFailureResponse:
+        site = await self._site(call)
+        reason = printable(call.request.reason[:MAX_REASON_LENGTH])[:MAX_REASON_LENGTH]
+        await site.report_failure(requests.ticket(call.request.ticket, self._limits), reason)
+        return pb.ReportFailureResponse()
+
+    async def Heartbeat(self, call: Call) -> pb.HeartbeatResponse:
+        return pb.HeartbeatResponse(heartbeat_seconds=await (await self._site(call)).heartbeat())
+
+    async def FetchModel(self, call: Call) -> None:
+        request = call.request
+        site = await self._site(call) if request.member else None
+        job = site.job if site else await self._job(call)
+        number = request.model if request.HasField("model") else None
+        admit = site.admit if site else lambda state, now: None
+        with site.open_call() if site else nullcontext(), job.lease() as lease:
+            model, download = await reading.model(
+                job, "best" if request.best else number, lease, admit
+            )
+            header = pb.ModelHeader(model=model, manifest=job.layout.manifest.to_proto())
+            await call.send(pb.FetchModelResponse(header=header))
+            await job.transfers.send(download, call.send)
+
+    async def CheckAccess(self, call: Call) -> pb.CheckAccessResponse:
+        if call.request.job.name:
+            await self._job(call)
+        return pb.CheckAccessResponse()
+
+    async def _job(self, call: Call) -> Job:
+        job = call.request.job
+        return await self._registry.find(self._limits.name(job.name, "job"), job.instance)
+
+    async def _site(self, call: Call) -> Site:
+        return Site(await self._job(call), self._limits.name(call.request.member, "member"))

@@ -1,0 +1,86 @@
+"""One call's messages, in and out."""
+
+import asyncio
+from collections.abc import Awaitable
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.message import DecodeError, Message
+
+from fedscaffold._values import Refusal
+from fedscaffold._wire import CHUNK_BYTES, chunk_in
+from fedscaffold.errors import InvalidRequest
+from fedscaffold_service.tensors.upload import Data
+
+T = TypeVar("T")
+Context = grpc.aio.ServicerContext[bytes, bytes]
+
+
+class Stalled(Exception):
+    """The peer has stopped sending or reading."""
+
+
+class Call:
+    """`request` is the one request or, of an upload, the header."""
+
+    request: Any
+
+    def __init__(self, context: Context, request_kind: type[Message], stall_timeout: float) -> None:
+        self.context = context
+        self.refusal: Refusal = InvalidRequest
+        self._request_kind = request_kind
+        self._stall_timeout = stall_timeout
+        self._received = 0
+
+    async def read_request(self, *, upload: bool) -> None:
+        data = await self._unstalled(self.context.read())
+        if not isinstance(data, bytes):
+            raise self.refusal("the call ended before its first message")
+        self.request = self._parse(data)
+        if upload:
+            if self.request.WhichOneof("part") != "header":
+                raise self.refusal("the upload does not start with a header")
+            self.request = self.request.header
+
+    async def next_chunk(self) -> Data | None:
+        """None at the closing message. A broken stream can look like one that simply ended."""
+        data = await self._unstalled(self.context.read())
+        if not isinstance(data, bytes):
+            raise self.refusal("the upload ended without its closing message")
+        chunk: Data | None = chunk_in(data)
+        if chunk is None:
+            message = self._parse(data)
+            part = message.WhichOneof("part")
+            if part == "closing":
+                self._check_total(message.closing.total_bytes)
+                return None
+            if part != "chunk":
+                raise self.refusal(f"the upload has {part or 'an empty message'} for a chunk")
+            chunk = message.chunk
+        if not 0 < len(chunk) <= CHUNK_BYTES:
+            raise self.refusal(f"a chunk has {len(chunk)} bytes, not 1 to {CHUNK_BYTES}")
+        self._received += len(chunk)
+        return chunk
+
+    async def send(self, message: Message | bytes) -> None:
+        data = message if isinstance(message, bytes) else message.SerializeToString()
+        await self._unstalled(self.context.write(data))
+
+    def _check_total(self, total_bytes: int) -> None:
+        if total_bytes != self._received:
+            raise self.refusal(
+                f"the closing message counts {total_bytes} bytes, but {self._received} came"
+            )
+
+    def _parse(self, data: bytes) -> Any:
+        try:
+            return self._request_kind.FromString(data)
+        except DecodeError:
+            raise self.refusal(f"a message is not a {self._request_kind.__name__}") from None
+
+    async def _unstalled(self, waiting: Awaitable[T]) -> T:
+        try:
+            async with asyncio.timeout(self._stall_timeout):
+                return await waiting
+        except TimeoutError:
+            raise Stalled(f"the stream stalled for {self._stall_timeout:g} s") from None

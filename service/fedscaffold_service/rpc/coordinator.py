@@ -1,0 +1,138 @@
+"""The handlers of CoordinatorService."""
+
+import dataclasses
+from contextlib import suppress
+
+from fedscaffold._manifest import FLOAT64, Manifest
+from fedscaffold._values import config_from_json
+from fedscaffold.errors import JobNotFound
+from fedscaffold.v1 import coordinator_pb2 as pb
+from fedscaffold_service.jobs import reading, steering
+from fedscaffold_service.jobs.job import Job
+from fedscaffold_service.jobs.registry import Registry
+from fedscaffold_service.rpc import replies, requests
+from fedscaffold_service.rpc.call import Call
+
+# The largest that the database's signed 64-bit integers hold.
+_LAST_SEQUENCE = 2**63 - 1
+
+
+class CoordinatorService:
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._limits = registry.runtime.limits
+
+    async def CreateJob(self, call: Call) -> pb.CreateJobResponse:
+        new = await self._registry.runtime.query(
+            lambda: requests.new_job(call.request, self._limits)
+        )
+        job = await self._registry.create(new, call.next_chunk)
+        return pb.CreateJobResponse(status=await _status(job))
+
+    async def GetJob(self, call: Call) -> pb.GetJobResponse:
+        job = await self._job(call)
+        manifest = job.layout.manifest.to_proto() if call.request.with_manifest else None
+        return pb.GetJobResponse(status=await _status(job), manifest=manifest)
+
+    async def ListJobs(self, call: Call) -> None:
+        for job in await self._registry.all():
+            with suppress(JobNotFound):
+                await call.send(pb.ListJobsResponse(status=await _status(job)))
+
+    async def ConfigureJob(self, call: Call) -> pb.ConfigureJobResponse:
+        await steering.configure(await self._job(call), requests.option_changes(call.request))
+        return pb.ConfigureJobResponse()
+
+    async def FinishJob(self, call: Call) -> pb.FinishJobResponse:
+        await steering.finish(await self._job(call))
+        return pb.FinishJobResponse()
+
+    async def WatchJob(self, call: Call) -> None:
+        job = await self._job(call)
+        after = None if call.request.status_only else _after_sequence(call)
+        async for event in reading.watch(job, after):
+            if isinstance(event, reading.Status):
+                await call.send(pb.WatchJobResponse(status=replies.job_status(event)))
+                continue
+            for part in replies.round_summaries(event):
+                await call.send(pb.WatchJobResponse(round=part))
+
+    async def DeleteJob(self, call: Call) -> pb.DeleteJobResponse:
+        try:
+            await self._registry.delete(await self._job(call))
+        except JobNotFound:
+            if not call.request.job.instance:  # with one, this is the repeat of a call that worked
+                raise
+        return pb.DeleteJobResponse()
+
+    async def EnrollMember(self, call: Call) -> pb.EnrollMemberResponse:
+        job = await self._job(call)
+        await steering.enrol(job, self._member(call), requests.examples(call.request))
+        return pb.EnrollMemberResponse()
+
+    async def EvictMember(self, call: Call) -> pb.EvictMemberResponse:
+        await steering.evict(await self._job(call), self._member(call))
+        return pb.EvictMemberResponse()
+
+    async def ListMembers(self, call: Call) -> None:
+        for page in replies.member_pages(*await reading.members(await self._job(call))):
+            await call.send(pb.ListMembersResponse(members=page))
+
+    async def OpenRound(self, call: Call) -> pb.OpenRoundResponse:
+        request, job = call.request, await self._job(call)
+        self._limits.check("max_members", len(request.members), "the number of members")
+        names = [self._limits.name(name, "member") for name in request.members]
+        config = config_from_json(request.config_json)
+        opened = await steering.open_round(job, names, config, requests.request_id(request))
+        return pb.OpenRoundResponse(round=opened.number, attempt=opened.attempt)
+
+    async def CloseRound(self, call: Call) -> None:
+        job = await self._job(call)
+        attempt = await steering.close_round(job, call.request.round, call.request.attempt)
+        for part in replies.round_summaries(attempt):
+            await call.send(pb.CloseRoundResponse(round=part))
+
+    async def AbortRound(self, call: Call) -> pb.AbortRoundResponse:
+        await steering.abort_round(await self._job(call), call.request.round, call.request.attempt)
+        return pb.AbortRoundResponse()
+
+    async def ReadHistory(self, call: Call) -> None:
+        async for attempt in reading.history(await self._job(call), _after_sequence(call)):
+            for part in replies.round_summaries(attempt):
+                await call.send(pb.ReadHistoryResponse(round=part))
+
+    async def ReadEvaluations(self, call: Call) -> None:
+        async for results, means in reading.evaluations(await self._job(call)):
+            for part in replies.evaluations(results, means):
+                await call.send(part)
+
+    async def RecordMetrics(self, call: Call) -> pb.RecordMetricsResponse:
+        metrics = requests.metrics(call.request.metrics, self._limits)
+        await steering.record_metrics(await self._job(call), call.request.model, metrics)
+        return pb.RecordMetricsResponse()
+
+    async def ReadVariates(self, call: Call) -> None:
+        job = await self._job(call)
+        member = self._member(call) if call.request.member else None
+        specs = job.layout.manifest.variates
+        if member is None:
+            specs = tuple(dataclasses.replace(spec, dtype=FLOAT64) for spec in specs)
+        with job.lease() as lease:
+            download = await reading.variate(job, member, lease)
+            await call.send(pb.ReadVariatesResponse(header=Manifest(specs).to_proto()))
+            await job.transfers.send(download, call.send)
+
+    async def _job(self, call: Call) -> Job:
+        job = call.request.job
+        return await self._registry.find(self._limits.name(job.name, "job"), job.instance)
+
+    def _member(self, call: Call) -> str:
+        return self._limits.name(call.request.member, "member")
+
+
+async def _status(job: Job) -> pb.JobStatus:
+    return replies.job_status(await reading.status(job))
+
+
+def _after_sequence(call: Call) -> int:
+    return min(int(call.request.after_sequence), _LAST_SEQUENCE)

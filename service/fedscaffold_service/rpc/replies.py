@@ -1,0 +1,141 @@
+"""Turns the jobs' values into messages that fit a client's default size limit."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from google.protobuf.message import Message
+
+from fedscaffold import PrivacySpent
+from fedscaffold._options import options_to_proto
+from fedscaffold.v1 import aggregation_pb2, coordinator_pb2
+from fedscaffold_service.jobs.reading import Status
+from fedscaffold_service.jobs.site import Work
+from fedscaffold_service.rules.metrics import ModelResults
+from fedscaffold_service.rules.records import Attempt, Member, Participation
+
+Item = TypeVar("Item", bound=Message)
+
+RECEIPTS = {
+    "accepted": aggregation_pb2.RECEIPT_STATUS_ACCEPTED,
+    "duplicate": aggregation_pb2.RECEIPT_STATUS_DUPLICATE,
+    "stale": aggregation_pb2.RECEIPT_STATUS_STALE,
+}
+_PAGE_BYTES = 1 << 20
+_MOST_AWAITED = 1000
+
+
+def round_header(work: Work) -> aggregation_pb2.RoundHeader:
+    return aggregation_pb2.RoundHeader(
+        task=aggregation_pb2.Task.Value(f"TASK_{work.task.upper()}"),
+        ticket=aggregation_pb2.Ticket(**vars(work.ticket)) if work.ticket else None,
+        model=work.model,
+        total_rounds=work.total_rounds,
+        config_json=work.config_json,
+        corrected=work.corrected,
+        heartbeat_seconds=work.heartbeat_seconds,
+    )
+
+
+def job_status(status: Status) -> coordinator_pb2.JobStatus:
+    record, opened = status.record, status.record.round
+    options = options_to_proto(record.options)
+    options.config_json = record.config_json
+    return coordinator_pb2.JobStatus(
+        name=record.name,
+        instance=record.instance,
+        state=record.phase,
+        options=options,
+        model=record.model,
+        round=opened.number if opened else None,
+        attempt=opened.attempt if opened else None,
+        detail=status.waiting.detail,
+        waiting_for=status.waiting.members[:_MOST_AWAITED],
+        enrolled=status.present + status.absent,
+        present=status.present,
+        invited=status.invited,
+        submitted=status.submitted,
+        kept_models=status.kept.models,
+        best_model=status.best_model,
+        created_at=record.created_at,
+    )
+
+
+def member_pages(model: int, members: list[Member]) -> Iterator[list[coordinator_pb2.MemberStatus]]:
+    return _pages(
+        coordinator_pb2.MemberStatus(
+            name=member.name,
+            state=member.standing,
+            present=member.present,
+            examples=member.examples,
+            variate_age=None if member.variate_round is None else model - member.variate_round,
+            missed_rounds=member.missed_rounds,
+            privacy=_privacy(member.privacy),
+        )
+        for member in members
+    )
+
+
+def round_summaries(attempt: Attempt) -> Iterator[coordinator_pb2.RoundSummary]:
+    left = len(attempt.participants)
+    for page in _pages(map(_participant, attempt.participants)):
+        left -= len(page)
+        yield coordinator_pb2.RoundSummary(
+            sequence=attempt.sequence,
+            number=attempt.number,
+            attempt=attempt.attempt,
+            discarded=attempt.discarded,
+            opened_at=attempt.opened_at,
+            closed_at=attempt.closed_at,
+            metrics=attempt.metrics,
+            participants=page,
+            continued=left > 0,
+        )
+
+
+def evaluations(
+    results: ModelResults, means: dict[str, float]
+) -> Iterator[coordinator_pb2.ReadEvaluationsResponse]:
+    metrics = {name: value for name, value in means.items() if name != "loss"}
+    for page in _pages(
+        coordinator_pb2.MemberEvaluation(
+            member=site.member, loss=site.loss, examples=site.examples, metrics=site.metrics
+        )
+        for site in results.sites
+    ):
+        yield coordinator_pb2.ReadEvaluationsResponse(
+            model=results.model, loss=means.get("loss"), metrics=metrics, members=page
+        )
+
+
+def _participant(each: Participation) -> coordinator_pb2.Participant:
+    return coordinator_pb2.Participant(
+        name=each.name,
+        outcome=each.outcome,
+        reason=each.reason,
+        examples=each.report.examples,
+        metrics=each.report.metrics,
+        update_norm=each.update_norm,
+        drift=each.drift,
+        bytes_down=each.bytes_down,
+        bytes_up=each.bytes_up,
+        seconds=each.seconds,
+        privacy=_privacy(each.report.privacy),
+    )
+
+
+def _privacy(spent: PrivacySpent | None) -> aggregation_pb2.PrivacySpent | None:
+    return None if spent is None else aggregation_pb2.PrivacySpent(**dataclasses.asdict(spent))
+
+
+def _pages(items: Iterable[Item]) -> Iterator[list[Item]]:
+    """One page at least."""
+    page: list[Item] = []
+    size = 0
+    for item in items:
+        if size > _PAGE_BYTES:
+            yield page
+            page, size = [], 0
+        page.append(item)
+        size += item.ByteSize()
+    yield page

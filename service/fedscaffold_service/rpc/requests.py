@@ -1,0 +1,126 @@
+"""Checks the fields of requests, and turns them into plain values."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from fedscaffold import PrivacySpent
+from fedscaffold._compression import COMPRESSION_CODES
+from fedscaffold._manifest import Manifest, TensorSpec, differences, summarised
+from fedscaffold._options import options_from_proto
+from fedscaffold._values import Refusal, optional_examples, quoted
+from fedscaffold.errors import InvalidOption, InvalidRequest, InvalidUpdate, LimitExceeded
+from fedscaffold.v1 import aggregation_pb2, coordinator_pb2
+from fedscaffold_service.jobs.registry import NewJob
+from fedscaffold_service.limits import MAX_MANIFEST_BYTES, Limits
+from fedscaffold_service.rules.records import Report, SiteEvaluation
+from fedscaffold_service.rules.tickets import Ticket
+from fedscaffold_service.tensors.intake import Encoding
+
+_COMPRESSIONS = {code: name for name, code in COMPRESSION_CODES.items()}
+_LONGEST_REQUEST_ID = 64
+
+
+def new_job(header: coordinator_pb2.JobHeader, limits: Limits) -> NewJob:
+    name = limits.name(header.name, "job")
+    count = len(header.manifest.tensors) + len(header.manifest.tied)
+    limits.check("max_tensors", count, "the number of tensors")
+    if (size := header.manifest.ByteSize()) > MAX_MANIFEST_BYTES:
+        raise LimitExceeded(
+            f"the tensors' names and shapes take {size} bytes; the limit is {MAX_MANIFEST_BYTES}"
+        )
+    manifest = Manifest.from_proto(header.manifest)
+    manifest.check()
+    for tensor in [*(spec.name for spec in manifest.tensors), *manifest.tied]:
+        limits.name(tensor, "tensor")
+    limits.check("max_model_bytes", sum(s.nbytes for s in manifest.tensors), "the model's bytes")
+    options = options_from_proto(header.options)
+    return NewJob(
+        name, manifest, options, header.initial_variates, header.exist_ok, request_id(header)
+    )
+
+
+def request_id(request: coordinator_pb2.JobHeader | coordinator_pb2.OpenRoundRequest) -> str:
+    if len(request.request_id) > _LONGEST_REQUEST_ID:
+        raise InvalidRequest(f"request_id has more than {_LONGEST_REQUEST_ID} characters")
+    return request.request_id
+
+
+def option_changes(request: coordinator_pb2.ConfigureJobRequest) -> dict[str, Any]:
+    options = options_from_proto(request.options)
+    for field in request.fields:
+        if field not in request.options.DESCRIPTOR.fields_by_name:
+            raise InvalidOption(f"there is no option {quoted(field)}")
+    names = ("config" if field == "config_json" else field for field in request.fields)
+    return {name: getattr(options, name) for name in names}
+
+
+def examples(request: Any, least: int = 1, refusal: Refusal = InvalidRequest) -> int | None:
+    given = request.examples if request.HasField("examples") else None
+    return optional_examples(given, least, refusal)
+
+
+def ticket(message: aggregation_pb2.Ticket, limits: Limits) -> Ticket:
+    if not message.member:
+        raise InvalidUpdate("the ticket is missing; echo the one that FetchRound gave")
+    member = limits.name(message.member, "member")
+    return Ticket(message.instance, message.round, message.attempt, member, message.enrolment)
+
+
+def encoding(header: aggregation_pb2.UpdateHeader, manifest: Manifest) -> Encoding:
+    _check_tensors(header, manifest)
+    lr_sums, trainable = tuple(header.lr_sum.values), len(manifest.variates)
+    form: Any = header.WhichOneof("form")
+    if form == "lr_sum" and len(lr_sums) not in (1, trainable):
+        raise InvalidUpdate(
+            f"lr_sum has {len(lr_sums)} values; give one, or one for each of the {trainable} "
+            "trainable tensors"
+        )
+    if not all(0 <= value < math.inf for value in lr_sums):
+        raise InvalidUpdate("lr_sum must be finite and at least 0")
+    if header.compression not in _COMPRESSIONS:
+        raise InvalidUpdate(f"this service knows no compression {header.compression}")
+    uniform = len(set(lr_sums)) == 1
+    return Encoding(form, lr_sums[:1] if uniform else lr_sums, _COMPRESSIONS[header.compression])
+
+
+def report(header: aggregation_pb2.UpdateHeader, limits: Limits) -> Report:
+    privacy = None
+    if header.HasField("privacy"):
+        privacy = PrivacySpent(epsilon=header.privacy.epsilon, delta=header.privacy.delta)
+        if not (0 <= privacy.epsilon < math.inf and 0 <= privacy.delta <= 1):
+            raise InvalidUpdate("privacy needs a finite epsilon of at least 0, and delta in [0, 1]")
+    checked = metrics(header.metrics, limits, InvalidUpdate)
+    return Report(examples(header, 0, InvalidUpdate), checked, privacy)
+
+
+def evaluation(
+    request: aggregation_pb2.SubmitEvaluationRequest, member: str, limits: Limits
+) -> SiteEvaluation:
+    if not math.isfinite(request.loss):
+        raise InvalidRequest(f"the evaluation's loss is {request.loss}, not a finite number")
+    optional_examples(request.examples, 1)
+    return SiteEvaluation(member, request.loss, request.examples, metrics(request.metrics, limits))
+
+
+def metrics(
+    values: Mapping[str, float], limits: Limits, refusal: Refusal = InvalidRequest
+) -> dict[str, float]:
+    limits.check_metrics(values)
+    for name, value in values.items():
+        if not math.isfinite(value):
+            raise refusal(f"the metric {quoted(name)} is {value}, not a finite number")
+    return {limits.name(name, "metric"): value for name, value in sorted(values.items())}
+
+
+def _check_tensors(header: aggregation_pb2.UpdateHeader, manifest: Manifest) -> None:
+    if header.tensors == manifest.uploaded_protos:
+        return
+    # One past the job's count is enough to name a tensor that should not be there.
+    listed = header.tensors[: len(manifest.uploaded) + 1]
+    given = [TensorSpec.from_proto(spec, InvalidUpdate) for spec in listed]
+    if problems := differences(manifest.uploaded, given):
+        raise InvalidUpdate(summarised(problems))
+    for have, want in zip(given, manifest.uploaded, strict=True):
+        if have.name != want.name:
+            raise InvalidUpdate(f"tensor {quoted(have.name)} is out of the manifest's order")

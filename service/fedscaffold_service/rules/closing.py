@@ -1,0 +1,148 @@
+"""Plans the arithmetic that a job is due, and commits its result.
+
+The arithmetic runs while the job goes on taking calls. Its result is committed only if the plan is
+still the same, so a departure in between makes it run again.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from fedscaffold_service.mathematics import needs_recomputing
+from fedscaffold_service.rules import membership, rounds
+from fedscaffold_service.rules.records import Blob, KeptModel, OpenRound, StoredUpdate
+from fedscaffold_service.rules.sampling import ranking
+from fedscaffold_service.rules.state import JobState
+
+
+@dataclass(frozen=True)
+class Contribution:
+    member: str
+    weight: int
+    variate: Blob | None
+    """Its own variate before the round, if it had one."""
+    update: StoredUpdate
+
+
+@dataclass(frozen=True)
+class Plan:
+    """With no `round`, it only recomputes the total of the variates."""
+
+    round: OpenRound | None
+    model: Blob | None
+    counted: tuple[Contribution, ...]
+    """In the order of their names."""
+    total: Blob | None
+    addends: tuple[tuple[str, int, Blob], ...] | None
+    """To recompute the total: each holder's name, weight and variate after the round, by name."""
+    peak: float
+    # These two serve only the drift. A join changes them, and should not void the work.
+    weight: int = field(compare=False)
+    initial_weight: int = field(compare=False)
+
+    @property
+    def blobs(self) -> list[Blob | None]:
+        found = [self.model, self.total, *(self.round.variate.blobs if self.round else ())]
+        for each in self.counted:
+            found += [each.variate, each.update.variate, each.update.weights]
+        return found + [variate for _, _, variate in self.addends or ()]
+
+
+@dataclass(frozen=True)
+class Reduced:
+    model: Blob | None
+    total: Blob | None
+    drifts: Mapping[str, float]
+
+
+def is_due(state: JobState) -> bool:
+    record = state.record
+    if record.round is None:
+        return record.total_is_stale
+    has_updates = bool(state.invitations.group("submitted"))
+    return record.round.sealed and has_updates and record.phase != "failed"
+
+
+def plan(state: JobState) -> Plan | None:
+    if not is_due(state):
+        return None
+    record, members = state.record, state.members
+    counted = tuple(
+        Contribution(name, state.weight_of(members[name]), members[name].variate, update)
+        for name in sorted(state.invitations.group("submitted"))
+        if (update := state.invitations[name].update) is not None
+    )
+    after = {
+        member.name: (state.weight_of(member), member.variate, member.variate_magnitude)
+        for member in membership.variate_holders(state)
+    }
+    for each in counted:
+        after[each.member] = (each.weight, each.update.variate, each.update.variate_magnitude)
+    largest = max((weight * magnitude for weight, _, magnitude in after.values()), default=0.0)
+    # When every holder is counted, a sum from nothing costs no more than one by differences.
+    recompute = (
+        record.total_is_stale
+        or len(after) == len(counted)
+        or needs_recomputing(largest, record.variate_peak)
+    )
+    addends = None
+    if recompute:
+        addends = tuple((n, w, blob) for n, (w, blob, _) in sorted(after.items()) if blob)
+    weight = membership.total_weight(state)
+    return Plan(
+        round=record.round,
+        model=state.models[record.model].weights,
+        counted=counted,
+        total=record.variate_total,
+        addends=addends,
+        peak=largest if recompute else max(largest, record.variate_peak),
+        weight=weight,
+        initial_weight=weight - sum(w for w, _, _ in after.values()),
+    )
+
+
+def commit(state: JobState, done: Plan, reduced: Reduced, best: int | None, now: float) -> None:
+    """Moves x, c and every counted c_i together, or does nothing if the plan has changed."""
+    if plan(state) != done:
+        return
+    state.change(variate_total=reduced.total, total_is_stale=False, variate_peak=done.peak)
+    if (opened := done.round) is None:
+        return
+    for each in done.counted:
+        state.change_member(
+            each.member,
+            variate=each.update.variate,
+            variate_magnitude=each.update.variate_magnitude,
+            variate_round=opened.number if each.update.variate else None,
+            missed_rounds=0,
+        )
+    missing = _missing(state, opened)
+    attempt = rounds.end_round(state, opened, now, discarded=None, drifts=reduced.drifts)
+    state.change(model=opened.number, warmed=True, attempts=0, failed_attempts=0)
+    if opened.number > 0:
+        state.models.put(opened.number, KeptModel(opened.number, reduced.model))
+    for number in list(state.models):
+        if number <= opened.number - state.options.keep_models and number != best:
+            state.models.remove(number)
+    counts = f"{len(done.counted)} of {len(attempt.participants)} invited members"
+    state.note("closed", f"round {opened.number} closed with {counts}")
+    for name in missing:
+        _count_miss(state, name)
+
+
+def _missing(state: JobState, opened: OpenRound) -> list[str]:
+    """Those who let the round down. It was an absent member's round if it would have been asked."""
+    names = {n for s in ("pending", "failed", "absent") for n in state.invitations.group(s)}
+    if not state.options.manual:
+        rank = ranking(state.options.seed, opened.number, opened.attempt)
+        for name in state.members.group("absent") - state.invitations.keys():
+            if opened.last_rank is None or rank(name) <= opened.last_rank:
+                names.add(name)
+    return sorted(names)
+
+
+def _count_miss(state: JobState, name: str) -> None:
+    missed = state.members[name].missed_rounds + 1
+    if missed < state.options.retire_after_rounds:
+        state.change_member(name, missed_rounds=missed)
+    else:
+        membership.depart(state, name, "retired", f"it missed {missed} of its rounds in a row")

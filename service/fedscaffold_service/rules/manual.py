@@ -1,0 +1,63 @@
+"""Rounds that the coordinator opens, closes and aborts."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fedscaffold._values import config_from_json, config_to_json
+from fedscaffold.errors import WrongState
+from fedscaffold_service.rules import ending, membership, rounds
+from fedscaffold_service.rules.records import OpenRound
+from fedscaffold_service.rules.state import JobState
+
+
+def open_round(
+    state: JobState, names: Sequence[str], config: Mapping[str, Any], request_id: str, now: float
+) -> OpenRound | None:
+    """None while `c` is being recomputed after a departure."""
+    record = state.record
+    _check_manual(state)
+    ending.check_not_failed(state)
+    if record.round is not None:
+        if request_id and request_id == record.round.request_id:
+            return record.round
+        raise WrongState(f"round {record.round.number} of job {record.name!r} is still open")
+    if record.phase == "finished" or rounds.has_all_rounds(state):
+        raise WrongState(f"job {record.name!r} has finished; configure more rounds to go on")
+    invited = {membership.enrolled_member(state, name).name for name in names} or (
+        state.members.group("present") | state.members.group("absent")
+    )
+    if not invited:
+        raise WrongState(f"job {record.name!r} has no enrolled member to invite")
+    config_json = config_to_json(config_from_json(record.config_json) | dict(config))
+    if record.total_is_stale:
+        return None
+    return rounds.open_round(state, invited, now, config_json=config_json, request_id=request_id)
+
+
+def seal_round(state: JobState, number: int, attempt: int) -> bool:
+    """Asks for the attempt to close. False if it is not open."""
+    opened = _named_attempt(state, number, attempt)
+    if opened is None:
+        return False
+    ending.check_not_failed(state)
+    if not state.invitations.group("submitted"):
+        raise WrongState(f"round {number} has no update to count; wait for one, or abort it")
+    if not opened.sealed:
+        rounds.set_sealed(state, opened, True)
+    return True
+
+
+def abort_round(state: JobState, number: int, attempt: int, now: float) -> None:
+    if _named_attempt(state, number, attempt) is not None:
+        rounds.discard_round(state, "the coordinator aborted it", now)
+
+
+def _named_attempt(state: JobState, number: int, attempt: int) -> OpenRound | None:
+    _check_manual(state)
+    opened = state.record.round
+    return opened if opened and (opened.number, opened.attempt) == (number, attempt) else None
+
+
+def _check_manual(state: JobState) -> None:
+    if not state.options.manual:
+        raise WrongState(f"job {state.record.name!r} is not manual: it runs its own rounds")

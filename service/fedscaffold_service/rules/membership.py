@@ -1,0 +1,116 @@
+"""Joining and departing, and what they do to the server's variate."""
+
+from typing import Literal
+
+from fedscaffold._values import quoted
+from fedscaffold.errors import InvalidRequest, MemberEvicted, MemberNotFound
+from fedscaffold_service.limits import Limits
+from fedscaffold_service.rules.records import Member, ServerVariate
+from fedscaffold_service.rules.state import JobState
+
+
+def known_member(state: JobState, name: str) -> Member:
+    member = state.members.get(name)
+    if member is None:
+        raise MemberNotFound(f"job {state.record.name!r} has no member {quoted(name)}")
+    return member
+
+
+def welcome_member(state: JobState, name: str) -> Member:
+    """A member that may make a site's calls."""
+    member = known_member(state, name)
+    if member.standing == "evicted":
+        raise MemberEvicted(
+            f"member {quoted(name)} was evicted from job {state.record.name!r}, "
+            "and stays out until the coordinator enrols it again"
+        )
+    return member
+
+
+def enrolled_member(state: JobState, name: str) -> Member:
+    member = known_member(state, name)
+    if member.standing != "enrolled":
+        raise MemberNotFound(
+            f"member {quoted(name)} of job {state.record.name!r} is {member.standing}, not enrolled"
+        )
+    return member
+
+
+def enrol(state: JobState, name: str, examples: int | None, limits: Limits) -> None:
+    """A newcomer has the initial variate, so the stored total of the others' is still right."""
+    member = _member_or_newcomer(state, name, limits)
+    if state.options.weighting == "examples":
+        if examples is None and member.examples is None:
+            raise InvalidRequest(
+                f"job {state.record.name!r} is weighted by examples, "
+                f"so member {quoted(name)} must give its number of examples"
+            )
+        if member.standing == "enrolled" and examples not in (None, member.examples):
+            raise InvalidRequest(
+                f"member {quoted(name)} is enrolled with {member.examples} examples, not "
+                f"{examples}; to change its weight, it must leave or be evicted, and enrol again"
+            )
+    if name not in state.members:
+        state.members.put(name, member)
+    if examples not in (None, member.examples):
+        state.change_member(name, examples=examples)
+    if member.standing != "enrolled":
+        state.change_member(name, standing="enrolled", enrolment=member.enrolment + 1)
+        state.note("enrolled", f"member {name!r} enrolled", name)
+
+
+def depart(state: JobState, name: str, standing: Literal["retired", "evicted"], why: str) -> None:
+    member = known_member(state, name)
+    if member.standing == standing or (standing, member.standing) == ("retired", "invited"):
+        return
+    remains = Member(
+        name,
+        standing,
+        enrolment=member.enrolment,
+        examples=member.examples,
+        privacy=member.privacy,
+        token_hash=None if standing == "evicted" else member.token_hash,
+    )
+    state.members.put(name, remains)
+    if member.variate is not None:
+        state.change(total_is_stale=True)
+    if name in state.invitations:
+        state.change_invitation(name, status="dropped", reason=why, update=None)
+    state.woken.add(name)
+    state.note(standing, f"member {name!r} is out: {why}", name)
+
+
+def set_token_hash(state: JobState, name: str, token_hash: str | None, limits: Limits) -> None:
+    """Giving a token enrols nobody: `c` moves only when the site comes."""
+    if name in state.members or token_hash is None:
+        (known_member if token_hash is None else welcome_member)(state, name)
+    else:
+        state.members.put(name, _member_or_newcomer(state, name, limits))
+    state.change_member(name, token_hash=token_hash)
+    state.woken.add(name)
+
+
+def variate_holders(state: JobState) -> list[Member]:
+    """The members with a variate of their own. A departure takes it away."""
+    return [member for member in state.members.values() if member.variate is not None]
+
+
+def total_weight(state: JobState) -> int:
+    groups = (state.members.group("present"), state.members.group("absent"))
+    if state.options.weighting == "uniform":
+        return sum(map(len, groups))
+    return sum(state.weight_of(state.members[name]) for group in groups for name in group)
+
+
+def server_variate(state: JobState) -> ServerVariate:
+    """`c` between rounds, provided that the stored total is not stale."""
+    record, weight = state.record, total_weight(state)
+    held = sum(map(state.weight_of, variate_holders(state)))
+    return ServerVariate(record.variate_total, record.initial_variates, weight - held, weight)
+
+
+def _member_or_newcomer(state: JobState, name: str, limits: Limits) -> Member:
+    if name in state.members:
+        return state.members[name]
+    limits.check("max_members", len(state.members) + 1, "the number of members")
+    return Member(name, "invited")

@@ -1,0 +1,73 @@
+"""Which members are there to be invited and waited for."""
+
+import math
+
+from msgspec.structs import replace
+
+from fedscaffold_service.rules.state import JobState
+
+# A member's clock is set only when it is this share of the timeout behind, which spares replicas
+# a write for every call. The timeout is that much longer, so that nobody goes absent early.
+_CLOCK_GRAIN = 1 / 16
+_LONGEST_HEARTBEAT = 20.0
+
+
+def heartbeat_seconds(state: JobState) -> float:
+    return min(state.options.presence_timeout / 4, _LONGEST_HEARTBEAT)
+
+
+def touch(state: JobState, name: str, now: float) -> None:
+    """The member has been heard from."""
+    member = state.members.get(name)
+    if member is None or member.standing != "enrolled":
+        return
+    if not member.present:
+        state.change_member(name, present=True, seen_at=now)
+        state.next_absence = min(state.next_absence, now + _patience(state))
+        if name in state.invitations.group("absent") and not _is_sealed(state):
+            state.change_invitation(name, status="pending", reason="")
+            state.woken.add(name)
+    elif now - member.seen_at > _CLOCK_GRAIN * state.options.presence_timeout:
+        state.change_member(name, seen_at=now, lazily=True)
+
+
+def mark_absences(state: JobState, now: float) -> None:
+    if now < state.next_absence:
+        return
+    state.next_absence = math.inf
+    why = f"silent for {state.options.presence_timeout:g} s"
+    for name in sorted(state.members.group("present")):
+        absent_at = state.members[name].seen_at + _patience(state)
+        if now < absent_at:
+            state.next_absence = min(state.next_absence, absent_at)
+            continue
+        state.change_member(name, present=False)
+        state.note("absent", f"member {name!r} is absent: {why}", name)
+        if name in state.invitations.group("pending") and not state.options.manual:
+            state.change_invitation(name, status="absent", reason=why)
+
+
+def renew_presence(state: JobState, seen_at: float) -> None:
+    for name in list(state.members.group("present")):
+        state.change_member(name, seen_at=seen_at, lazily=True)
+    state.next_absence = -math.inf
+
+
+def renew_clocks(state: JobState, now: float) -> None:
+    """Time in which the service could not listen counts against nobody."""
+    renew_presence(state, now)
+    for name in list(state.invitations.group("pending")):
+        state.change_invitation(name, timed_from=now, lazily=True)
+    # Only where a clock runs, so that a service on a full disk can still be read.
+    if state.record.round is not None and state.options.round_timeout is not None:
+        state.change(round=replace(state.record.round, timed_from=now))
+    if state.record.phase == "evaluating":
+        state.change(evaluated_at=now)
+
+
+def _patience(state: JobState) -> float:
+    return state.options.presence_timeout * (1 + _CLOCK_GRAIN)
+
+
+def _is_sealed(state: JobState) -> bool:
+    return state.record.round is not None and state.record.round.sealed

@@ -1,0 +1,128 @@
+"""When an automatic job opens, tops up, seals or discards a round."""
+
+import math
+
+from fedscaffold._options import quorum_of, share_of
+from fedscaffold_service.rules import ending, presence, rounds
+from fedscaffold_service.rules.records import Invitation, OpenRound
+from fedscaffold_service.rules.sampling import first_ranked, ranking
+from fedscaffold_service.rules.state import JobState
+
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.25, 30.0
+
+
+def advance(state: JobState, now: float) -> float:
+    """Does all that is due, and returns the time at which more may be."""
+    presence.mark_absences(state, now)
+    return min(_advance_rounds(state, now), state.next_absence)
+
+
+def members_needed(state: JobState) -> int:
+    """How many must be present for a round to open."""
+    starting = state.record.phase == "waiting"
+    return state.options.min_clients if starting else quorum_of(state.options)
+
+
+def updates_needed(state: JobState) -> int:
+    return 1 if state.options.manual else quorum_of(state.options)
+
+
+def _advance_rounds(state: JobState, now: float) -> float:
+    if state.record.phase in ("waiting", "running") and rounds.has_all_rounds(state):
+        ending.end_training(state, now)
+    if state.record.phase == "evaluating":
+        return ending.finish_if_evaluated(state, now)
+    if state.record.phase in ("finished", "failed"):
+        return math.inf
+    if (opened := state.record.round) is not None and opened.sealed:
+        if len(state.invitations.group("submitted")) >= updates_needed(state):
+            return math.inf
+        rounds.set_sealed(state, opened, False)
+    if state.options.manual:
+        return math.inf
+    if state.record.round is None:
+        if now < state.record.retry_at:
+            return state.record.retry_at
+        _open_if_ready(state, now)
+    return math.inf if state.record.round is None else _steer(state, state.record.round, now)
+
+
+def _open_if_ready(state: JobState, now: float) -> None:
+    options, present = state.options, state.members.group("present")
+    if state.record.total_is_stale or len(present) < members_needed(state):
+        return
+    number, attempt = rounds.next_attempt(state)
+    count = max(quorum_of(options), math.floor(share_of(options, len(present))))
+    invited, last_rank = list(present), None
+    if number > 0 and count < len(present):
+        rank = ranking(options.seed, number, attempt)
+        invited = first_ranked(present, count, rank)
+        last_rank = rank(invited[-1])
+    rounds.open_round(
+        state, invited, now, config_json=state.record.config_json, last_rank=last_rank
+    )
+
+
+def _steer(state: JobState, opened: OpenRound, now: float) -> float:
+    timeout = state.options.round_timeout or math.inf
+    overdue = now >= opened.timed_from + timeout
+    if not state.options.accept_failures and (failure := _first_failure(state, overdue)):
+        _run_again(state, opened, failure, now)
+        return state.record.retry_at if state.record.phase == "running" else math.inf
+    pending = state.invitations.group("pending")
+    lacking = quorum_of(state.options) - len(state.invitations.group("submitted"))
+    if lacking <= 0 and (overdue or not pending):
+        rounds.set_sealed(state, opened, True)
+        return math.inf
+    if not overdue:
+        return min(_top_up(state, opened, lacking - len(pending), now), opened.timed_from + timeout)
+    # A late member's update is still welcome, but the round no longer counts on it.
+    due = [at for name in pending if (at := state.invitations[name].timed_from + timeout) > now]
+    return min(_top_up(state, opened, lacking - len(due), now), now + timeout, *due)
+
+
+def _top_up(state: JobState, opened: OpenRound, lacking: int, now: float) -> float:
+    """Invites other present members, and then failed ones whose backoff is over."""
+    if lacking <= 0:
+        return math.inf
+    present, invitations = state.members.group("present"), state.invitations
+    rank = ranking(state.options.seed, opened.number, opened.attempt)
+    others = (present - invitations.keys()) | (present & invitations.group("dropped"))
+    retries = {n: _retry_time(invitations[n]) for n in present & invitations.group("failed")}
+    chosen = first_ranked(others, lacking, rank)
+    ready = sorted((at, name) for name, at in retries.items() if at <= now)
+    chosen += [name for _, name in ready[: lacking - len(chosen)]]
+    for name in chosen:
+        rounds.invite(state, name, now)
+    return min((at for at in retries.values() if at > now), default=math.inf)
+
+
+def _first_failure(state: JobState, overdue: bool) -> str | None:
+    for status in ("failed", "absent", "pending") if overdue else ("failed", "absent"):
+        if names := state.invitations.group(status):
+            name = min(names)
+            if status == "pending":
+                return f"member {name!r} was later than round_timeout"
+            verb = "failed" if status == "failed" else "went absent"
+            return f"member {name!r} {verb} ({state.invitations[name].reason})"
+    return None
+
+
+def _run_again(state: JobState, opened: OpenRound, failure: str, now: float) -> None:
+    rounds.discard_round(state, failure, now)
+    failed_attempts = state.record.failed_attempts + 1
+    state.change(failed_attempts=failed_attempts, retry_at=now + _backoff(failed_attempts))
+    if failed_attempts >= state.options.max_attempts:
+        ending.fail(
+            state,
+            f"round {opened.number} was discarded {failed_attempts} times, as accept_failures is "
+            f"off; the last time, {failure}",
+        )
+
+
+def _retry_time(failed: Invitation) -> float:
+    return (failed.answered_at or 0.0) + _backoff(failed.failures)
+
+
+def _backoff(failures: int) -> float:
+    return min(_FIRST_BACKOFF * 2.0 ** min(failures - 1, 32), _LONGEST_BACKOFF)

@@ -1,0 +1,60 @@
+"""Rows in memory, which know what has changed since they were stored."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Set, ValuesView
+from typing import TypeVar
+
+Key = TypeVar("Key")
+Row = TypeVar("Row")
+
+
+class Table(Mapping[Key, Row]):
+    """Keeps its keys grouped by `group_of`, so that no rule scans every row for each update."""
+
+    def __init__(
+        self, rows: Mapping[Key, Row], group_of: Callable[[Row], str] = lambda row: ""
+    ) -> None:
+        self._rows = dict(rows)
+        self._group_of = group_of
+        self._groups: defaultdict[str, set[Key]] = defaultdict(set)
+        for key, row in rows.items():
+            self._groups[group_of(row)].add(key)
+        self.stored: dict[Key, Row | None] = {}
+        """For each changed key, the row that the store still has."""
+        self.must_store = False
+
+    def group(self, name: str) -> Set[Key]:
+        return self._groups[name]
+
+    def put(self, key: Key, row: Row, *, lazily: bool = False) -> None:
+        """`lazily` is for what a crash may lose. It is stored with the next change that matters."""
+        self._take_out(key)
+        self._rows[key] = row
+        self._groups[self._group_of(row)].add(key)
+        self.must_store |= not lazily
+
+    def remove(self, key: Key) -> None:
+        self._take_out(key)
+        self.must_store = True
+
+    def mark_stored(self) -> None:
+        self.stored = {}
+        self.must_store = False
+
+    def values(self) -> ValuesView[Row]:
+        return self._rows.values()
+
+    def __getitem__(self, key: Key) -> Row:
+        return self._rows[key]
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def _take_out(self, key: Key) -> None:
+        row = self._rows.pop(key, None)
+        self.stored.setdefault(key, row)
+        if row is not None:
+            self._groups[self._group_of(row)].discard(key)

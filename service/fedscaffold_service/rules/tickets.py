@@ -1,0 +1,85 @@
+"""Exactly once: which work a member gets, and which of its answers count."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from fedscaffold.errors import InvalidUpdate
+from fedscaffold_service.rules import rounds
+from fedscaffold_service.rules.records import Attempt, OpenRound, Report, StoredUpdate
+from fedscaffold_service.rules.state import JobState
+
+Receipt = Literal["accepted", "duplicate", "stale"]
+Verdict = Literal["wanted", "duplicate", "stale", "ended"]
+"""Only the history knows whether an update for an attempt that has "ended" is a duplicate."""
+
+
+@dataclass(frozen=True)
+class Ticket:
+    instance: str
+    round: int
+    attempt: int
+    member: str
+    enrolment: int
+
+
+def pending_ticket(state: JobState, name: str) -> Ticket | None:
+    opened = state.record.round
+    if opened is None or opened.sealed or name not in state.invitations.group("pending"):
+        return None
+    enrolment = state.invitations[name].enrolment
+    return Ticket(state.record.instance, opened.number, opened.attempt, name, enrolment)
+
+
+def judge(state: JobState, name: str, ticket: Ticket) -> Verdict:
+    if ticket.instance != state.record.instance:
+        raise InvalidUpdate(f"the ticket is not from this instance of job {state.record.name!r}")
+    if ticket.member != name:
+        raise InvalidUpdate(f"the ticket is not for member {name!r}")
+    if (ticket.round, ticket.attempt) < rounds.next_attempt(state):
+        return "ended"
+    opened, invitation = _round_of(state, ticket), state.invitations.get(name)
+    if opened is None or invitation is None or not 0 < ticket.enrolment <= invitation.enrolment:
+        raise _never_issued(ticket)
+    if ticket.enrolment < invitation.enrolment or invitation.status == "dropped":
+        return "stale"
+    if invitation.status == "submitted":
+        return "duplicate"
+    return "stale" if opened.sealed else "wanted"
+
+
+def judge_by_history(ticket: Ticket, attempt: Attempt | None) -> Receipt:
+    for each in attempt.participants if attempt else ():
+        if each.name == ticket.member:
+            return "duplicate" if each.outcome == "counted" else "stale"
+    raise _never_issued(ticket)
+
+
+def accept(state: JobState, name: str, update: StoredUpdate, report: Report, now: float) -> None:
+    """For an update that `judge` wants."""
+    state.change_invitation(
+        name, status="submitted", reason="", answered_at=now, update=update, report=report
+    )
+    if report.privacy is not None:
+        state.change_member(name, privacy=report.privacy)
+
+
+def record_failure(state: JobState, name: str, ticket: Ticket, reason: str, now: float) -> None:
+    if judge(state, name, ticket) == "wanted" and state.invitations[name].status != "failed":
+        failures = state.invitations[name].failures + 1
+        state.change_invitation(
+            name, status="failed", reason=reason, answered_at=now, failures=failures
+        )
+        state.note("failure", f"member {name!r} failed round {ticket.round}: {reason}", name)
+
+
+def _round_of(state: JobState, ticket: Ticket) -> OpenRound | None:
+    opened = state.record.round
+    is_open = opened and (opened.number, opened.attempt) == (ticket.round, ticket.attempt)
+    return opened if is_open else None
+
+
+def _never_issued(ticket: Ticket) -> InvalidUpdate:
+    return InvalidUpdate(
+        f"member {ticket.member!r} was given no such ticket "
+        f"for attempt {ticket.attempt} at round {ticket.round}"
+    )

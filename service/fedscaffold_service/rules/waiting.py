@@ -1,0 +1,59 @@
+"""Says what a job is waiting for."""
+
+from dataclasses import dataclass
+
+from fedscaffold._values import listed
+from fedscaffold_service.rules import ending, rounds, schedule
+from fedscaffold_service.rules.records import OpenRound
+from fedscaffold_service.rules.state import JobState
+
+
+@dataclass(frozen=True)
+class Waiting:
+    detail: str
+    members: tuple[str, ...] = ()
+
+
+def waiting_for(state: JobState) -> Waiting:
+    record = state.record
+    if record.phase == "failed":
+        return Waiting(record.failure)
+    if record.phase == "finished":
+        return Waiting(f"finished at model {record.model}")
+    if record.phase == "evaluating":
+        names = tuple(sorted(ending.awaited_evaluators(state)))
+        return Waiting(f"waiting for {listed(names)} to evaluate the final model", names)
+    return _within(state, record.round) if record.round else _between_rounds(state)
+
+
+def _between_rounds(state: JobState) -> Waiting:
+    number, attempt = rounds.next_attempt(state)
+    if state.record.total_is_stale:
+        return Waiting("recomputing the server's variate after a departure")
+    if state.options.manual:
+        return Waiting(f"waiting for the coordinator to open round {number}")
+    present, needed = len(state.members.group("present")), schedule.members_needed(state)
+    if present >= needed:
+        return Waiting(f"pausing before attempt {attempt} at round {number}")
+    absent = tuple(sorted(state.members.group("absent")))
+    detail = f"waiting for members before round {number}: {present} of the {needed} needed present"
+    return Waiting(detail + (f"; absent: {listed(absent)}" if absent else ""), absent)
+
+
+def _within(state: JobState, opened: OpenRound) -> Waiting:
+    if opened.sealed:
+        return Waiting(f"closing round {opened.number}")
+    invitations = state.invitations
+    if pending := tuple(sorted(invitations.group("pending"))):
+        return Waiting(f"round {opened.number} is waiting for {listed(pending)}", pending)
+    if state.options.manual:
+        return Waiting(f"waiting for the coordinator to close round {opened.number}")
+    detail = (
+        f"round {opened.number} is waiting for more members: it has "
+        f"{len(invitations.group('submitted'))} of the {schedule.updates_needed(state)} "
+        "updates that it needs"
+    )
+    failed, absent = sorted(invitations.group("failed")), sorted(state.members.group("absent"))
+    for label, names in (("failed", failed), ("absent", absent)):
+        detail += f"; {label}: {listed(names)}" if names else ""
+    return Waiting(detail, tuple(sorted({*failed, *absent} - invitations.group("submitted"))))

@@ -1,0 +1,79 @@
+"""The jobs in a store."""
+
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from fedscaffold._manifest import Manifest
+from fedscaffold.v1 import tensor_pb2
+from fedscaffold_service.limits import Limits
+from fedscaffold_service.rules.records import Blob
+from fedscaffold_service.rules.state import JobState, blobs_of
+from fedscaffold_service.store.blobs import BlobStore
+from fedscaffold_service.store.database import Database, encode
+from fedscaffold_service.store.job_rows import JobRows, load_state, save_changes
+from fedscaffold_service.store.leases import BlobKeeper
+from fedscaffold_service.store.results import Results
+from fedscaffold_service.store.schema import jobs, manifests
+
+
+@dataclass(frozen=True)
+class StoredJob:
+    name: str
+    instance: str
+    manifest: Manifest
+    rows: JobRows
+    results: Results
+
+
+class Store:
+    def __init__(self, database: Database, blobs: BlobStore) -> None:
+        self.database = database
+        self.blobs = blobs
+        self.keeper = BlobKeeper(blobs, self.named_blobs)
+
+    def job_names(self) -> list[str]:
+        with self.database.reading() as connection:
+            return sorted(connection.scalars(sa.select(jobs.c.name)))
+
+    def open_job(self, name: str) -> StoredJob | None:
+        query = sa.select(jobs.c.instance, manifests.c.proto).join(manifests)
+        with self.database.reading() as connection:
+            row = connection.execute(query.where(jobs.c.name == name)).first()
+        if row is None:
+            return None
+        return StoredJob(
+            name,
+            row.instance,
+            Manifest.from_proto(tensor_pb2.Manifest.FromString(row.proto)),
+            JobRows(self.database, self.keeper, name, row.instance),
+            Results(self.database, row.instance),
+        )
+
+    def add_job(self, state: JobState, manifest: Manifest, limits: Limits) -> None:
+        """The caller has seen that the name is free."""
+        record = state.record
+
+        def write() -> None:
+            with self.database.writing() as connection:
+                count = connection.execute(
+                    sa.select(sa.func.count()).select_from(jobs)
+                ).scalar_one()
+                limits.check("max_jobs", count + 1, "the number of jobs")
+                row = {"instance": record.instance, "name": record.name, "revision": 0}
+                connection.execute(jobs.insert(), row | {"record": encode(record)})
+                proto = manifest.to_proto().SerializeToString()
+                connection.execute(manifests.insert(), {"job": record.instance, "proto": proto})
+                save_changes(connection, state)
+
+        self.keeper.commit(write, blobs_of(state.records()), set())
+
+    def named_blobs(self) -> set[Blob]:
+        with self.database.reading() as connection:
+            instances = connection.scalars(sa.select(jobs.c.instance)).all()
+            states = (load_state(connection, instance) for instance in instances)
+            return blobs_of(record for state in states if state for record in state.records())
+
+    def close(self) -> None:
+        self.keeper.close()
+        self.database.close()

@@ -1,0 +1,93 @@
+"""A job's history and evaluations, which grow without bound and so stay out of memory."""
+
+from itertools import groupby
+
+import sqlalchemy as sa
+
+from fedscaffold.errors import JobNotFound
+from fedscaffold_service.limits import Limits
+from fedscaffold_service.rules.metrics import ModelResults
+from fedscaffold_service.rules.records import Attempt, SiteEvaluation
+from fedscaffold_service.store.database import Database, decode, encode
+from fedscaffold_service.store.schema import evaluations, history, jobs
+
+_COORDINATOR = ""
+_PAGE_BYTES = 1 << 20
+
+
+class Results:
+    def __init__(self, database: Database, instance: str) -> None:
+        self._database = database
+        self._instance = instance
+
+    def history_page(self, after_sequence: int) -> list[Attempt]:
+        """The next few attempts, or none at the end."""
+        query = self._history().where(history.c.key > after_sequence).order_by(history.c.key)
+        page, size = [], 0
+        with self._database.reading() as connection, connection.scalars(query.limit(256)) as texts:
+            for text in texts:
+                page.append(decode(text, Attempt))
+                if (size := size + len(text)) > _PAGE_BYTES:
+                    break
+        return page
+
+    def attempt(self, number: int, attempt: int) -> Attempt | None:
+        query = self._history().where(history.c.number == number, history.c.attempt == attempt)
+        with self._database.reading() as connection:
+            text = connection.scalar(query)
+        return None if text is None else decode(text, Attempt)
+
+    def evaluated_models(self) -> list[int]:
+        query = sa.select(evaluations.c.key).where(evaluations.c.job == self._instance).distinct()
+        with self._database.reading() as connection:
+            return sorted(connection.scalars(query))
+
+    def of_models(self, models: list[int]) -> list[ModelResults]:
+        """Those of `models` that have results, in order."""
+        query = sa.select(evaluations.c.key, evaluations.c.member, evaluations.c.record).where(
+            evaluations.c.job == self._instance, evaluations.c.key.in_(models)
+        )
+        with self._database.reading() as connection:
+            rows = sorted(map(tuple, connection.execute(query)))
+        found = []
+        for model, group in groupby(rows, key=lambda row: row[0]):
+            texts = {member: text for _, member, text in group}
+            recorded = decode(texts.pop(_COORDINATOR, "{}"), dict[str, float])
+            sites = [decode(text, SiteEvaluation) for text in texts.values()]
+            found.append(ModelResults(model, sites, recorded))
+        return found
+
+    def add_evaluation(self, model: int, result: SiteEvaluation) -> bool:
+        """False if the member's first result for that model stands."""
+        with self._database.writing() as connection:
+            if self._lock_and_find(connection, model, result.member) is not None:
+                return False
+            self._insert(connection, model, result.member, result)
+        return True
+
+    def record_metrics(self, model: int, metrics: dict[str, float], limits: Limits) -> None:
+        with self._database.writing() as connection:
+            earlier = self._lock_and_find(connection, model, _COORDINATOR)
+            merged = decode(earlier or "{}", dict[str, float]) | metrics
+            limits.check_metrics(merged)
+            connection.execute(evaluations.delete().where(self._row(model, _COORDINATOR)))
+            self._insert(connection, model, _COORDINATOR, merged)
+
+    def _history(self) -> sa.Select[str]:
+        return sa.select(history.c.record).where(history.c.job == self._instance)
+
+    def _row(self, model: int, member: str) -> sa.ColumnElement[bool]:
+        row = evaluations.c
+        return (row.job == self._instance) & (row.key == model) & (row.member == member)
+
+    def _lock_and_find(self, connection: sa.Connection, model: int, member: str) -> str | None:
+        job = sa.select(jobs.c.name).where(jobs.c.instance == self._instance).with_for_update()
+        if connection.scalar(job) is None:
+            raise JobNotFound("the job was deleted")
+        query = sa.select(evaluations.c.record).where(self._row(model, member))
+        text: str | None = connection.scalar(query)
+        return text
+
+    def _insert(self, connection: sa.Connection, model: int, member: str, record: object) -> None:
+        row = {"job": self._instance, "key": model, "member": member, "record": encode(record)}
+        connection.execute(evaluations.insert(), row)

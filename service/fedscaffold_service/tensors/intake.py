@@ -1,0 +1,178 @@
+"""Takes in an update: checks it, works out the member's new variate, and writes both."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+
+from fedscaffold import JobOptions
+from fedscaffold._compression import Compression, compressed_bytes, decompress
+from fedscaffold._manifest import Array
+from fedscaffold.errors import InvalidUpdate
+from fedscaffold_service import mathematics
+from fedscaffold_service.rules.records import StoredUpdate
+from fedscaffold_service.store.leases import Lease
+from fedscaffold_service.tensors.layout import Block, Layout
+from fedscaffold_service.tensors.stored import Basis, StoredTensors
+from fedscaffold_service.tensors.upload import Data, Part, Upload
+
+Form = Literal["lr_sum", "variate", "variate_delta"]
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """What an update's header says about its chunks."""
+
+    form: Form | None
+    lr_sums: tuple[float, ...]
+    compression: Compression | None
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """What an update is measured against."""
+
+    basis: Basis
+    options: JobOptions
+    server_learning_rate: float
+
+
+class Intake(Upload[StoredUpdate]):
+    refusal = InvalidUpdate
+
+    def __init__(
+        self,
+        stored: StoredTensors,
+        layout: Layout,
+        expected: Expectation,
+        encoding: Encoding,
+        lease: Lease,
+    ) -> None:
+        self._stored, self._expected, self._encoding = stored, expected, encoding
+        self._keeps_variate = expected.options.algorithm == "scaffold"
+        if self._keeps_variate and encoding.form is None and layout.manifest.variates:
+            raise InvalidUpdate("give exactly one of lr_sum, variate and variate_delta, not none")
+        self._lr_sums = np.array(encoding.lr_sums)
+        self._weights, self._variate = lease.new_blob(), lease.new_blob()
+        self._left_out = bytearray()
+        self._step_squares = self._variate_squares = self._variate_magnitude = 0.0
+        parts = list(self._plan(layout))
+        super().__init__(sum(size for size, _ in parts), iter(parts))
+
+    def _plan(self, layout: Layout) -> Iterator[Part]:
+        for block in layout.uploaded:
+            if block.kind == "trainable":
+                yield self._wire_bytes(block, block.dtype), partial(self._take_weights, block)
+            else:
+                yield block.nbytes, partial(self._take_buffer, block)
+        if self._encoding.form in ("variate", "variate_delta"):
+            for block in layout.trainable:
+                size = self._wire_bytes(block, block.stored_dtype)
+                yield size, partial(self._take_variate, block)
+
+    def _take_buffer(self, block: Block, data: Data) -> None:
+        values = np.frombuffer(data, block.dtype)
+        self._check_values(values, block)
+        self._weights.append(values)
+        self._left_out.append(False)
+
+    def _take_weights(self, block: Block, data: Data) -> None:
+        received = self._decode(block, data, block.dtype)
+        x = self._stored.weights(self._expected.basis.model, block)
+        if self._encoding.compression:
+            step = received.astype(np.float64)
+        else:
+            step = mathematics.difference(received, x.astype(block.dtype, copy=False))
+        max_x = block.magnitudes(x)
+        self._check_step(block, received, step, x, float(max_x.max()))
+        recoverable = False
+        if self._keeps_variate and self._encoding.form == "lr_sum":
+            recoverable = self._derive_variate(block, step, max_x)
+        if not recoverable:
+            self._weights.append(received)
+        self._left_out.append(recoverable)
+
+    def _check_step(
+        self, block: Block, received: Array, step: Array, x: Array, most: float
+    ) -> None:
+        squares = mathematics.squared_norm(step)
+        self._step_squares += squares
+        if not math.isfinite(self._step_squares):
+            self._check_values(received, block)
+            largest = np.abs(step) == mathematics.magnitude(step)
+            self._refuse_if(largest, block, "tensor", "has moved too far to measure")
+        rate = self._expected.server_learning_rate
+        if most + rate * math.sqrt(squares) > block.largest:
+            result = mathematics.server_step(x, step, rate).astype(block.dtype)
+            problem = f"would overflow {block.dtype} at server_learning_rate {rate:g}"
+            self._refuse_if(~np.isfinite(result), block, "tensor", problem)
+
+    def _derive_variate(self, block: Block, step: Array, max_x: Array) -> bool:
+        """Returns whether the close can get the step back from the new variate."""
+        lr_sums = block.of_tensors(self._lr_sums)
+        lr_sum = block.spread(lr_sums)
+        if not lr_sums.all():
+            moved = (step != 0) & (np.asarray(lr_sum) == 0)
+            self._refuse_if(moved, block, "tensor", "has changed, but its lr_sum is zero")
+        c, c_i = self._variates(block)
+        self._keep_variate(block, mathematics.variate_from_step(step, lr_sum, c, c_i))
+        return mathematics.step_is_recoverable(
+            lr_sums, block.magnitudes(c_i), block.magnitudes(c), max_x, block.stored_dtype
+        )
+
+    def _take_variate(self, block: Block, data: Data) -> None:
+        if not self._keeps_variate:
+            return
+        variate = self._decode(block, data, block.stored_dtype)
+        if self._encoding.form == "variate_delta":
+            c_i = self._stored.variate(self._expected.basis.c_i, block)
+            variate = c_i.astype(np.float64) + variate
+        elif self._encoding.compression:
+            variate = variate - mathematics.correction(*self._variates(block))
+        self._keep_variate(block, variate)
+
+    def _keep_variate(self, block: Block, variate: Array) -> None:
+        variate = variate.astype(block.stored_dtype, copy=False)
+        magnitude = self._checked_magnitude(variate, block)
+        self._variate_magnitude = max(self._variate_magnitude, magnitude)
+        if self._expected.options.max_variate_norm is not None:
+            self._variate_squares += mathematics.squared_norm(variate)
+        self._variate.append(variate)
+
+    def _commit(self) -> StoredUpdate:
+        options, norm = self._expected.options, math.sqrt(self._step_squares)
+        _check_norm("update", norm, options.max_update_norm)
+        _check_norm("variate", math.sqrt(self._variate_squares), options.max_variate_norm)
+        recovered = any(self._left_out)
+        return StoredUpdate(
+            norm=norm,
+            bytes_up=self.nbytes,
+            variate=self._variate.commit(),
+            variate_magnitude=self._variate_magnitude,
+            weights=self._weights.commit(),
+            holds_steps=self._encoding.compression is not None,
+            left_out=bytes(self._left_out) if recovered else b"",
+            lr_sums=self._encoding.lr_sums if recovered else (),
+        )
+
+    def _variates(self, block: Block) -> tuple[Array, Array]:
+        basis = self._expected.basis
+        return self._stored.server_variate(basis.c, block), self._stored.variate(basis.c_i, block)
+
+    def _wire_bytes(self, block: Block, dtype: np.dtype[Any]) -> int:
+        if compression := self._encoding.compression:
+            return compressed_bytes(compression, block.sizes)
+        return block.size * dtype.itemsize
+
+    def _decode(self, block: Block, data: Data, dtype: np.dtype[Any]) -> Array:
+        if compression := self._encoding.compression:
+            return decompress(compression, data, block.sizes, block.stored_dtype)
+        return np.frombuffer(data, dtype)
+
+
+def _check_norm(what: str, norm: float, bound: float | None) -> None:
+    if bound is not None and norm > bound:
+        raise InvalidUpdate(f"the {what}'s norm is {norm:.6g}, above max_{what}_norm, {bound:g}")

@@ -1,0 +1,120 @@
+"""Cuts a model into blocks. The cuts are part of the store's format."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import accumulate, groupby
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from fedscaffold._compression import GROUP
+from fedscaffold._manifest import FLOAT64, Array, Kind, Manifest, TensorSpec, wide_dtype
+from fedscaffold_service.store.frames import frame_bytes
+
+BLOCK_ELEMENTS = 1 << 17
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Consecutive elements of one kind and dtype, from one tensor or from several small ones."""
+
+    kind: Kind
+    dtype: np.dtype[Any]
+    stored_dtype: np.dtype[Any]
+    """That of the service's own copy, and of the variates."""
+    size: int
+    tensors: tuple[TensorSpec, ...]
+    sizes: tuple[int, ...]
+    """How many elements of each tensor it holds."""
+    starts: Array
+    trainable_numbers: Array
+    """Each tensor's place among the model's trainable ones."""
+    model_offset: int
+    """Where it lies in a model's blob or, if frozen, in the job's frozen blob."""
+    variate_offset: int
+    total_offset: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def largest(self) -> float:
+        """The largest finite value of a floating block's dtype."""
+        return float(ml_dtypes.finfo(self.dtype).max)  # type: ignore[no-untyped-call]
+
+    def name_at(self, wrong: Array) -> str:
+        """The tensor that holds the first element for which `wrong` is true."""
+        return self.tensors[np.searchsorted(self.starts, wrong.argmax(), "right") - 1].name
+
+    def magnitudes(self, values: Array) -> Array:
+        """max |values| for each tensor."""
+        most, least = (f.reduceat(values, self.starts) for f in (np.maximum, np.minimum))
+        return np.asarray(np.maximum(most, -least), np.float64)
+
+    def of_tensors(self, per_trainable: Array) -> Array:
+        """Given one value, or one for each of the model's trainable tensors: the block's own."""
+        return per_trainable if per_trainable.size == 1 else per_trainable[self.trainable_numbers]
+
+    def spread(self, per_tensor: Array) -> float | Array:
+        """What `of_tensors` gave, for each element."""
+        if per_tensor.size == 1 or (per_tensor == per_tensor[0]).all():
+            return float(per_tensor[0])
+        return np.repeat(per_tensor, self.sizes)
+
+
+class Layout:
+    def __init__(self, manifest: Manifest) -> None:
+        self.manifest = manifest
+        self.blocks = list(_blocks(manifest))
+        self.uploaded = [block for block in self.blocks if block.kind != "frozen"]
+        self.trainable = [block for block in self.blocks if block.kind == "trainable"]
+        self.variate_bytes = sum(spec.nbytes for spec in manifest.variates)
+        self.uploaded_bytes = sum(spec.nbytes for spec in manifest.uploaded)
+
+
+def _blocks(manifest: Manifest) -> Iterator[Block]:
+    numbers = {spec.name: number for number, spec in enumerate(manifest.variates)}
+    offsets = dict.fromkeys(("model", "frozen", "variate", "total"), 0)
+    filled = (spec for spec in manifest.tensors if spec.size)
+    # A frozen tensor shares no block, since a download may leave it out.
+    runs = groupby(filled, lambda s: (s.kind, s.dtype, s.name if s.kind == "frozen" else ""))
+    for (kind, dtype, _), run in runs:
+        stored_dtype = wide_dtype(dtype) if kind == "trainable" else dtype
+        blob = "frozen" if kind == "frozen" else "model"
+        for parts in _cut(run):
+            tensors, sizes = zip(*parts, strict=True)
+            size = sum(sizes)
+            yield Block(
+                kind=kind,
+                dtype=dtype,
+                stored_dtype=stored_dtype,
+                size=size,
+                tensors=tensors,
+                sizes=sizes,
+                starts=np.array([0, *accumulate(sizes[:-1])]),
+                trainable_numbers=np.array([numbers.get(spec.name, 0) for spec in tensors]),
+                model_offset=offsets[blob],
+                variate_offset=offsets["variate"],
+                total_offset=offsets["total"],
+            )
+            offsets[blob] += frame_bytes(stored_dtype, size)
+            if kind == "trainable":
+                offsets["variate"] += frame_bytes(stored_dtype, size)
+                offsets["total"] += frame_bytes(FLOAT64, size)
+
+
+def _cut(run: Iterable[TensorSpec]) -> Iterator[list[tuple[TensorSpec, int]]]:
+    """Cuts a tensor only between the groups of a compressed upload."""
+    parts: list[tuple[TensorSpec, int]] = []
+    room = BLOCK_ELEMENTS
+    for spec in run:
+        left = spec.size
+        while left > room:
+            taken = room - room % GROUP
+            yield [*parts, (spec, taken)] if taken else parts
+            left, parts, room = left - taken, [], BLOCK_ELEMENTS
+        parts.append((spec, left))
+        room -= left
+    yield parts

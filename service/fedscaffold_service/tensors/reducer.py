@@ -1,0 +1,58 @@
+"""Runs a reduction's blocks on an executor, and writes their results in order."""
+
+import threading
+from collections import deque
+from collections.abc import Generator
+from concurrent.futures import Executor, Future, wait
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from fedscaffold.errors import ServiceUnavailable
+from fedscaffold_service.rules.closing import Reduced
+from fedscaffold_service.store.leases import Lease
+from fedscaffold_service.tensors.reduction import ReducedBlock, Reduction
+
+
+class Reducer(Protocol):
+    def __call__(self, reduction: Reduction, lease: Lease, stopping: threading.Event) -> Reduced:
+        """Returns once the new blobs, which `lease` makes, are on disk."""
+
+
+@dataclass(frozen=True)
+class ExecutorReducer:
+    executor: Executor
+    blocks_in_flight: int
+
+    def __call__(self, reduction: Reduction, lease: Lease, stopping: threading.Event) -> Reduced:
+        model, total = lease.new_blob(), lease.new_blob()
+        names = [each.member for each in reduction.plan.counted if each.update.variate]
+        squared_drifts = np.zeros(len(names))
+        with closing(self._in_order(reduction)) as blocks:
+            for block in blocks:
+                if stopping.is_set():
+                    raise ServiceUnavailable("the service is stopping")
+                if block.model is not None:
+                    model.append(block.model)
+                if block.total is not None:
+                    total.append(block.total)
+                    squared_drifts += block.squared_drifts
+        drifts = dict(zip(names, np.sqrt(squared_drifts).tolist(), strict=True))
+        return Reduced(model.commit(), total.commit(), drifts)
+
+    def _in_order(self, reduction: Reduction) -> Generator[ReducedBlock, None, None]:
+        if reduction.count == 1:
+            yield reduction.reduce(0)
+            return
+        running: deque[Future[ReducedBlock]] = deque()
+        try:
+            for number in range(reduction.count):
+                if len(running) == self.blocks_in_flight:
+                    yield running.popleft().result()
+                running.append(self.executor.submit(reduction.reduce, number))
+            while running:
+                yield running.popleft().result()
+        finally:
+            wait([future for future in running if not future.cancel()])

@@ -1,0 +1,61 @@
+"""Reads one block of a stored model or variate."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedscaffold._manifest import FLOAT64, Array
+from fedscaffold.errors import CorruptData
+from fedscaffold_service import mathematics
+from fedscaffold_service.rules.records import Blob, ServerVariate
+from fedscaffold_service.store.blobs import BlobStore
+from fedscaffold_service.store.frames import read_frame
+from fedscaffold_service.tensors.layout import Block
+
+
+@dataclass(frozen=True)
+class StoredTensors:
+    """The arrays may be read-only."""
+
+    blobs: BlobStore
+
+    def weights(self, blob: Blob | None, block: Block) -> Array:
+        """The service's own copy, which is float32 for a 16-bit trainable tensor."""
+        if blob is None:
+            raise CorruptData("a stored model names no blob")
+        return read_frame(self.blobs, blob, block.model_offset, block.stored_dtype, block.size)
+
+    def variate(self, blob: Blob | None, block: Block) -> Array:
+        if blob is None:
+            return np.zeros(block.size, block.stored_dtype)
+        return read_frame(self.blobs, blob, block.variate_offset, block.stored_dtype, block.size)
+
+    def total(self, blob: Blob | None, block: Block) -> Array:
+        if blob is None:
+            return np.zeros(block.size)
+        return read_frame(self.blobs, blob, block.total_offset, FLOAT64, block.size)
+
+    def server_variate(self, c: ServerVariate, block: Block) -> Array:
+        if c.total is None:
+            return self.variate(c.initial, block).astype(np.float64)
+        return self.mean_variate(self.total(c.total, block), c, block)
+
+    def mean_variate(self, total: Array, c: ServerVariate, block: Block) -> Array:
+        """`c` from its total, which is already in memory."""
+        if c.initial is not None and c.initial_weight:
+            total = total.copy()
+            mathematics.add_weighted(total, c.initial_weight, self.variate(c.initial, block))
+        return mathematics.server_variate(total, c.weight)
+
+
+@dataclass(frozen=True)
+class Basis:
+    """The blobs from which one member trains in one round."""
+
+    model: Blob | None
+    c: ServerVariate
+    c_i: Blob | None
+
+    @property
+    def blobs(self) -> tuple[Blob | None, ...]:
+        return (self.model, self.c_i, *self.c.blobs)

@@ -1,0 +1,34 @@
+import os
+import uuid
+
+import pytest
+
+from fedscaffold import Coordinator
+from fedscaffold_service import LocalService
+
+# Nothing that a test starts may call out.
+os.environ |= {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "WANDB_MODE": "disabled",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
+for variable in [name for name in os.environ if name.startswith("FEDSCAFFOLD_")]:
+    del os.environ[variable]
+
+
+@pytest.fixture(scope="session")
+def service():
+    with LocalService() as running:
+        yield running
+
+
+@pytest.fixture
+def coordinator(service):
+    with Coordinator(service.address, retry_timeout=10) as connected:
+        yield connected
+
+
+@pytest.fixture
+def job_name():
+    return f"job-{uuid.uuid4().hex[:8]}"
