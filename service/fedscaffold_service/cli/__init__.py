@@ -16,6 +16,7 @@ from fedscaffold_service.cli import (
     lifecycle,
     member,
     plot,
+    serve,
     status,
     tokens,
     watch,
@@ -30,6 +31,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(demo.demo)
+app.command()(serve.serve)
 app.command()(init.init)
 app.command()(health.health)
 
