@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from numpy.typing import ArrayLike
 
+from fedscaffold._compression import Compression, checked_compression
 from fedscaffold._connection import Connection
 from fedscaffold._heartbeat import Heartbeat
 from fedscaffold._invitation import Invitation
@@ -43,6 +44,7 @@ class Client:
         examples: The site's weight, in a job with `weighting="examples"`.
         frozen: Tensors that the site already has and will not change. Those that equal the job's
             frozen ones are not downloaded.
+        compression: Rounds each upload's change in weights to 16 or 8 bits, for a slow link.
         retry_timeout: Seconds for which a call rides out an unreachable service; None for ever.
     """
 
@@ -56,10 +58,12 @@ class Client:
         tls: TLS | bool | None = None,
         examples: int | None = None,
         frozen: Mapping[str, ArrayLike] | None = None,
+        compression: Compression | None = None,
         retry_timeout: float | None = 600.0,
     ) -> None:
         self.job = checked_name(job, "job")
         self.name = checked_name(name, "member")
+        compression = checked_compression(compression)
         request = pb.EnrollRequest(
             job=pb.JobRef(name=self.job), member=self.name, examples=optional_examples(examples, 1)
         )
@@ -67,7 +71,8 @@ class Client:
         try:
             reply = connection.call(lambda: connection.aggregation.Enroll(request))
             reference = pb.JobRef(name=self.job, instance=reply.instance)
-            self._calls = SiteCalls(connection, reference, Manifest.from_proto(reply.manifest))
+            manifest = Manifest.from_proto(reply.manifest)
+            self._calls = SiteCalls(connection, reference, manifest, compression=compression)
             self._calls.hold_frozen({} if frozen is None else frozen)
         except BaseException:
             connection.close()

@@ -21,7 +21,7 @@ from fedscaffold._streams import upload
 from fedscaffold._tensors import as_arrays, describe, variates_in_order
 from fedscaffold._tls import TLS
 from fedscaffold._token import Token
-from fedscaffold._values import checked_name
+from fedscaffold._values import checked_name, quoted
 from fedscaffold.errors import InvalidRequest
 from fedscaffold.v1 import coordinator_pb2 as pb
 from fedscaffold.v1.aggregation_pb2 import JobRef
@@ -58,6 +58,7 @@ class Coordinator:
         buffers: Iterable[str] = (),
         frozen: Iterable[str] = (),
         tied: Mapping[str, str] | None = None,
+        local: Iterable[str] = (),
         initial_variates: Mapping[str, ArrayLike] | None = None,
         exist_ok: bool = False,
         **options: Unpack[AllOptions],
@@ -68,12 +69,14 @@ class Coordinator:
             buffers: Tensors that are averaged and not trained, as integer ones always are.
             frozen: Tensors that never change.
             tied: Maps an alias to the tensor whose values it shares.
+            local: Glob patterns of the tensors that stay on each site, and so are not in `weights`.
             exist_ok: Reopens a job of this name as it stands, if its tensors' names, shapes,
                 dtypes and kinds and its fixed options are these. Raises JobExists otherwise.
         """
         wanted = with_options(JobOptions(), options)
         tensors = as_arrays(weights, "weights", InvalidRequest)
         manifest = describe(tensors, buffers, frozen, {} if tied is None else tied)
+        manifest = dataclasses.replace(manifest, local=_patterns(local))
         arrays = [tensors[spec.name] for spec in manifest.tensors]
         if initial_variates is not None:
             arrays += variates_in_order(
@@ -118,3 +121,11 @@ class Coordinator:
 
     def _handle(self, status: pb.JobStatus) -> Job:
         return Job(self._connection, JobRef(name=status.name, instance=status.instance))
+
+
+def _patterns(local: Iterable[str]) -> tuple[str, ...]:
+    if isinstance(local, Iterable) and not isinstance(local, str):
+        local = tuple(local)
+        if all(isinstance(pattern, str) for pattern in local):
+            return local
+    raise InvalidRequest(f"local must be a list of patterns, not {quoted(local)}")

@@ -266,7 +266,7 @@ class MemberStatus(google.protobuf.message.Message):
     PRIVACY_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: builtins.str
-    """"enrolled", "retired" or "evicted"."""
+    """"invited" (it has a token, and has never enrolled), "enrolled", "retired" or "evicted"."""
     present: builtins.bool
     examples: builtins.int
     variate_age: builtins.int
