@@ -1,0 +1,106 @@
+import dataclasses
+
+import numpy as np
+import pytest
+
+from fedscaffold import JobNotFound, JobOptions
+
+EVERY_OPTION = JobOptions(
+    weighting="examples",
+    manual=True,
+    warm_start=True,
+    seed=7,
+    rounds=12,
+    server_learning_rate=0.5,
+    min_clients=4,
+    fraction=0.75,
+    quorum=3,
+    round_timeout=90.0,
+    accept_failures=False,
+    max_attempts=2,
+    presence_timeout=30.0,
+    retire_after_rounds=6,
+    weighted_eval_losses=False,
+    keep_models=5,
+    keep_best=("val:auc", "max"),
+    max_update_norm=100.0,
+    max_variate_norm=0.001,
+    config={"lr": 0.1},
+)
+EVERY_FLAG = """
+    --algorithm SCAFFOLD --weighting examples --manual --warm-start --seed 7 --rounds 12
+    --server-learning-rate .5 --min-clients 4 --fraction 0.75 --quorum 3 --round-timeout 90
+    --no-accept-failures --max-attempts 2 --presence-timeout 30 --retire-after-rounds 6
+    --no-weighted-eval-losses --keep-models 5 --keep-best val:auc:max --max-update-norm 100
+    --max-variate-norm 1e-3 --config {"lr":0.1}
+"""
+
+
+@pytest.fixture
+def model(cli):
+    names = ["w", "w[0]", "alias", "body.0", "body.1", "bn.running_var", "scale"]
+    np.savez("model.npz", **{name: np.ones(2) for name in names})
+    return "model.npz"
+
+
+def test_every_option_has_a_flag(cli, coordinator, job_name, model):
+    cli("job", "create", job_name, model, *EVERY_FLAG.split())
+    assert coordinator.job(job_name).status().options == EVERY_OPTION
+    for field in dataclasses.fields(JobOptions):
+        assert field.name.replace("_", "-") in EVERY_FLAG
+
+
+def test_options_that_are_not_given_keep_their_defaults(cli, coordinator, job_name, model):
+    cli("job", "create", job_name, model, "--algorithm", "fedavg")
+    assert coordinator.job(job_name).status().options == JobOptions(algorithm="fedavg")
+
+
+def test_flags_set_the_kinds_of_tensors(cli, coordinator, job_name, model, site):
+    flags = "--manual --frozen body.* --frozen w[0] --buffer scale --tied alias=w"
+    assert cli("job", "create", job_name, model, *flags.split()) == (
+        f"Job {job_name} has 1 trainable tensor (2 values), 2 buffer tensors (4 values), "
+        "3 frozen tensors (6 values), 1 tied name.\n"
+    )
+    client = site("a")
+    coordinator.job(job_name).open_round()
+    round = client.fetch_round()
+    assert list(round.correction) == ["w"]
+    assert round.weights["alias"] is round.weights["w"]
+    frozen = {name for name, array in round.weights.items() if not array.flags.writeable}
+    assert frozen == {"body.0", "body.1", "w[0]"}
+
+
+def test_initial_variates_come_from_a_file(cli, coordinator, job_name):
+    np.savez("x.npz", w=np.zeros(2))
+    np.savez("c.npz", w=[1.0, 2.0])
+    cli("job", "create", job_name, "x.npz", "--initial-variates", "c.npz")
+    assert coordinator.job(job_name).variates()["w"].tolist() == [1, 2]
+
+
+def test_a_taken_name_needs_exist_ok(cli, job_name, model):
+    cli("job", "create", job_name, model)
+    assert "exists" in cli.error("job", "create", job_name, model)
+    cli("job", "create", job_name, model, "--exist-ok")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--frozen head.*", "'head.*' matches no tensor"),
+        ("--buffer w,scale", "repeat the flag"),
+        ("--tied alias", "ALIAS=NAME"),
+        ("--tied alias=nothing", "'nothing'"),
+        ("--tied alias=w --tied alias=scale", "more than one"),
+        ("--keep-best auc", "METRIC:max"),
+        ("--config lr=0.1", "not JSON"),
+        ("--config [1]", "config must map"),
+        ("--fraction 50", "at most 1"),
+        ("--rounds 0", "rounds"),
+        ("--server-learning-rate nan", "finite"),
+        ("--algorithm fedprox", "'fedprox'"),
+    ],
+)
+def test_a_bad_flag_is_named_and_creates_nothing(cli, coordinator, job_name, model, flags, cause):
+    assert cause in cli.error("job", "create", job_name, model, *flags.split())
+    with pytest.raises(JobNotFound):
+        coordinator.job(job_name)

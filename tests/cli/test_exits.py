@@ -1,0 +1,98 @@
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+
+import fedscaffold
+
+
+def test_version_is_the_packages(cli):
+    assert cli("--version") == f"fedscaffold {fedscaffold.__version__}\n"
+
+
+def test_no_command_shows_the_help(cli):
+    result = cli.run()
+    assert "Usage: fedscaffold" in result.out + result.err
+    assert "error" not in result.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["job", "lst"], "'lst'"),
+        (["job", "status"], "JOB"),
+        (["job", "list", "--jsno"], "--jsno"),
+        (["job", "configure", "a", "--round-timeout", "5m"], "'5m'"),
+        (["job", "configure", "a", "--fraction", "0,5"], "'0,5'"),
+        (["job", "history", "a", "--csv", "--json"], "not both"),
+    ],
+)
+def test_a_mistyped_command_gets_one_line(cli, arguments, cause):
+    line = cli.error(*arguments, status=2)
+    assert cause in line
+    assert line.count("Did you mean") <= 1
+
+
+@pytest.mark.parametrize("command", ["status", "watch", "history", "finish", "configure"])
+def test_an_unknown_job_is_named(cli, command):
+    assert "'nowhere'" in cli.error("job", command, "nowhere")
+
+
+def test_an_error_cannot_drive_the_terminal(cli, job_name):
+    assert "\x1b" not in cli.error("job", "create", job_name, "\x1b[2J\nmodel.npz")
+
+
+def test_an_unreachable_service_is_named(cli):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        process = cli.start("job", "list", "--address", address)
+        _, errors = process.communicate(timeout=30)
+    assert process.returncode == 1
+    (line,) = errors.splitlines()
+    assert address in line
+
+
+@pytest.mark.parametrize("arguments", [("status",), ("history", "--csv")])
+def test_a_closed_pipe_ends_the_command_in_silence(cli, job, arguments):
+    reading, writing = os.pipe()
+    os.close(reading)
+    process = cli.start("job", *arguments, job.name, stdout=writing)
+    os.close(writing)
+    assert process.communicate()[1] == ""
+    assert process.returncode == 1
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_is_an_error(cli, job):
+    with open("/dev/full", "w") as full:
+        process = cli.start("job", "history", job.name, "--csv", stdout=full)
+    assert process.communicate()[1] == "error: No space left on device\n"
+    assert process.returncode == 1
+
+
+def test_ctrl_c_ends_watch_and_leaves_the_job_running(cli, job, site):
+    client = site("a")
+    job.open_round()
+    client.fetch_round().submit({"w": [1.0]}, lr_sum=1)
+    job.close_round()
+    process = cli.start("job", "watch", job.name)
+    assert process.stdout.readline().startswith("round 1")
+    process.send_signal(signal.SIGINT)
+    assert process.communicate()[1] == ""
+    assert process.returncode == 130
+    assert job.status().state == "running"
+
+
+def test_a_command_loads_no_library_that_it_does_not_need(cli, job):
+    script = (
+        "import sys; from fedscaffold_service.cli import app; "
+        "app(['job', 'status', sys.argv[1]], standalone_mode=False); print(*sys.modules)"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", script, job.name], text=True).split()
+    heavy = {"torch", "flwr", "opacus", "sklearn", "matplotlib", "sqlalchemy", "alembic"}
+    assert "grpc" in loaded
+    assert heavy.intersection(loaded) == set()

@@ -1,0 +1,114 @@
+import json
+import struct
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+import safetensors.numpy
+
+TENSORS = {
+    **{name: np.arange(6).reshape(2, 3).astype(name) for name in ("f8", "f4", "f2", "i4", "u1")},
+    "bool": np.array([True, False]),
+    "counter": np.array(2**53 + 1),
+    "empty": np.zeros((0, 3), "f4"),
+    "café/weight.npy": np.ones(1),
+}
+BFLOAT16 = {"half": np.array([1.5, -3e38], ml_dtypes.bfloat16)}
+
+
+def described(tensors):
+    return {name: (array.dtype, array.shape, array.tobytes()) for name, array in tensors.items()}
+
+
+def test_safetensors_keep_every_dtype_in_and_out(cli, coordinator, job_name):
+    safetensors.numpy.save_file(TENSORS | BFLOAT16, "in.safetensors")
+    cli("job", "create", job_name, "in.safetensors")
+    cli("job", "export", job_name, "out.safetensors")
+    for tensors in (
+        coordinator.job(job_name).weights(),
+        safetensors.numpy.load_file("out.safetensors"),
+    ):
+        assert described(tensors) == described(TENSORS | BFLOAT16)
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_npz_files_keep_every_dtype_in_and_out(cli, job_name, save):
+    save("in.npz", **TENSORS)
+    Path("in.npz").rename("My Model.NPZ")
+    cli("job", "create", job_name, "My Model.NPZ")
+    cli("job", "export", job_name, "out.npz")
+    with np.load("out.npz") as exported:
+        assert described(exported) == described(TENSORS)
+
+
+def test_fortran_order_and_big_endian_keep_their_values(cli, coordinator, job_name):
+    np.savez("in.npz", w=np.asfortranarray([[1, 2], [3, 4]], ">f4"))
+    cli("job", "create", job_name, "in.npz")
+    assert coordinator.job(job_name).weights()["w"].tolist() == [[1, 2], [3, 4]]
+
+
+def test_npz_takes_the_names_of_savezs_own_arguments(cli, coordinator, job_name):
+    coordinator.create_job(job_name, {"file": 1.0, "allow_pickle": 2.0})
+    cli("job", "export", job_name, "out.npz")
+    with np.load("out.npz") as exported:
+        assert dict(exported) == {"file": 1, "allow_pickle": 2}
+
+
+def test_a_state_dict_keeps_its_dtypes_and_ties(cli, coordinator, job_name):
+    import torch
+
+    model = torch.nn.Sequential(
+        torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2), torch.nn.Linear(2, 2)
+    ).bfloat16()
+    model[2].weight = model[0].weight
+    torch.save(model.state_dict(), "in.pt")
+    cli("job", "create", job_name, "in.pt")
+    assert set(coordinator.job(job_name).variates()) == set(dict(model.named_parameters()))
+    cli("job", "export", job_name, "out.pt")
+    exported = torch.load("out.pt", weights_only=True)
+    torch.testing.assert_close(exported, model.state_dict(), rtol=0, atol=0)
+    assert exported["0.weight"].data_ptr() == exported["2.weight"].data_ptr()
+
+
+class Trap:
+    def __reduce__(self):
+        return open, ("unpickled", "w")
+
+
+def float8():
+    header = json.dumps({"w": {"dtype": "F8_E4M3", "shape": [1], "data_offsets": [0, 1]}}).encode()
+    return struct.pack("<Q", len(header)) + header + b"\0"
+
+
+def truncated_npz(path):
+    np.savez(path, w=np.ones(100))
+    path.write_bytes(path.read_bytes()[:-30])
+
+
+WHOLE = safetensors.numpy.save({"w": np.ones(100)})
+BAD_FILES = [
+    ("missing.npz", lambda path: None, "missing.npz: No such file"),
+    ("folder.npz", Path.mkdir, "Is a directory"),
+    ("empty.safetensors", Path.touch, "is empty"),
+    ("model.h5", lambda path: path.write_text("x"), ".safetensors, .npz"),
+    ("lfs.safetensors", lambda path: path.write_text("version https://git-lfs.x"), "git lfs pull"),
+    ("cut.safetensors", lambda path: path.write_bytes(WHOLE[:-1]), "not a whole safetensors"),
+    ("float8.safetensors", lambda path: path.write_bytes(float8()), "float8"),
+    ("renamed.npz", lambda path: path.write_bytes(WHOLE), "not a whole .npz"),
+    ("cut.npz", truncated_npz, "not a whole .npz"),
+    ("none.npz", np.savez, "no tensor"),
+    ("pickle.npz", lambda path: np.savez(path, w=np.array([Trap()])), "'w' in pickle.npz"),
+    ("text.npz", lambda path: np.savez(path, w=np.array(["a"])), "'w' has dtype"),
+    ("nan.npz", lambda path: np.savez(path, w=[np.nan]), "'w'"),
+    ("bfloat16.npz", lambda path: np.savez(path, **BFLOAT16), "save it as safetensors"),
+    ("text.pt", lambda path: path.write_text("hello"), "text.pt"),
+]
+
+
+@pytest.mark.parametrize(("name", "write", "cause"), BAD_FILES, ids=[f[0] for f in BAD_FILES])
+def test_a_bad_file_is_refused_with_its_cause(cli, coordinator, job_name, name, write, cause):
+    write(Path(name))
+    assert cause in cli.error("job", "create", job_name, name)
+    assert job_name not in [job.name for job in coordinator.jobs()]
+    assert not Path("unpickled").exists()

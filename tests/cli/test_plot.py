@@ -1,0 +1,50 @@
+import os
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+NAMES = ["_hidden", r"$\notacommand$", "<b>北京"]
+
+
+@pytest.fixture
+def trained(job, site):
+    clients = [site(name) for name in NAMES]
+    job.open_round()
+    for index, client in enumerate(clients):
+        client.fetch_round().submit({"w": [1.0 * index]}, lr_sum=1, metrics={"$x^$": 1, "loss": 2})
+    job.close_round()
+    job.record_metrics(1, {"auc": 0.5})
+    return job
+
+
+def texts(path):
+    return {element.text for element in ElementTree.parse(path).findall(".//{*}text")}
+
+
+def test_names_from_sites_are_drawn_as_text(cli, trained):
+    cli("job", "plot", trained.name, "plot.svg")
+    assert texts("plot.svg") >= {*NAMES, "$x^$", "loss", "auc", "training", "evaluation"}
+
+
+def test_metric_chooses_the_charts(cli, trained):
+    cli("job", "plot", trained.name, "plot.svg", "--metric", "auc")
+    assert texts("plot.svg") & {"auc", "loss"} == {"auc"}
+    assert "'auc'" in cli.error("job", "plot", trained.name, "plot.svg", "--metric", "acc")
+
+
+def test_the_name_chooses_the_format(cli, trained):
+    cli("job", "plot", trained.name, "plot.PNG")
+    assert Path("plot.PNG").read_bytes().startswith(b"\x89PNG")
+    assert ".png, .svg or .pdf" in cli.error("job", "plot", trained.name, "plot.txt")
+
+
+def test_a_job_without_rounds_leaves_no_file(cli, job):
+    assert "no finished round" in cli.error("job", "plot", job.name, "plot.png")
+    assert os.listdir() == []
+
+
+def test_a_missing_extra_is_named(cli, job, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert "'demo' extra" in cli.error("job", "plot", job.name, "plot.png")

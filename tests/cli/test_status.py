@@ -1,0 +1,55 @@
+import os
+import re
+
+from fedscaffold import PrivacySpent
+
+MARKUP = "[/red]:smile: 北京"
+
+
+def table(text):
+    header, *rows = (re.split(r"\s{2,}", line) for line in text.splitlines())
+    return {row[0]: dict(zip(header, row, strict=True)) for row in rows}
+
+
+def test_status_names_who_is_awaited_with_ages_and_epsilons(cli, job, site):
+    slow, private, new = site(MARKUP), site("private"), site("new")
+    for number, clients in enumerate([(slow, private), (private,), (private,)], 1):
+        job.open_round([client.name for client in clients])
+        for client in clients:
+            spent = PrivacySpent(epsilon=1.25 * number, delta=1e-5) if client is private else None
+            client.fetch_round().submit({"w": [1.0]}, lr_sum=1, privacy=spent)
+        job.close_round()
+    job.open_round([MARKUP, "new"])
+    new.fetch_round().submit({"w": [1.0]}, lr_sum=1)
+
+    facts, members = cli("job", "status", job.name).split("\n\n")
+    assert f"waiting for  {MARKUP}" in facts.splitlines()
+    assert "4 (attempt 1), 1 of 2 updates in" in facts
+    assert "kept models  0-3" in facts
+    columns = ("awaited", "variate age", "epsilon")
+    assert {name: [row[c] for c in columns] for name, row in table(members).items()} == {
+        MARKUP: ["yes", "2", "-"],
+        "private": ["no", "0", "3.75"],
+        "new": ["no", "-", "-"],
+    }
+    as_json = cli.json("job", "status", job.name)
+    assert as_json["waiting_for"] == [MARKUP]
+    assert as_json["members"]["private"]["privacy"] == {"epsilon": 3.75, "delta": 1e-5}
+
+
+def test_list_shows_each_job(cli, coordinator, job_name, site):
+    coordinator.create_job(job_name, {"w": 0.0}, rounds=9, algorithm="fedavg")
+    site("a")
+    row = table(cli("job", "list"))[job_name]
+    assert [row[c] for c in ("state", "algorithm", "rounds done", "present")] == [
+        *("waiting", "fedavg", "0 of 9", "1 of 1")
+    ]
+    (listed,) = (each for each in cli.json("job", "list") if each["name"] == job_name)
+    assert listed["options"]["rounds"] == 9
+
+
+def test_a_terminal_that_lacks_a_character_still_gets_the_listing(cli, job):
+    job.enroll("北京")
+    process = cli.start("member", "list", job.name, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+    assert "\\u5317\\u4eac" in process.communicate()[0]
+    assert process.returncode == 0
