@@ -1,8 +1,9 @@
 """What a training block adds for a DPOptimizer: secret noise, the budget, and checks for leaks."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -45,6 +46,7 @@ class PrivateSteps:
         self._optimizer = optimizer
         self._budget = budget
         self._counted = 0
+        self._noised = False
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -58,6 +60,8 @@ class PrivateSteps:
                 optimizer.generator = secret_generator(self._device)
                 if optimizer.noise_multiplier:
                     stack.enter_context(secret_sampling())
+            stack.callback(optimizer.attach_step_hook, optimizer.step_hook)
+            optimizer.attach_step_hook(partial(self._after_noise, optimizer.step_hook))
             # With this, a GradScaler shows itself by setting found_inf.
             optimizer._step_supports_amp_scaling = True
             stack.callback(delattr, optimizer, "_step_supports_amp_scaling")
@@ -71,11 +75,16 @@ class PrivateSteps:
 
     def admit(self) -> None:
         """Runs when Opacus has noised and counted a step, and the weights have not moved yet."""
-        budget = self._budget
+        budget, noised, self._noised = self._budget, self._noised, False
+        if not noised:
+            raise InvalidRequest(
+                "this step would be without clipping or noise: step the optimizer that "
+                "make_private returned, not the one that it wraps"
+            )
         if budget is not None and step_count(budget._history) != self._counted + 1:
             raise InvalidRequest(
-                "the Budget's engine did not count this step: step the optimizer that its "
-                "make_private returned, and do not replace its hook with attach_step_hook"
+                "the Budget's engine did not count this step: use the engine that made this "
+                "optimizer, and do not replace its hook with attach_step_hook"
             )
         if vars(self._optimizer).pop("found_inf", None) is not None:
             del self._optimizer.grad_scale
@@ -98,6 +107,11 @@ class PrivateSteps:
             )
         spent = None if self._budget is None else self._budget.spent
         return spent if spent is not None and math.isfinite(spent.epsilon) else None
+
+    def _after_noise(self, hook: Callable[[Any], None] | None, optimizer: Any) -> None:
+        self._noised = True
+        if hook is not None:
+            hook(optimizer)
 
     def _drop_unfinished_batch(self) -> None:
         """Clipped gradients left from it would join another batch's, under one dose of noise."""

@@ -14,7 +14,7 @@ _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 def to_array(tensor: torch.Tensor) -> Array:
     tensor = tensor.detach().cpu()
     if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(_BFLOAT16)
+        return np.asarray(tensor.view(torch.int16).numpy().view(_BFLOAT16))
     return tensor.numpy(force=True)
 
 

@@ -63,7 +63,7 @@ def assignment_of(round: Round | HasAssignment) -> Assignment:
         leave=client.leave,
         frozen={spec.name for spec in manifest.frozen},
         tied=manifest.tied,
-        local=getattr(manifest, "local", ()),
+        local=manifest.local,
         corrected=header.corrected,
         owner=f"member {client.name!r} of job {client.job!r} (instance {header.ticket.instance})",
     )

@@ -58,7 +58,7 @@ def create_job(
         buffers=found.buffers,
         frozen=found.frozen,
         tied=found.tied,
-        **({"local": found.local} if found.local else {}),
+        local=found.local,
         initial_variates=initial_variates,
         exist_ok=exist_ok,
         **options,

@@ -21,7 +21,7 @@ _FIELDS = {"owner": str | None, "tensors": dict, "optimizer": str, "optimizer_st
 
 # The file that each live tensor or optimizer is at least as new as. Restoring it again would undo
 # what the user did between rounds.
-_up_to_date: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_up_to_date: Any = WeakIdKeyDictionary()
 
 
 class SiteState:

@@ -12,6 +12,9 @@ from fedscaffold.torch._gradient_record import GradientRecord
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
+# Tracing the hooks into a compiled step would recompile it for each count and learning rate.
+_uncompiled: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.disable
+
 _REFUSED = {
     torch.optim.LBFGS: "its line search compares losses, which do not hold the correction",
     torch.optim.SparseAdam: "the correction is dense; use Adam, which then gets dense gradients",
@@ -61,10 +64,9 @@ class StepHooks:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        # Tracing the hooks into a compiled step would recompile it at each count and rate.
         with (
-            self._optimizer.register_step_pre_hook(torch.compiler.disable(self._before)),
-            self._optimizer.register_step_post_hook(torch.compiler.disable(self._after)),
+            self._optimizer.register_step_pre_hook(_uncompiled(self._before)),
+            self._optimizer.register_step_post_hook(_uncompiled(self._after)),
         ):
             yield
 
@@ -101,15 +103,14 @@ class StepHooks:
             raise self._refusal("it never called its closure")
 
     def _correcting(self, closure: Callable[[], Any]) -> Callable[[], Any]:
-        @torch.compiler.disable(recursive=False)
         def corrected_closure() -> Any:
             if self._corrected:
                 raise self._refusal("it evaluates its closure more than once in a step")
             loss = closure()
-            torch.compiler.disable(self._correct)()
+            _uncompiled(self._correct)()
             return loss
 
-        return corrected_closure  # type: ignore[no-any-return]
+        return corrected_closure
 
     def _refusal(self, reason: str) -> InvalidRequest:
         return InvalidRequest(f"{type(self._optimizer).__name__} cannot run SCAFFOLD: {reason}")

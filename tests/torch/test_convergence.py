@@ -1,0 +1,66 @@
+"""Softmax regression on digits sorted by label, against the pooled optimum from scikit-learn."""
+
+import numpy as np
+import pytest
+import torch
+from sklearn.datasets import load_digits
+from sklearn.linear_model import LogisticRegression
+from torch import optim
+
+from fedscaffold.torch import train
+
+OPTIMIZERS = {
+    "SGD": lambda parameters, scale: optim.SGD(parameters, lr=0.1 * scale),
+    "momentum": lambda parameters, scale: optim.SGD(parameters, lr=0.01 * scale, momentum=0.9),
+    "Adam": lambda parameters, scale: optim.Adam(parameters, lr=0.001 * scale),
+}
+
+
+def distance_to_optimum(federation, kind, *, sites, l2, steps, rounds, scale=1, **options):
+    x, y = load_digits(return_X_y=True)
+    rows = np.argsort(y, kind="stable")[:1790]
+    x, y = x[rows] / 16, y[rows]
+    pooled = LogisticRegression(C=1 / (l2 * len(x)), fit_intercept=False, solver="newton-cg")
+    optimum = pooled.set_params(tol=1e-12).fit(x, y).coef_
+    model = torch.nn.Linear(64, 10, bias=False, dtype=torch.float64)
+    torch.nn.init.zeros_(model.weight)
+    job = federation.start(model, **options)
+    members = [
+        (federation.join(f"site-{i}"), OPTIMIZERS[kind](model.parameters(), scale), *share)
+        for i, share in enumerate(
+            zip(np.split(x, sites), np.split(np.eye(10)[y], sites), strict=True)
+        )
+    ]
+    w = model.weight.detach().numpy()
+    for _ in range(rounds):
+        job.open_round()
+        for client, optimizer, inputs, targets in members:
+            with train(client.fetch_round(), model, optimizer):
+                for _ in range(steps):
+                    scores = np.exp(inputs @ w.T)
+                    errors = scores / scores.sum(1, keepdims=True) - targets
+                    model.weight.grad = torch.from_numpy(errors.T @ inputs / len(inputs) + l2 * w)
+                    optimizer.step()
+        job.close_round()
+    return np.linalg.norm(job.weights()["weight"] - optimum) / np.linalg.norm(optimum)
+
+
+SMALL = {"sites": 2, "l2": 0.1, "steps": 20, "rounds": 50, "scale": 2}
+
+
+@pytest.mark.parametrize("kind", ["momentum", "Adam"])
+def test_two_skewed_sites_reach_the_pooled_optimum(federation, kind):
+    assert distance_to_optimum(federation, kind, **SMALL) < 1e-3
+
+
+def test_fedavg_does_not(federation):
+    assert distance_to_optimum(federation, "momentum", **SMALL, algorithm="fedavg") > 0.05
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_ten_sites_with_one_label_each_reach_the_pooled_optimum(federation, kind):
+    distance = distance_to_optimum(federation, kind, sites=10, l2=0.01, steps=20, rounds=400)
+    print(f"{kind}: {distance:.2e}")
+    assert distance < 5e-5
