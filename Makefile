@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint stubs check-stubs test-install
+.PHONY: demo test lint stubs check-stubs test-install test-faults test-huge test-examples \
+  test-interop test-node test-compose test-cluster soak bench
 
 demo: .venv-demo/ready
 	.venv-demo/bin/fedscaffold demo
@@ -27,9 +28,28 @@ check-stubs: .venv-stubs/ready
 test-install: .venv/ready
 	$(BIN)/pytest -m slow tests/install
 
+test-faults: .venv/ready
+	$(BIN)/pytest -m slow tests/faults tests/compatibility
+
+test-huge: .venv/ready
+	$(BIN)/pytest -m '' tests/faults/huge_tensor.py
+
+test-examples: .venv/ready
+	$(BIN)/pytest -m slow tests/examples
+
+test-interop test-node test-compose test-cluster: test-%: .venv/ready
+	tests/$*/run
+
+soak: .venv/ready
+	$(BIN)/python benchmarks/soak.py
+
+bench: .venv/ready
+	tests/interop/make-venv
+	$(BIN)/python -m benchmarks.rounds
+
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python $(INSTALL) -c constraints.txt -e '.[demo,torch,opacus,flower,dev]'
+	$(BIN)/python $(INSTALL) -c constraints.txt -e '.[demo,torch,opacus,flower,cluster,dev]'
 	touch $@
 
 .venv-demo/ready: pyproject.toml constraints.txt

@@ -147,7 +147,9 @@ class JobRef(google.protobuf.message.Message):
     INSTANCE_FIELD_NUMBER: builtins.int
     name: builtins.str
     instance: builtins.str
-    """Optional. If set, a job that was deleted and made again under this name is NOT_FOUND."""
+    """Optional. If set, a job that was deleted and made again under this name is NOT_FOUND. A
+    restored job has a new instance, which agrees with the original up to the first '.'.
+    """
     def __init__(
         self,
         *,
