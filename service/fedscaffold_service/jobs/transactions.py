@@ -6,13 +6,14 @@ Operations that arrive during a commit share the next one.
 import asyncio
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
 from fedscaffold.errors import FedScaffoldError, JobNotFound, ServiceUnavailable
 from fedscaffold_service.jobs import journal
 from fedscaffold_service.jobs.attendance import Attendance
-from fedscaffold_service.jobs.runtime import Runtime, to_the_end
+from fedscaffold_service.jobs.runtime import Runtime, in_thread, to_the_end
 from fedscaffold_service.jobs.waiters import Waiters
 from fedscaffold_service.rules import closing, presence, schedule
 from fedscaffold_service.rules.state import Event, JobState
@@ -20,7 +21,7 @@ from fedscaffold_service.store.catalogue import StoredJob
 
 T = TypeVar("T")
 Operation = Callable[[JobState, float], T]
-"""Takes the state and the time. It runs on a thread, and may refuse before it changes anything."""
+"""Takes the state and the time. It does no I/O, and may refuse before it changes anything."""
 
 _RETRY_SECONDS = 1.0
 
@@ -99,9 +100,7 @@ class Transactions:
     async def _run_batch(self) -> None:
         queue, self._queue = self._queue, []
         try:
-            batch = await asyncio.get_running_loop().run_in_executor(
-                self._runtime.database_threads, self._commit, [operation for operation, _ in queue]
-            )
+            batch = await self._commit([operation for operation, _ in queue])
         except JobNotFound as error:
             batch = _Batch([error] * len(queue), deleted=True)
         except Exception as error:
@@ -119,24 +118,40 @@ class Transactions:
             self._on_due()
         self._look_at(min(batch.next_look, self.attendance.next_roll_call()))
 
-    def _commit(self, operations: list[Operation[Any]]) -> _Batch:
+    async def _commit(self, operations: list[Operation[Any]]) -> _Batch:
+        """The rules take less time than a switch of threads, so only I/O leaves the event loop."""
+        rows, threads = self._job.rows, self._runtime.database_threads
+
+        def whole_transaction() -> _Batch:
+            with rows.transaction() as state:
+                return self._apply(operations, state)
+
+        if self._runtime.store.peers is not None or not rows.is_in_memory:
+            return await in_thread(threads, whole_transaction)
+        with ExitStack() as transaction:
+            state = transaction.enter_context(rows.transaction())
+            batch = self._apply(operations, state)
+            if state.must_store:
+                await in_thread(threads, transaction.close)
+        return batch
+
+    def _apply(self, operations: list[Operation[Any]], state: JobState) -> _Batch:
         batch = _Batch()
-        with self._job.rows.transaction() as state:
-            now, before = self._runtime.clock(), state.record
-            reread, self._last_state = state is not self._last_state, state
-            if self._was_deaf:
-                presence.renew_clocks(state, now)
-            batch.answers = [_answer(operation, state, now) for operation in operations]
-            if not state.deleted:
-                self.attendance.call_the_roll(state, now)
-                batch.next_look = min(schedule.advance(state, now), self._silence.check(state, now))
-                batch.reduction_is_due = (reread or state.must_store) and closing.is_due(state)
-            batch.deleted = state.deleted
-            batch.wakes_everyone = reread or state.record.phase != before.phase
-            batch.wakes_watchers = state.record is not before
-            batch.events, batch.woken = state.events, state.woken
-            state.events, state.woken = [], set()
-        self._was_deaf = False
+        now, before = self._runtime.clock(), state.record
+        reread, self._last_state = state is not self._last_state, state
+        if self._was_deaf:
+            presence.renew_clocks(state, now)
+            self._was_deaf = False
+        batch.answers = [_answer(operation, state, now) for operation in operations]
+        if not state.deleted:
+            self.attendance.call_the_roll(state, now)
+            batch.next_look = min(schedule.advance(state, now), self._silence.check(state, now))
+            batch.reduction_is_due = (reread or state.must_store) and closing.is_due(state)
+        batch.deleted = state.deleted
+        batch.wakes_everyone = reread or state.record.phase != before.phase
+        batch.wakes_watchers = state.record is not before
+        batch.events, batch.woken = state.events, state.woken
+        state.events, state.woken = [], set()
         return batch
 
     def _look_at(self, moment: float) -> None:

@@ -53,6 +53,7 @@ class Transfers:
 
     def __init__(self, runtime: Runtime) -> None:
         self._threads = runtime.transfer_threads
+        self._blobs_are_local = runtime.store.peers is None
         self._turns = asyncio.Semaphore(2 * CORES)
 
     async def receive(self, upload: Upload[T], source: Source) -> T:
@@ -66,6 +67,10 @@ class Transfers:
 
     async def send(self, download: Download, sink: Sink) -> None:
         messages = map(chunk_message, to_chunks(download.arrays))
+        if download.nbytes <= _SMALL_BYTES and self._blobs_are_local:
+            for message in messages:  # quicker to read than to hand to a thread
+                await sink(message)
+            return
         async with self._turn(download.nbytes) as turn:
             for _ in range(0, download.nbytes, CHUNK_BYTES):
                 await turn.on_network(sink(await in_thread(self._threads, messages.__next__)))

@@ -86,6 +86,11 @@ class JobRows:
         self._instance = instance
         self._state: JobState | None = None
 
+    @property
+    def is_in_memory(self) -> bool:
+        """Whether a transaction will start without reading the database."""
+        return self._state is not None
+
     @contextmanager
     def transaction(self) -> Iterator[JobState]:
         """A clean exit means that the changes are on disk. After any other, the state is reread."""
