@@ -19,6 +19,7 @@ class Limits:
     max_members: int = 100_000
     max_jobs: int = 1000
     max_streams: int = 10_000
+    max_site_streams: int = 16
     stall_timeout: float = 120.0
 
     def check(self, limit: str, amount: int, what: str) -> None:

@@ -5,11 +5,16 @@ from pathlib import Path
 
 from fedscaffold._address import Address
 from fedscaffold_service.limits import Limits
+from fedscaffold_service.security.protection import Protection
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     listen: Address
     state_dir: Path
+    protection: Protection = field(default_factory=Protection)
     insecure: bool = False
+    audit_log: Path | None = None
+    """By default, a file in `state_dir`."""
+    metrics_listen: Address | None = None
     limits: Limits = field(default_factory=Limits)

@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Concatenate
 
-import typer
-
 from fedscaffold import TLS, Coordinator
 from fedscaffold._address import DEFAULT_ADDRESS
 from fedscaffold._token import Token
 from fedscaffold.errors import InvalidRequest, Unauthenticated
+from fedscaffold_service.cli.option_groups import setting, with_groups, with_parameters
 from fedscaffold_service.security.directory import CredentialsDirectory
 
 _FIRST_ANSWER_SECONDS = 5.0
@@ -22,33 +21,30 @@ _FIRST_ANSWER_SECONDS = 5.0
 _OUTAGE_SECONDS = 60.0
 
 
-def setting(flag: str, metavar: str | None, text: str) -> Any:
-    """An option whose variable is its flag's name after FEDSCAFFOLD_."""
-    variable = f"FEDSCAFFOLD_{flag.removeprefix('--').replace('-', '_').upper()}"
-    return typer.Option(flag, envvar=variable, metavar=metavar, help=text)
+_option = functools.partial(setting, rich_help_panel="Connection")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Access:
     address: Annotated[
-        str, setting("--address", "HOST:PORT", "The service, or its replicas with commas between.")
+        str, _option("--address", "HOST:PORT", "The service, or its replicas with commas between.")
     ] = DEFAULT_ADDRESS
     credentials: Annotated[
         Path | None,
-        setting("--credentials", "DIR", "Take the CA and the admin token from `init`'s directory."),
+        _option("--credentials", "DIR", "Take the CA and the admin token from `init`'s directory."),
     ] = None
     token_file: Annotated[
         Path | None,
-        setting("--token-file", "FILE", "Holds the token; or put it in FEDSCAFFOLD_TOKEN."),
+        _option("--token-file", "FILE", "Holds the token; or put it in FEDSCAFFOLD_TOKEN."),
     ] = None
-    tls: Annotated[bool, setting("--tls", None, "Use TLS, and trust the system's roots.")] = False
-    tls_ca: Annotated[Path | None, setting("--tls-ca", "FILE", "Use TLS, and trust this CA.")] = (
+    tls: Annotated[bool, _option("--tls", None, "Use TLS, and trust the system's roots.")] = False
+    tls_ca: Annotated[Path | None, _option("--tls-ca", "FILE", "Use TLS, and trust this CA.")] = (
         None
     )
     client_cert: Annotated[
-        Path | None, setting("--client-cert", "FILE", "The certificate for mutual TLS.")
+        Path | None, _option("--client-cert", "FILE", "The certificate for mutual TLS.")
     ] = None
-    client_key: Annotated[Path | None, setting("--client-key", "FILE", "Its private key.")] = None
+    client_key: Annotated[Path | None, _option("--client-key", "FILE", "Its private key.")] = None
 
     @property
     def directory(self) -> CredentialsDirectory | None:
@@ -72,6 +68,8 @@ class Access:
 
     @contextmanager
     def coordinator(self) -> Iterator[Coordinator]:
+        # gRPC's C core would print its own line about a failed handshake beside our error.
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")
         token, tls = self.token(), self.transport()
         with Coordinator(self.address, token=token, tls=tls, retry_timeout=0) as coordinator:
             coordinator._connection.ping(_FIRST_ANSWER_SECONDS)
@@ -86,27 +84,15 @@ class Access:
                 ) from None
 
 
-def with_access(command: Callable[Concatenate[Access, ...], None]) -> Callable[..., None]:
-    """Replaces a command's first parameter, an `Access`, with the options that make one."""
-    shared = inspect.signature(Access).parameters
-
-    @functools.wraps(command)
-    def run(**arguments: Any) -> None:
-        command(Access(**{name: arguments.pop(name) for name in shared}), **arguments)
-
-    own = list(inspect.signature(command, eval_str=True).parameters.values())[1:]
-    parameters = [*own, *shared.values()]
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return run
-
-
 def connected(command: Callable[Concatenate[Coordinator, ...], None]) -> Callable[..., None]:
     """Replaces a command's first parameter, a `Coordinator`, with the options that open one."""
 
     @functools.wraps(command)
-    def run(access: Access, /, **arguments: Any) -> None:
+    def run(access: Access, **arguments: Any) -> None:
         with access.coordinator() as coordinator:
             command(coordinator, **arguments)
 
-    return with_access(run)
+    first, *own = inspect.signature(command, eval_str=True).parameters.values()
+    return with_groups(
+        with_parameters(run, [first.replace(name="access", annotation=Access), *own])
+    )

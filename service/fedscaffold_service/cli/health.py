@@ -1,5 +1,6 @@
 """`fedscaffold health`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -10,13 +11,14 @@ from fedscaffold._invitation import Invitation
 from fedscaffold._token import read_token
 from fedscaffold._values import positive_number
 from fedscaffold.errors import FedScaffoldError
-from fedscaffold_service.cli.connecting import Access, with_access
+from fedscaffold_service.cli.connecting import Access
+from fedscaffold_service.cli.option_groups import with_groups
 from fedscaffold_service.cli.output import say
 from fedscaffold_service.security.diagnosis import diagnose
 from fedscaffold_service.security.tokens import Site, claimed_site
 
 
-@with_access
+@with_groups
 def health(
     access: Access,
     invitation: Annotated[
@@ -33,6 +35,7 @@ def health(
     It exits with 1 and names the step that fails. It changes nothing in the service.
     """
     timeout = min(positive_number(timeout, "--timeout"), 3600)
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # the steps say it better
     site = None
     if invitation is None:
         address, given, tls = access.address, access.token(), access.transport()

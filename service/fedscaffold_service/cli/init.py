@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from fedscaffold_service.cli.connecting import setting
+from fedscaffold_service.cli.option_groups import setting
 from fedscaffold_service.cli.output import say
 from fedscaffold_service.security.directory import CredentialsDirectory
 

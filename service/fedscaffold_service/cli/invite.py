@@ -12,13 +12,14 @@ from fedscaffold._invitation import Invitation
 from fedscaffold._tls import read_certificates
 from fedscaffold._values import checked_name
 from fedscaffold.errors import InvalidRequest
-from fedscaffold_service.cli.connecting import Access, setting, with_access
+from fedscaffold_service.cli.connecting import Access
+from fedscaffold_service.cli.option_groups import setting, with_groups
 from fedscaffold_service.cli.output import say
 from fedscaffold_service.cli.tokens import JobName, MemberName
 from fedscaffold_service.security.private_file import private_file
 
 
-@with_access
+@with_groups
 def invite(
     access: Access,
     job: JobName,

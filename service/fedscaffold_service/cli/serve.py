@@ -1,38 +1,69 @@
 """`fedscaffold serve`."""
 
 import asyncio
+import enum
 import logging
 import signal
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from fedscaffold._address import DEFAULT_ADDRESS, Address
+from fedscaffold_service.cli.option_groups import setting, with_groups
+from fedscaffold_service.cli.serve_options import LimitOptions, SecurityOptions
+from fedscaffold_service.monitoring.logs import configure_logging
 from fedscaffold_service.settings import Settings
 
 _DRAIN_SECONDS = 8.0
 
+_log = logging.getLogger("fedscaffold.service")
 
+
+class LogFormat(enum.StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+class LogLevel(enum.StrEnum):
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+@with_groups
 def serve(
+    security: SecurityOptions,
+    limits: LimitOptions,
     listen: Annotated[
-        str, typer.Option(envvar="FEDSCAFFOLD_LISTEN", help="HOST:PORT; port 0 picks a free one.")
+        str, setting("--listen", "HOST:PORT", "Port 0 picks a free one.")
     ] = DEFAULT_ADDRESS,
-    state_dir: Annotated[
-        Path, typer.Option(envvar="FEDSCAFFOLD_STATE_DIR", help="Where the jobs are kept.")
-    ] = Path("fedscaffold-state"),
-    insecure: Annotated[
-        bool,
-        typer.Option(
-            "--insecure", envvar="FEDSCAFFOLD_INSECURE", help="Listen beyond loopback unprotected."
-        ),
-    ] = False,
+    state_dir: Annotated[Path, setting("--state-dir", "DIR", "Where the jobs are kept.")] = Path(
+        "fedscaffold-state"
+    ),
+    metrics_listen: Annotated[
+        str | None, setting("--metrics-listen", "HOST:PORT", "Serve Prometheus metrics here.")
+    ] = None,
+    audit_log: Annotated[
+        Path | None, setting("--audit-log", "FILE", "By default, audit.jsonl in --state-dir.")
+    ] = None,
+    log_format: Annotated[
+        LogFormat, setting("--log-format", None, "Of the log.", case_sensitive=False)
+    ] = LogFormat.TEXT,
+    log_level: Annotated[
+        LogLevel, setting("--log-level", None, "The least that is logged.", case_sensitive=False)
+    ] = LogLevel.INFO,
 ) -> None:
     """Run the aggregation service until SIGTERM or Ctrl-C."""
-    address = Address.parse(listen, listening=True)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("fedscaffold").setLevel(logging.INFO)
-    asyncio.run(_serve(Settings(listen=address, state_dir=state_dir, insecure=insecure)))
+    settings = Settings(
+        listen=Address.parse(listen, listening=True),
+        state_dir=state_dir,
+        protection=security.protection(),
+        insecure=security.insecure,
+        audit_log=audit_log,
+        metrics_listen=Address.parse(metrics_listen, listening=True) if metrics_listen else None,
+        limits=limits.limits(),
+    )
+    configure_logging(as_json=log_format == LogFormat.JSON, level=log_level)
+    asyncio.run(_serve(settings))
 
 
 async def _serve(settings: Settings) -> None:
@@ -42,5 +73,9 @@ async def _serve(settings: Settings) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with running_service(settings, drain_seconds=_DRAIN_SECONDS) as service:
+        _log.info("started with %s", settings.protection, extra={"event": "started"})
+        if service.metrics_address is not None:
+            _log.info("metrics are at http://%s/metrics", service.metrics_address)
         print(f"listening on {service.address}", flush=True)
         await stop.wait()
+        _log.info("stopping", extra={"event": "stopping"})

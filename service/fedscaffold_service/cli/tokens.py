@@ -7,8 +7,9 @@ import typer
 
 from fedscaffold import Coordinator
 from fedscaffold.errors import InvalidRequest
-from fedscaffold_service.cli.connecting import connected, setting
+from fedscaffold_service.cli.connecting import connected
 from fedscaffold_service.cli.init import DEFAULT_DIRECTORY
+from fedscaffold_service.cli.option_groups import setting
 from fedscaffold_service.cli.output import say
 from fedscaffold_service.security.directory import CredentialsDirectory
 from fedscaffold_service.security.private_file import private_file

@@ -10,6 +10,8 @@ from fedscaffold_service.jobs import reading
 from fedscaffold_service.jobs.job import Job
 from fedscaffold_service.jobs.registry import Registry
 from fedscaffold_service.jobs.site import Poll, Site
+from fedscaffold_service.monitoring.audit import AuditTrail
+from fedscaffold_service.monitoring.metrics import Metrics
 from fedscaffold_service.rpc import replies, requests
 from fedscaffold_service.rpc.call import Call
 
@@ -17,13 +19,14 @@ _LONGEST_POLL = 30.0
 
 
 class AggregationService:
-    def __init__(self, registry: Registry) -> None:
-        self._registry = registry
+    def __init__(self, registry: Registry, audit: AuditTrail, metrics: Metrics) -> None:
+        self._registry, self._audit, self._metrics = registry, audit, metrics
         self._limits = registry.runtime.limits
 
     async def Enroll(self, call: Call) -> pb.EnrollResponse:
         site = await self._site(call)
-        heartbeat_seconds = await site.enrol(requests.examples(call.request))
+        enrolment = site.enrol(requests.examples(call.request))
+        heartbeat_seconds = await self._audit.after(enrolment, "enrolled", **_entry(site, call))
         return pb.EnrollResponse(
             instance=site.job.instance,
             manifest=site.job.layout.manifest.to_proto(),
@@ -31,7 +34,8 @@ class AggregationService:
         )
 
     async def Leave(self, call: Call) -> pb.LeaveResponse:
-        await (await self._site(call)).leave()
+        site = await self._site(call)
+        await self._audit.after(site.leave(), "left", **_entry(site, call))
         return pb.LeaveResponse()
 
     async def FetchRound(self, call: Call) -> None:
@@ -42,6 +46,8 @@ class AggregationService:
         poll = Poll(seconds, request.evaluates, set(request.held_digests), request.header_only)
         with site.open_call(), site.job.lease() as lease:
             work = await site.next_work(poll, lease)
+            if work.download is not None:
+                self._audit.note("model_downloaded", **_entry(site, call), model=work.model)
             await call.send(pb.FetchRoundResponse(header=replies.round_header(work)))
             if work.download is not None:
                 await site.job.transfers.send(work.download, call.send)
@@ -53,6 +59,7 @@ class AggregationService:
         report = requests.report(header, self._limits)
         with site.open_call():
             receipt = await site.submit(ticket, encoding, report, call.next_chunk)
+        self._metrics.updates.labels(receipt).inc()
         return pb.SubmitUpdateResponse(status=replies.RECEIPTS[receipt])
 
     async def SubmitEvaluation(self, call: Call) -> pb.SubmitEvaluationResponse:
@@ -80,13 +87,17 @@ class AggregationService:
             model, download = await reading.model(
                 job, "best" if request.best else number, lease, admit
             )
+            entry = _entry(site, call) if site else {"job": job.name, **call.origin}
+            self._audit.note("model_downloaded", **entry, model=model)
             header = pb.ModelHeader(model=model, manifest=job.layout.manifest.to_proto())
             await call.send(pb.FetchModelResponse(header=header))
             await job.transfers.send(download, call.send)
 
     async def CheckAccess(self, call: Call) -> pb.CheckAccessResponse:
         if call.request.job.name:
-            await self._job(call)
+            await (await self._job(call)).transactions.run(
+                lambda state, _: call.caller.check(state)
+            )
         return pb.CheckAccessResponse()
 
     async def _job(self, call: Call) -> Job:
@@ -94,4 +105,9 @@ class AggregationService:
         return await self._registry.find(self._limits.name(job.name, "job"), job.instance)
 
     async def _site(self, call: Call) -> Site:
-        return Site(await self._job(call), self._limits.name(call.request.member, "member"))
+        name = self._limits.name(call.request.member, "member")
+        return Site(await self._job(call), name, call.caller.check)
+
+
+def _entry(site: Site, call: Call) -> dict[str, str]:
+    return {"job": site.job.name, "member": site.name, **call.origin}

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 import grpc
 from google.protobuf.message import DecodeError, Message
@@ -10,6 +11,7 @@ from google.protobuf.message import DecodeError, Message
 from fedscaffold._values import Refusal
 from fedscaffold._wire import CHUNK_BYTES, chunk_in
 from fedscaffold.errors import InvalidRequest
+from fedscaffold_service.security.caller import Caller
 from fedscaffold_service.tensors.upload import Data
 
 T = TypeVar("T")
@@ -20,17 +22,22 @@ class Stalled(Exception):
     """The peer has stopped sending or reading."""
 
 
+class UnknownService(Exception):
+    """A health check names a service that is not here."""
+
+
 class Call:
     """`request` is the one request or, of an upload, the header."""
 
     request: Any
+    caller: Caller
 
     def __init__(self, context: Context, request_kind: type[Message], stall_timeout: float) -> None:
         self.context = context
         self.refusal: Refusal = InvalidRequest
         self._request_kind = request_kind
         self._stall_timeout = stall_timeout
-        self._received = 0
+        self.received = self.sent = 0
 
     async def read_request(self, *, upload: bool) -> None:
         data = await self._unstalled(self.context.read())
@@ -41,6 +48,10 @@ class Call:
             if self.request.WhichOneof("part") != "header":
                 raise self.refusal("the upload does not start with a header")
             self.request = self.request.header
+
+    async def next_request(self) -> Any:
+        data = await self._unstalled(self.context.read())
+        return self._parse(data) if isinstance(data, bytes) else None
 
     async def next_chunk(self) -> Data | None:
         """None at the closing message. A broken stream can look like one that simply ended."""
@@ -59,17 +70,24 @@ class Call:
             chunk = message.chunk
         if not 0 < len(chunk) <= CHUNK_BYTES:
             raise self.refusal(f"a chunk has {len(chunk)} bytes, not 1 to {CHUNK_BYTES}")
-        self._received += len(chunk)
+        self.received += len(chunk)
         return chunk
 
     async def send(self, message: Message | bytes) -> None:
         data = message if isinstance(message, bytes) else message.SerializeToString()
         await self._unstalled(self.context.write(data))
+        self.sent += len(data)
+
+    @property
+    def origin(self) -> dict[str, str]:
+        """Who calls, for the audit trail."""
+        role = "coordinator" if self.caller.site is None else "site"
+        return {"by": role, "proof": self.caller.proof, "peer": unquote(self.context.peer())}
 
     def _check_total(self, total_bytes: int) -> None:
-        if total_bytes != self._received:
+        if total_bytes != self.received:
             raise self.refusal(
-                f"the closing message counts {total_bytes} bytes, but {self._received} came"
+                f"the closing message counts {total_bytes} bytes, but {self.received} came"
             )
 
     def _parse(self, data: bytes) -> Any:

@@ -1,6 +1,8 @@
 """The handlers of CoordinatorService."""
 
 import dataclasses
+import logging
+from collections.abc import Awaitable
 from contextlib import suppress
 
 from fedscaffold._manifest import FLOAT64, Manifest
@@ -10,16 +12,21 @@ from fedscaffold.v1 import coordinator_pb2 as pb
 from fedscaffold_service.jobs import reading, steering
 from fedscaffold_service.jobs.job import Job
 from fedscaffold_service.jobs.registry import Registry
+from fedscaffold_service.monitoring.audit import AuditTrail
 from fedscaffold_service.rpc import replies, requests
+from fedscaffold_service.rpc.admission import Admission
 from fedscaffold_service.rpc.call import Call
+from fedscaffold_service.security import tokens
 
 # The largest that the database's signed 64-bit integers hold.
 _LAST_SEQUENCE = 2**63 - 1
 
+_log = logging.getLogger("fedscaffold.service")
+
 
 class CoordinatorService:
-    def __init__(self, registry: Registry) -> None:
-        self._registry = registry
+    def __init__(self, registry: Registry, audit: AuditTrail, admission: Admission) -> None:
+        self._registry, self._audit, self._admission = registry, audit, admission
         self._limits = registry.runtime.limits
 
     async def CreateJob(self, call: Call) -> pb.CreateJobResponse:
@@ -27,6 +34,7 @@ class CoordinatorService:
             lambda: requests.new_job(call.request, self._limits)
         )
         job = await self._registry.create(new, call.next_chunk)
+        await self._audit.record("job_created", job=job.name, instance=job.instance, **call.origin)
         return pb.CreateJobResponse(status=await _status(job))
 
     async def GetJob(self, call: Call) -> pb.GetJobResponse:
@@ -40,11 +48,14 @@ class CoordinatorService:
                 await call.send(pb.ListJobsResponse(status=await _status(job)))
 
     async def ConfigureJob(self, call: Call) -> pb.ConfigureJobResponse:
-        await steering.configure(await self._job(call), requests.option_changes(call.request))
+        job, changes = await self._job(call), requests.option_changes(call.request)
+        entry = {"job": job.name, "options": list(changes), **call.origin}
+        await self._audit.after(steering.configure(job, changes), "job_configured", **entry)
         return pb.ConfigureJobResponse()
 
     async def FinishJob(self, call: Call) -> pb.FinishJobResponse:
-        await steering.finish(await self._job(call))
+        job = await self._job(call)
+        await self._audit.after(steering.finish(job), "job_finished", job=job.name, **call.origin)
         return pb.FinishJobResponse()
 
     async def WatchJob(self, call: Call) -> None:
@@ -59,20 +70,39 @@ class CoordinatorService:
 
     async def DeleteJob(self, call: Call) -> pb.DeleteJobResponse:
         try:
-            await self._registry.delete(await self._job(call))
+            job = await self._job(call)
+            deletion = self._registry.delete(job)
+            await self._audit.after(deletion, "job_deleted", job=job.name, **call.origin)
         except JobNotFound:
             if not call.request.job.instance:  # with one, this is the repeat of a call that worked
                 raise
         return pb.DeleteJobResponse()
 
     async def EnrollMember(self, call: Call) -> pb.EnrollMemberResponse:
-        job = await self._job(call)
-        await steering.enrol(job, self._member(call), requests.examples(call.request))
+        job, name = await self._job(call), self._member(call)
+        enrolment = steering.enrol(job, name, requests.examples(call.request))
+        await self._audit.after(enrolment, "enrolled", job=job.name, member=name, **call.origin)
         return pb.EnrollMemberResponse()
 
     async def EvictMember(self, call: Call) -> pb.EvictMemberResponse:
-        await steering.evict(await self._job(call), self._member(call))
+        job, name = await self._job(call), self._member(call)
+        await self._change_access(call, job, name, steering.evict(job, name), "evicted")
         return pb.EvictMemberResponse()
+
+    async def IssueToken(self, call: Call) -> pb.IssueTokenResponse:
+        job, name = await self._job(call), self._member(call)
+        token = tokens.new_site_token(tokens.Site(job.name, name))
+        change = steering.set_token_hash(job, name, tokens.hash_of(token))
+        await self._change_access(call, job, name, change, "token_issued")
+        if self._admission.gate.is_open:
+            _log.warning("a token was issued, but this service also admits callers without one")
+        return pb.IssueTokenResponse(token=token)
+
+    async def RevokeToken(self, call: Call) -> pb.RevokeTokenResponse:
+        job, name = await self._job(call), self._member(call)
+        change = steering.set_token_hash(job, name, None)
+        await self._change_access(call, job, name, change, "token_revoked")
+        return pb.RevokeTokenResponse()
 
     async def ListMembers(self, call: Call) -> None:
         for page in replies.member_pages(*await reading.members(await self._job(call))):
@@ -119,8 +149,19 @@ class CoordinatorService:
             specs = tuple(dataclasses.replace(spec, dtype=FLOAT64) for spec in specs)
         with job.lease() as lease:
             download = await reading.variate(job, member, lease)
+            self._audit.note("variate_downloaded", job=job.name, member=member, **call.origin)
             await call.send(pb.ReadVariatesResponse(header=Manifest(specs).to_proto()))
             await job.transfers.send(download, call.send)
+
+    async def _change_access(
+        self, call: Call, job: Job, name: str, change: Awaitable[None], event: str
+    ) -> None:
+        async def change_and_end_calls() -> None:
+            await change
+            await self._admission.review(tokens.Site(job.name, name))
+
+        entry = {"job": job.name, "member": name, **call.origin}
+        await self._audit.after(change_and_end_calls(), event, **entry)
 
     async def _job(self, call: Call) -> Job:
         job = call.request.job

@@ -1,9 +1,11 @@
-"""The one way in for every RPC: reads its request, runs its handler, maps errors to statuses."""
+"""The one way in for every RPC: admits it, runs its handler, maps errors to statuses."""
 
 import asyncio
 import logging
+import math
+import time
 from collections.abc import Awaitable, Callable
-from typing import NoReturn
+from urllib.parse import unquote
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
@@ -12,28 +14,44 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
 from fedscaffold._status_codes import CODES, ERROR_TRAILER
-from fedscaffold.errors import CorruptData, FedScaffoldError, InvalidUpdate, StorageError
+from fedscaffold.errors import (
+    CorruptData,
+    FedScaffoldError,
+    InvalidUpdate,
+    PermissionDenied,
+    StorageError,
+    Unauthenticated,
+)
 from fedscaffold_service.limits import Limits
-from fedscaffold_service.rpc.call import Call, Context, Stalled
+from fedscaffold_service.monitoring.metrics import Metrics
+from fedscaffold_service.rpc.admission import Admission, Audience
+from fedscaffold_service.rpc.call import Call, Context, Stalled, UnknownService
 
 Handler = Callable[[Call], Awaitable[Message | None]]
 """Returns the reply, or sends a stream of them and returns None."""
 
 # Percent-encoding triples each byte, and gRPC refuses trailers past 8 KB.
 _MOST_DETAIL_BYTES = 2400
+# A public call takes no slot, so that a full service still answers; it may not linger either.
+_PUBLIC_SECONDS = 5.0
+# Strangers must not be able to fill the log. The metrics count every refusal.
+_REFUSAL_PAUSE = 5.0
 
 _log = logging.getLogger("fedscaffold.service")
 
 
 class Dispatch:
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
+    def __init__(self, limits: Limits, admission: Admission, metrics: Metrics) -> None:
+        self._limits, self._admission, self._metrics = limits, admission, metrics
         self._running: set[asyncio.Task[None] | None] = set()
+        self._refusal_logged_at = -math.inf
 
-    def handlers(self, service: ServiceDescriptor, servicer: object) -> grpc.GenericRpcHandler:
-        """`servicer` has a `Handler` named after each RPC."""
+    def handlers(
+        self, service: ServiceDescriptor, servicer: object, audience: Audience = "coordinator"
+    ) -> grpc.GenericRpcHandler:
+        """`servicer` has a `Handler` named after each RPC. Any other is UNIMPLEMENTED."""
         known = (m for m in service.methods if hasattr(servicer, m.name))
-        methods = {m.name: self._method(m, getattr(servicer, m.name)) for m in known}
+        methods = {m.name: self._method(m, getattr(servicer, m.name), audience) for m in known}
         return grpc.method_handlers_generic_handler(service.full_name, methods)
 
     async def settled(self) -> None:
@@ -44,31 +62,57 @@ class Dispatch:
             await asyncio.wait(tasks)
 
     def _method(
-        self, method: MethodDescriptor, handler: Handler
+        self, method: MethodDescriptor, handler: Handler, audience: Audience
     ) -> "grpc.RpcMethodHandler[bytes, bytes]":
         described = MethodDescriptorProto()
         method.CopyToProto(described)
-        request_kind = GetMessageClass(method.input_type)
+        name, request_kind = method.name, GetMessageClass(method.input_type)
+        upload = described.client_streaming and not described.server_streaming
+        patience = self._limits.stall_timeout
+        if audience == "public":
+            patience = min(patience, _PUBLIC_SECONDS)
+
+        async def answer(call: Call) -> None:
+            if (reply := await handler(call)) is not None:
+                await call.send(reply)
 
         async def serve(_: object, context: Context) -> None:
-            call = Call(context, request_kind, self._limits.stall_timeout)
-            if method.name == "SubmitUpdate":
+            call = Call(context, request_kind, patience)
+            if name == "SubmitUpdate":
                 call.refusal = InvalidUpdate
             self._running.add(task := asyncio.current_task())
+            code, started = grpc.StatusCode.CANCELLED, time.monotonic()
             try:
-                await call.read_request(upload=described.client_streaming)
-                if (reply := await handler(call)) is not None:
-                    await call.send(reply)
+                if audience == "public":
+                    await call.read_request(upload=upload)
+                    await answer(call)
+                else:
+                    async with self._admission.admitted(call, audience, upload=upload):
+                        await answer(call)
+                code = grpc.StatusCode.OK
             except Exception as error:
-                await _abort(context, method.name, error)
+                if isinstance(error, Unauthenticated | PermissionDenied):
+                    self._log_refusal(name, context, error)
+                code, details, trailers = _status(name, error)
+                await context.abort(code, details, trailers)
             finally:
                 self._running.remove(task)
+                seconds = time.monotonic() - started
+                self._metrics.count_call(name, code.name, seconds, call.received, call.sent)
 
         # On the wire every call is a stream each way. As one, its first message can time out too.
         return grpc.stream_stream_rpc_method_handler(serve)
 
+    def _log_refusal(self, method: str, context: Context, error: Exception) -> None:
+        if (now := time.monotonic()) - self._refusal_logged_at >= _REFUSAL_PAUSE:
+            self._refusal_logged_at, peer = now, unquote(context.peer())
+            extra = {"event": "refused", "method": method, "peer": peer}
+            _log.warning("refused %s from %s: %s", method, peer, error, extra=extra)
 
-async def _abort(context: Context, method: str, error: Exception) -> NoReturn:
+
+def _status(
+    method: str, error: Exception
+) -> tuple[grpc.StatusCode, str, tuple[tuple[str, str], ...]]:
     trailers: tuple[tuple[str, str], ...] = ()
     if isinstance(error, FedScaffoldError) and type(error) in CODES:
         code, details = CODES[type(error)], str(error)
@@ -77,10 +121,11 @@ async def _abort(context: Context, method: str, error: Exception) -> NoReturn:
             _log.error("%s: %s", method, error)
     elif isinstance(error, Stalled):
         code, details = grpc.StatusCode.DEADLINE_EXCEEDED, str(error)
+    elif isinstance(error, UnknownService):
+        code, details = grpc.StatusCode.NOT_FOUND, str(error)
     elif isinstance(error, grpc.aio.BaseError):
         code, details = grpc.StatusCode.CANCELLED, "the stream broke"
     else:
         _log.error("%s failed", method, exc_info=error)
         code, details = grpc.StatusCode.INTERNAL, "the service hit a bug; its log has the details"
-    details = details.encode()[:_MOST_DETAIL_BYTES].decode(errors="ignore")
-    await context.abort(code, details, trailers)
+    return code, details.encode()[:_MOST_DETAIL_BYTES].decode(errors="ignore"), trailers

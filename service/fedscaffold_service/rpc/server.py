@@ -1,25 +1,33 @@
 """Puts a service together, and takes it down in order."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
 from fedscaffold._address import Address
 from fedscaffold.errors import InvalidRequest, ServiceUnavailable
 from fedscaffold.v1 import aggregation_pb2, coordinator_pb2
 from fedscaffold_service.jobs.registry import Registry
 from fedscaffold_service.jobs.runtime import Runtime
+from fedscaffold_service.monitoring.audit import AuditTrail
+from fedscaffold_service.monitoring.metrics import Metrics
+from fedscaffold_service.rpc import standard
+from fedscaffold_service.rpc.admission import Admission
 from fedscaffold_service.rpc.aggregation import AggregationService
 from fedscaffold_service.rpc.coordinator import CoordinatorService
 from fedscaffold_service.rpc.dispatch import Dispatch
+from fedscaffold_service.rpc.rotation import Credentials
+from fedscaffold_service.security.gate import Gate
+from fedscaffold_service.security.server_tls import ServerTLS
 from fedscaffold_service.settings import Settings
 from fedscaffold_service.store.directory import open_state_directory
+
+AUDIT_FILE = "audit.jsonl"
 
 _SERVER_OPTIONS = (
     # Otherwise a second server would share the port without an error.
@@ -39,11 +47,14 @@ _SERVER_OPTIONS = (
     ("grpc.server.max_pending_requests_hard_limit", 100_000),
 )
 
+_log = logging.getLogger("fedscaffold.service")
+
 
 @dataclass(frozen=True)
 class RunningService:
     address: Address
     registry: Registry
+    metrics_address: Address | None
 
 
 @asynccontextmanager
@@ -51,58 +62,79 @@ async def running_service(
     settings: Settings, *, drain_seconds: float = 0.0, clock: Callable[[], float] = time.time
 ) -> AsyncIterator[RunningService]:
     """On the way out, transfers that are under way get `drain_seconds` to finish."""
-    if not settings.listen.is_loopback and not settings.insecure:
-        raise InvalidRequest(f"{settings.listen} is not loopback, so it needs --insecure")
+    check_exposure(settings)
+    credentials, limits = Credentials(settings.protection), settings.limits
     async with AsyncExitStack() as stack:
         store = await asyncio.to_thread(
             stack.enter_context, open_state_directory(settings.state_dir)
         )
-        registry = Registry(
-            stack.enter_context(closing(Runtime(store, settings.limits, clock=clock)))
-        )
+        audit = AuditTrail(settings.audit_log or settings.state_dir / AUDIT_FILE)
+        registry = Registry(stack.enter_context(closing(Runtime(store, limits, clock=clock))))
         stack.push_async_callback(registry.close)
-        dispatch = Dispatch(settings.limits)
+        mutual_tls = settings.protection.client_ca is not None
+        admission = Admission(Gate(registry, credentials.admin), limits, mutual_tls=mutual_tls)
+        metrics = Metrics(registry)
+        metrics.gauge("open_calls", "Calls that hold a slot.", lambda: admission.open_calls)
+        await stack.enter_async_context(credentials.followed(admission, audit, metrics))
+        metrics_address = None
+        if settings.metrics_listen is not None:
+            metrics_address = stack.enter_context(metrics.served_at(settings.metrics_listen))
+        dispatch = Dispatch(limits, admission, metrics)
         stack.push_async_callback(dispatch.settled)
-        server = grpc.aio.server(
-            options=_SERVER_OPTIONS, maximum_concurrent_rpcs=settings.limits.max_streams
+        server = grpc.aio.server(options=_SERVER_OPTIONS)
+        _add_services(
+            server,
+            dispatch,
+            AggregationService(registry, audit, metrics),
+            CoordinatorService(registry, audit, admission),
         )
-        checker = await _add_services(server, dispatch, registry)
-        address = _bind(server, settings.listen)
+        address = _bind(server, settings.listen, credentials.tls)
         await registry.all()
         await server.start()
         try:
-            yield RunningService(address, registry)
+            yield RunningService(address, registry, metrics_address)
         finally:
-            await checker.enter_graceful_shutdown()
             registry.stop_waiting()
             await server.stop(drain_seconds)
 
 
-async def _add_services(
-    server: grpc.aio.Server, dispatch: Dispatch, registry: Registry
-) -> health.aio.HealthServicer:
+def check_exposure(settings: Settings) -> None:
+    listen, metrics = settings.listen, settings.metrics_listen
+    if lacking := settings.protection.exposure_at(listen):
+        if not settings.insecure:
+            raise InvalidRequest(
+                f"{listen} is not loopback, so it needs {lacking}: run `fedscaffold init` and "
+                "give --credentials DIR, or give --insecure"
+            )
+        _log.warning("other machines can reach %s without %s", listen, lacking)
+    if metrics is not None and not metrics.is_loopback:
+        _log.warning("anyone who can reach %s can read the metrics, with the jobs' names", metrics)
+
+
+def _add_services(
+    server: grpc.aio.Server,
+    dispatch: Dispatch,
+    for_sites: AggregationService,
+    for_coordinator: CoordinatorService,
+) -> None:
     aggregation = aggregation_pb2.DESCRIPTOR.services_by_name["AggregationService"]
     coordinator = coordinator_pb2.DESCRIPTOR.services_by_name["CoordinatorService"]
+    names = [s.full_name for s in (aggregation, coordinator, standard.HEALTH, standard.REFLECTION)]
     server.add_generic_rpc_handlers(
         [
-            dispatch.handlers(aggregation, AggregationService(registry)),
-            dispatch.handlers(coordinator, CoordinatorService(registry)),
+            dispatch.handlers(aggregation, for_sites, "named member"),
+            dispatch.handlers(coordinator, for_coordinator),
+            dispatch.handlers(standard.HEALTH, standard.Health(names), "public"),
+            dispatch.handlers(standard.REFLECTION, standard.Reflection(names), "any caller"),
         ]
     )
-    names = [aggregation.full_name, coordinator.full_name]
-    checker = health.aio.HealthServicer()
-    health_pb2_grpc.add_HealthServicer_to_server(checker, server)
-    for name in ["", *names]:
-        await checker.set(name, health_pb2.HealthCheckResponse.SERVING)
-    reflection.enable_server_reflection(
-        [*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server
-    )
-    return checker
 
 
-def _bind(server: grpc.aio.Server, listen: Address) -> Address:
+def _bind(server: grpc.aio.Server, listen: Address, tls: ServerTLS | None) -> Address:
     try:
-        return Address(listen.host, server.add_insecure_port(str(listen)))
+        if tls is None:
+            return Address(listen.host, server.add_insecure_port(str(listen)))
+        return Address(listen.host, server.add_secure_port(str(listen), tls.credentials()))
     except RuntimeError:
         raise ServiceUnavailable(
             f"cannot listen on {listen}: the port is taken, or the host is not this machine"

@@ -1,0 +1,62 @@
+"""Keeps a running service's certificate and admin token in step with their files."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from datetime import UTC, datetime, timedelta
+
+from fedscaffold_service.monitoring.audit import AuditTrail
+from fedscaffold_service.monitoring.metrics import Metrics
+from fedscaffold_service.rpc.admission import Admission
+from fedscaffold_service.security.admin import AdminToken
+from fedscaffold_service.security.protection import Protection
+from fedscaffold_service.security.server_tls import ServerTLS
+
+_PAUSE_SECONDS = 0.5
+_WARN_WITHIN = timedelta(days=30)
+
+_log = logging.getLogger("fedscaffold.service")
+
+
+class Credentials:
+    def __init__(self, protection: Protection) -> None:
+        token, certificate, key = protection.admin_token, protection.certificate, protection.key
+        self.admin = None if token is None else AdminToken(token)
+        self.tls = None
+        if certificate is not None and key is not None:
+            self.tls = ServerTLS(certificate, key, protection.client_ca)
+        self._warn_at = datetime.now(UTC)
+
+    @asynccontextmanager
+    async def followed(
+        self, admission: Admission, audit: AuditTrail, metrics: Metrics
+    ) -> AsyncIterator[None]:
+        if tls := self.tls:
+            name, text = "certificate_expiry_timestamp_seconds", "When the certificate ends."
+            metrics.gauge(name, text, lambda: tls.expires.timestamp())
+        following = asyncio.create_task(self._follow(admission, audit))
+        try:
+            yield
+        finally:
+            following.cancel()
+            await asyncio.wait([following])
+
+    async def _follow(self, admission: Admission, audit: AuditTrail) -> None:
+        while self.admin or self.tls:
+            try:
+                await self._look(admission, audit)
+            except Exception:
+                _log.exception("cannot reread the credentials")
+            await asyncio.sleep(_PAUSE_SECONDS)
+
+    async def _look(self, admission: Admission, audit: AuditTrail) -> None:
+        if self.admin is not None and await asyncio.to_thread(self.admin.reload):
+            await admission.review(None)
+            await audit.record("admin_token_changed")
+        if self.tls is not None and await asyncio.to_thread(self.tls.reload):
+            await audit.record("certificate_changed", expires=self.tls.expires.isoformat())
+        now = datetime.now(UTC)
+        if self.tls and now >= max(self._warn_at, self.tls.expires - _WARN_WITHIN):
+            self._warn_at = now + timedelta(days=1)
+            _log.warning("the server certificate ends on %s; renew it", self.tls.expires.date())

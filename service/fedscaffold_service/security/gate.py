@@ -1,0 +1,76 @@
+"""Turns a call's token or certificate into a `Caller`, before its request is read."""
+
+import functools
+from weakref import WeakKeyDictionary
+
+from fedscaffold._token import MAX_TOKEN_LENGTH
+from fedscaffold.errors import JobNotFound, PermissionDenied, Unauthenticated
+from fedscaffold_service.jobs.job import Job
+from fedscaffold_service.jobs.registry import Registry
+from fedscaffold_service.security import tokens
+from fedscaffold_service.security.admin import AdminToken
+from fedscaffold_service.security.caller import ANYONE, Caller, bad_token
+from fedscaffold_service.security.tokens import Site
+
+
+class Gate:
+    """Without an admin token it admits anyone, yet still holds a site's token to its member."""
+
+    def __init__(self, registry: Registry, admin: AdminToken | None) -> None:
+        self.is_open = admin is None
+        self._registry, self._admin = registry, admin
+        # Spares a transaction for each call. It grants nothing: `Caller.check` runs regardless.
+        self._seen: WeakKeyDictionary[Job, dict[str, Caller]] = WeakKeyDictionary()
+
+    async def identify(self, authorization: str | None, certificate: bytes | None) -> Caller:
+        certified = None if certificate is None else _site_of(certificate)
+        if authorization is not None:
+            caller = self._bearer(authorization)
+        elif certified is not None:
+            caller = Caller("certificate", certified)
+        elif self.is_open:
+            return ANYONE
+        else:
+            raise Unauthenticated("the service requires a token, and none was given")
+        await self.verify(caller, afresh=False)
+        if certified not in (None, caller.site):
+            raise PermissionDenied("the client certificate and the token name different callers")
+        return caller
+
+    async def verify(self, caller: Caller, *, afresh: bool = True) -> None:
+        if (site := caller.site) is None:
+            if self._admin is not None and not self._admin.matches(caller.token_hash):
+                raise bad_token()
+            return
+        try:
+            job = await self._registry.find(site.job)
+            seen = self._seen.setdefault(job, {})
+            if afresh or seen.get(site.member) != caller:
+                await job.transactions.run(lambda state, _: caller.check(state))
+                seen[site.member] = caller
+        except JobNotFound:
+            if caller.proof == "token":
+                raise bad_token() from None
+            raise
+
+    def forget(self, site: Site) -> None:
+        """Has the site's next call verified afresh."""
+        for job, seen in self._seen.items():
+            if job.name == site.job:
+                seen.pop(site.member, None)
+
+    def _bearer(self, authorization: str) -> Caller:
+        scheme, _, token = authorization.partition(" ")
+        if scheme.lower() != "bearer" or len(token) > MAX_TOKEN_LENGTH:
+            raise Unauthenticated("the authorization metadata must be 'Bearer TOKEN'")
+        site = tokens.claimed_site(token := token.strip())
+        if site is None and self.is_open:
+            return ANYONE
+        return Caller("token", site, tokens.hash_of(token))
+
+
+@functools.lru_cache(4096)
+def _site_of(certificate: bytes) -> Site | None:
+    from fedscaffold_service.security.certificates import site_of
+
+    return site_of(certificate)
