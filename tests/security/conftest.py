@@ -6,6 +6,7 @@ import trustme
 
 from fedscaffold_service.cli import app
 from fedscaffold_service.cli.exits import run
+from tests.security.deployment import Deployment
 from tests.security.stand_ins import dead_port
 
 
@@ -23,6 +24,12 @@ def _no_way_out(monkeypatch):
 @pytest.fixture(scope="session")
 def ca():
     return trustme.CA()
+
+
+@pytest.fixture(scope="module")
+def deployment(tmp_path_factory):
+    with Deployment(tmp_path_factory.mktemp("deployment")) as running:
+        yield running
 
 
 @dataclass
