@@ -3,13 +3,14 @@
 import asyncio
 import dataclasses
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass
 
 from fedscaffold import JobOptions
 from fedscaffold._manifest import Manifest, summarised
 from fedscaffold._options import FIXED_OPTIONS
 from fedscaffold._values import config_to_json, quoted
-from fedscaffold.errors import InvalidOption, JobExists, JobNotFound
+from fedscaffold.errors import FedScaffoldError, InvalidOption, JobExists, JobNotFound
 from fedscaffold_service.jobs import journal
 from fedscaffold_service.jobs.job import Job
 from fedscaffold_service.jobs.runtime import Runtime, to_the_end
@@ -37,6 +38,10 @@ class Registry:
         self._jobs: dict[str, Job] = {}
         self._transfers = Transfers(runtime)
         self._adding = asyncio.Lock()
+        self._starting: dict[str, asyncio.Task[None]] = {}
+        self._loop = asyncio.get_running_loop()
+        if runtime.store.peers is not None:
+            runtime.store.peers.follow(self._changed_elsewhere)
 
     async def all(self) -> list[Job]:
         """By name. A job runs from the first time that it is listed or found."""
@@ -44,7 +49,7 @@ class Registry:
         return [job for name in names if (job := await self._find(name)) is not None]
 
     async def find(self, name: str, instance: str = "") -> Job:
-        job = await self._find(name)
+        job = await self._find(name, instance)
         if job is None:
             raise JobNotFound(f"there is no job {quoted(name)}")
         if instance and instance != job.instance:
@@ -81,9 +86,32 @@ class Registry:
 
     async def close(self) -> None:
         self.stop_waiting()
+        await asyncio.gather(*self._starting.values())
         await asyncio.gather(*(job.close() for job in self._jobs.values()))
 
-    async def _find(self, name: str) -> Job | None:
+    def _changed_elsewhere(self, name: str) -> None:
+        """Each replica runs every job, so that it can take over its timeouts and closes."""
+
+        async def start() -> None:
+            with suppress(FedScaffoldError):  # its next change or call tries again
+                await self._find(name)
+            del self._starting[name]
+
+        def look() -> None:
+            if self.runtime.stopping.is_set():
+                return
+            if (job := self._running(name)) is not None:
+                job.transactions.look_again()
+            elif name not in self._starting:
+                self._starting[name] = asyncio.create_task(start())
+
+        self._loop.call_soon_threadsafe(look)
+
+    async def _find(self, name: str, instance: str = "") -> Job | None:
+        if self.runtime.store.peers and (job := self._running(name)) and job.instance != instance:
+            # Another replica may just have deleted it, and given its name to a new job.
+            with suppress(JobNotFound):
+                await job.transactions.run(lambda state, now: None)
         if (job := self._running(name)) is not None:
             return job
 
@@ -137,6 +165,13 @@ class Registry:
         async with self._adding:
             if (job := await self._same_job(new)) is not None:
                 return job
-            await runtime.query(lambda: runtime.store.add_job(state, new.manifest, runtime.limits))
+            try:
+                await runtime.query(
+                    lambda: runtime.store.add_job(state, new.manifest, runtime.limits)
+                )
+            except JobExists:  # another replica was quicker
+                if (job := await self._same_job(new)) is not None:
+                    return job
+                raise
         journal.log_events(new.name, [Event("created", "created")])
         return await self.find(new.name)

@@ -4,11 +4,13 @@ import asyncio
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from typing import TypeVar
 
+from fedscaffold._extras import needs_extra
+from fedscaffold.errors import InvalidRequest
 from fedscaffold_service.limits import Limits
 from fedscaffold_service.store.catalogue import Store
 from fedscaffold_service.tensors.reducer import ExecutorReducer, Reducer
@@ -17,6 +19,7 @@ from fedscaffold_service.tensors.stored import StoredTensors
 T = TypeVar("T")
 
 CORES = min(os.cpu_count() or 1, 16)
+_FIRST_CLAIM_PAUSE, _LONGEST_CLAIM_PAUSE = 0.02, 0.5
 
 
 class Runtime:
@@ -27,22 +30,45 @@ class Runtime:
         store: Store,
         limits: Limits,
         *,
-        clock: Callable[[], float] = time.time,
+        clock: Callable[[], float] | None = None,
         reducer: Reducer | None = None,
+        dask: str | None = None,
     ) -> None:
+        if dask and store.peers is None:
+            raise InvalidRequest("--dask needs --database and --blobs, for its workers to share")
         self.store = store
         self.stored = StoredTensors(store.blobs)
         self.limits = limits
-        self.clock = clock
+        self.clock = clock or (store.peers.now if store.peers else time.time)
         self.stopping = threading.Event()
         self.database_threads = ThreadPoolExecutor(16, "fedscaffold-database")
         self.transfer_threads = ThreadPoolExecutor(2 * CORES + 2, "fedscaffold-transfer")
         self.closing_threads = ThreadPoolExecutor(8, "fedscaffold-closing")
         self._block_threads = ThreadPoolExecutor(CORES, "fedscaffold-block")
         self.reducer = reducer or ExecutorReducer(self._block_threads, 2 * CORES)
+        self._resources = ExitStack()
+        if dask:
+            with needs_extra("cluster"):
+                from fedscaffold_service.cluster.dask_reducer import DaskReducer
+            self.reducer = self._resources.enter_context(closing(DaskReducer(dask, self.reducer)))
 
     async def query(self, work: Callable[[], T]) -> T:
         return await in_thread(self.database_threads, work)
+
+    @asynccontextmanager
+    async def turn_to_close(self, instance: str) -> AsyncIterator[None]:
+        """Spares replicas from all computing one close. Only one would commit it in any case."""
+        if (peers := self.store.peers) is None:
+            yield
+            return
+        try:
+            pause = _FIRST_CLAIM_PAUSE
+            while not await self.query(lambda: peers.claim_close(instance)):
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, _LONGEST_CLAIM_PAUSE)
+            yield
+        finally:
+            await self.query(lambda: peers.release_close(instance))
 
     def close(self) -> None:
         for threads in (
@@ -52,6 +78,7 @@ class Runtime:
             self.database_threads,
         ):
             threads.shutdown()
+        self._resources.close()
 
 
 async def in_thread(threads: Executor, work: Callable[[], T]) -> T:

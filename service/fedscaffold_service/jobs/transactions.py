@@ -16,6 +16,7 @@ from fedscaffold_service.jobs.attendance import Attendance
 from fedscaffold_service.jobs.runtime import Runtime, in_thread, to_the_end
 from fedscaffold_service.jobs.waiters import Waiters
 from fedscaffold_service.rules import closing, presence, schedule
+from fedscaffold_service.rules.records import JobRecord
 from fedscaffold_service.rules.state import Event, JobState
 from fedscaffold_service.store.catalogue import StoredJob
 
@@ -52,6 +53,8 @@ class Transactions:
         self._silence = journal.Silence()
         self._was_deaf = True
         self._last_state: JobState | None = None
+        self._last_record: JobRecord | None = None
+        self._must_look = False
 
     async def run(self, operation: Operation[T]) -> T:
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
@@ -81,6 +84,7 @@ class Transactions:
 
     def look_again(self) -> None:
         """Has the rules run, even with no operation."""
+        self._must_look = True
         if self._draining is None:
             self._draining = asyncio.create_task(self._drain())
 
@@ -91,8 +95,8 @@ class Transactions:
 
     async def _drain(self) -> None:
         try:
-            await self._run_batch()
-            while self._queue:
+            while self._must_look:
+                self._must_look = False
                 await self._run_batch()
         finally:
             self._draining = None
@@ -108,7 +112,7 @@ class Transactions:
             self._was_deaf = True
             batch = _Batch([error] * len(queue), next_look=self._runtime.clock() + _RETRY_SECONDS)
         journal.log_events(self._job.name, batch.events)
-        self.deleted = batch.deleted
+        self.deleted |= batch.deleted
         if batch.wakes_everyone or batch.deleted:
             self.waiters.wake_everyone()
         self.waiters.wake(batch.woken | {""} if batch.wakes_watchers else batch.woken)
@@ -136,22 +140,24 @@ class Transactions:
         return batch
 
     def _apply(self, operations: list[Operation[Any]], state: JobState) -> _Batch:
-        batch = _Batch()
-        now, before = self._runtime.clock(), state.record
+        batch, rows, now = _Batch(), self._job.rows, self._runtime.clock()
         reread, self._last_state = state is not self._last_state, state
-        if self._was_deaf:
+        before = self._last_record or state.record
+        state.events, state.woken = [], set()
+        if rows.must_renew_clocks(self._was_deaf):
             presence.renew_clocks(state, now)
-            self._was_deaf = False
+        self._was_deaf = False
         batch.answers = [_answer(operation, state, now) for operation in operations]
         if not state.deleted:
             self.attendance.call_the_roll(state, now)
             batch.next_look = min(schedule.advance(state, now), self._silence.check(state, now))
-            batch.reduction_is_due = (reread or state.must_store) and closing.is_due(state)
+            changed = reread or rows.caught_up or state.must_store
+            batch.reduction_is_due = changed and closing.is_due(state)
         batch.deleted = state.deleted
         batch.wakes_everyone = reread or state.record.phase != before.phase
         batch.wakes_watchers = state.record is not before
-        batch.events, batch.woken = state.events, state.woken
-        state.events, state.woken = [], set()
+        batch.events, batch.woken = state.events, state.woken | rows.woken_elsewhere
+        self._last_record = state.record
         return batch
 
     def _look_at(self, moment: float) -> None:

@@ -1,6 +1,6 @@
 """A job's state in the database, and its copy in memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import contextmanager
 from typing import Any
 
@@ -79,6 +79,11 @@ def save_changes(connection: sa.Connection, state: JobState) -> None:
 class JobRows:
     """For a store that this process alone writes. One thread at a time may use it."""
 
+    caught_up = False
+    """Whether the latest transaction began with other replicas' changes."""
+    woken_elsewhere: Set[str] = frozenset()
+    """The members whom those changes woke."""
+
     def __init__(self, database: Database, keeper: BlobKeeper, name: str, instance: str) -> None:
         self._database = database
         self._keeper = keeper
@@ -100,6 +105,10 @@ class JobRows:
             self._keeper.commit(lambda: self._save(state), *state.blob_changes())
             state.mark_stored()
         self._state = None if state.deleted else state
+
+    def must_renew_clocks(self, was_deaf: bool) -> bool:
+        """For a transaction. `was_deaf` is whether this process has just started, or failed."""
+        return was_deaf
 
     def _load(self) -> JobState:
         with self._database.reading() as connection:

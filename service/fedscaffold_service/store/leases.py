@@ -45,6 +45,7 @@ class BlobKeeper:
                 if not self._holds[key]:
                     del self._holds[key]
                     free.append(key)
+                    self._let_go(key)
             self._delete_soon(self._unnamed.intersection(free))
 
     def commit(self, write: Callable[[], None], added: Set[Blob], dropped: Set[Blob]) -> None:
@@ -63,7 +64,7 @@ class BlobKeeper:
             raise
         self._discard(dropped)
         if sweep:
-            self._deleter.submit(self._attempt, self.sweep)
+            self._sweep_soon()
 
     def sweep(self) -> None:
         """Deletes what a crash or a fault left behind."""
@@ -76,6 +77,12 @@ class BlobKeeper:
     def close(self) -> None:
         self._deleter.submit(int).result()  # a queued sweep may queue deletions of its own
         self._deleter.shutdown()
+
+    def _let_go(self, key: Blob) -> None:
+        """The last hold on it has ended."""
+
+    def _sweep_soon(self) -> None:
+        self._deleter.submit(self._attempt, self.sweep)
 
     def _discard(self, keys: Set[Blob]) -> None:
         with self._lock:

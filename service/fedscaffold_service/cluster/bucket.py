@@ -1,0 +1,189 @@
+"""Blobs as the objects under one prefix of an S3 bucket."""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import IO, TYPE_CHECKING, Self
+
+import boto3
+from botocore.config import Config
+from botocore.exceptions import (
+    BotoCoreError,
+    ClientError,
+    IncompleteReadError,
+    ReadTimeoutError,
+    ResponseStreamingError,
+)
+
+from fedscaffold.errors import CorruptData, InvalidRequest, StorageError
+from fedscaffold_service.rules.records import Blob
+
+if TYPE_CHECKING:
+    from types_boto3_s3 import S3Client
+
+# S3's own limits. The last part of an object may be smaller than the others.
+SMALLEST_PART, LARGEST_PART, MOST_PARTS = 5 << 20, 5 << 30, 10_000
+_MOST_DELETIONS = 1000
+
+_ATTEMPTS = 4
+_CONFIG = Config(
+    retries={"mode": "standard", "total_max_attempts": _ATTEMPTS},
+    connect_timeout=5,
+    read_timeout=60,
+    max_pool_connections=64,
+    # Frames carry their own checksums, and not every S3 server knows the newer kinds.
+    request_checksum_calculation="when_required",
+    response_checksum_validation="when_required",
+)
+_URL = re.compile(r"s3://([A-Za-z0-9._-]{3,255})(?:/([^?#]*))?", re.IGNORECASE)
+_KEY = re.compile("[0-9a-f]{32}")
+
+
+@cache
+def _client(endpoint: str | None) -> "S3Client":
+    return boto3.Session().client("s3", endpoint_url=endpoint, config=_CONFIG)
+
+
+@dataclass(frozen=True)
+class Multipart:
+    key: Blob
+    id: str
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """Picklable. It carries no credentials: each process finds its own, as boto3 does."""
+
+    name: str
+    prefix: str
+    endpoint: str | None = None
+
+    @classmethod
+    def parse(cls, url: str) -> Self:
+        if (match := _URL.fullmatch(url.strip())) is None:
+            raise InvalidRequest(
+                "--blobs must be s3://BUCKET or s3://BUCKET/PREFIX; the server and the keys go in "
+                "AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+            )
+        try:
+            endpoint = boto3.Session().client("s3", config=_CONFIG).meta.endpoint_url
+        except (BotoCoreError, ValueError) as error:
+            raise InvalidRequest(f"the AWS settings for --blobs are wrong: {error}") from None
+        prefix = "".join(f"{part}/" for part in (match[2] or "").split("/") if part)
+        # Amazon's own endpoints are left to boto3, which follows a bucket to its region.
+        return cls(match[1], prefix, None if endpoint.endswith(".amazonaws.com") else endpoint)
+
+    @property
+    def url(self) -> str:
+        return f"s3://{self.name}/{self.prefix}"
+
+    def under(self, folder: str) -> Self:
+        return replace(self, prefix=f"{self.prefix}{folder}/")
+
+    def read(self, key: Blob, offset: int, size: int) -> bytes:
+        if (data := self._get(key, offset, size)) is None:
+            raise CorruptData(f"blob {key} is missing")
+        return data
+
+    def read_text(self, name: str) -> str | None:
+        data = self._get(name, 0, 4096)
+        return None if data is None else data.decode(errors="replace")
+
+    def write_text(self, name: str, text: str) -> None:
+        self.put(name, text.encode())
+
+    def put(self, key: Blob, body: bytes | IO[bytes]) -> None:
+        with self._s3("write to") as s3:
+            s3.put_object(Bucket=self.name, Key=self.prefix + key, Body=body)
+
+    def delete(self, keys: Iterable[Blob]) -> None:
+        names = [self.prefix + key for key in keys]
+        for start in range(0, len(names), _MOST_DELETIONS):
+            some = names[start : start + _MOST_DELETIONS]
+            with self._s3("delete from") as s3:
+                reply = s3.delete_objects(
+                    Bucket=self.name, Delete={"Objects": [{"Key": k} for k in some], "Quiet": True}
+                )
+            if errors := reply.get("Errors"):
+                raise StorageError(f"the service cannot delete from {self.url}: {errors[0]}")
+
+    def keys(self) -> list[Blob]:
+        with self._s3("list") as s3:
+            pages = s3.get_paginator("list_objects_v2").paginate(
+                Bucket=self.name, Prefix=self.prefix
+            )
+            names = (each["Key"] for page in pages for each in page.get("Contents", ()))
+            return [key for name in names if (key := self._blob_at(name))]
+
+    def begin(self, key: Blob) -> Multipart:
+        with self._s3("write to") as s3:
+            reply = s3.create_multipart_upload(Bucket=self.name, Key=self.prefix + key)
+        return Multipart(key, reply["UploadId"])
+
+    def put_part(self, upload: Multipart, number: int, body: IO[bytes]) -> str:
+        """Returns its ETag. Parts count from 1."""
+        name = self.prefix + upload.key
+        with self._s3("write to") as s3:
+            return s3.upload_part(
+                Bucket=self.name, Key=name, UploadId=upload.id, PartNumber=number, Body=body
+            )["ETag"]
+
+    def complete(self, upload: Multipart, tags: Iterable[str]) -> None:
+        with self._s3("write to") as s3:
+            s3.complete_multipart_upload(
+                Bucket=self.name,
+                Key=self.prefix + upload.key,
+                UploadId=upload.id,
+                MultipartUpload={
+                    "Parts": [{"PartNumber": n, "ETag": tag} for n, tag in enumerate(tags, 1)]
+                },
+            )
+
+    def abort(self, upload: Multipart) -> None:
+        with self._s3("delete from") as s3, suppress(s3.exceptions.NoSuchUpload):
+            name = self.prefix + upload.key
+            s3.abort_multipart_upload(Bucket=self.name, Key=name, UploadId=upload.id)
+
+    def unfinished(self) -> list[Multipart]:
+        """Their parts are billed, though no listing of objects shows them."""
+        with self._s3("list") as s3:
+            pages = s3.get_paginator("list_multipart_uploads").paginate(
+                Bucket=self.name, Prefix=self.prefix
+            )
+            return [
+                Multipart(key, each["UploadId"])
+                for page in pages
+                for each in page.get("Uploads", ())
+                if (key := self._blob_at(each["Key"]))
+            ]
+
+    def _blob_at(self, name: str) -> Blob | None:
+        key = name[len(self.prefix) :]
+        return key if name.startswith(self.prefix) and _KEY.fullmatch(key) else None
+
+    def _get(self, key: str, offset: int, size: int) -> bytes | None:
+        span, attempts = f"bytes={offset}-{offset + size - 1}", _ATTEMPTS
+        with self._s3("read from") as s3:
+            while True:
+                try:
+                    reply = s3.get_object(Bucket=self.name, Key=self.prefix + key, Range=span)
+                    with closing(reply["Body"]) as body:
+                        return body.read()
+                except ClientError as error:
+                    code = error.response.get("Error", {}).get("Code")
+                    if code in ("NoSuchKey", "InvalidRange"):
+                        return None if code == "NoSuchKey" else b""
+                    raise
+                # botocore retries a request, but not the reading of its body.
+                except (IncompleteReadError, ReadTimeoutError, ResponseStreamingError):
+                    if not (attempts := attempts - 1):
+                        raise
+
+    @contextmanager
+    def _s3(self, verb: str) -> Iterator["S3Client"]:
+        try:
+            yield _client(self.endpoint)
+        except (BotoCoreError, ClientError) as error:
+            raise StorageError(f"the service cannot {verb} {self.url}: {error}") from error
