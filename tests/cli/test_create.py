@@ -70,6 +70,13 @@ def test_flags_set_the_kinds_of_tensors(cli, coordinator, job_name, model, site)
     assert frozen == {"body.0", "body.1", "w[0]"}
 
 
+def test_local_tensors_stay_out_of_the_job(cli, coordinator, job_name, model):
+    cli("job", "create", job_name, model, "--local", "b*", "--local", "w[0]")
+    job = coordinator.job(job_name)
+    assert set(job.weights()) == {"w", "alias", "scale"}
+    assert job._manifest().local == ("b*", "w[[]0]")
+
+
 def test_initial_variates_come_from_a_file(cli, coordinator, job_name):
     np.savez("x.npz", w=np.zeros(2))
     np.savez("c.npz", w=[1.0, 2.0])
@@ -91,6 +98,7 @@ def test_a_taken_name_needs_exist_ok(cli, job_name, model):
         ("--tied alias", "ALIAS=NAME"),
         ("--tied alias=nothing", "'nothing'"),
         ("--tied alias=w --tied alias=scale", "more than one"),
+        ("--tied alias=w --local alias", "both or neither"),
         ("--keep-best auc", "METRIC:max"),
         ("--config lr=0.1", "not JSON"),
         ("--config [1]", "config must map"),

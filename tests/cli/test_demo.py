@@ -17,21 +17,21 @@ def numpy_run(corrected):
     """The demo's training, written apart from it."""
     pixels, labels = load_digits(return_X_y=True)
     inputs, targets = np.c_[pixels / 16, np.ones(1797)], np.eye(10)[labels]
-    sites = np.array_split(np.argsort(labels, kind="stable"), 10)
-    sizes = [len(rows) for rows in sites]
+    sites = np.argsort(labels, kind="stable")[:1790].reshape(10, 179)
     x, variates = np.zeros((65, 10)), np.zeros((10, 65, 10))
 
     def softmax(scores):
         return np.exp(scores) / np.exp(scores).sum(axis=1, keepdims=True)
 
     for _ in range(ROUNDS):
-        c, ys = np.average(variates, 0, sizes), np.stack([x] * 10)
+        c, ys = variates.mean(axis=0), np.stack([x] * 10)
         for y, c_i, rows in zip(ys, variates, sites, strict=True):
             a, b = inputs[rows], targets[rows]
             for _ in range(20):
                 y -= 0.1 * (a.T @ (softmax(a @ y) - b) / len(a) + 0.01 * y + c - c_i)
         variates += corrected * ((x - ys) / 2 - c)
-        x = np.average(ys, 0, sizes)
+        x = ys.mean(axis=0)
+    inputs, labels = inputs[sites.ravel()], labels[sites.ravel()]
     loss = log_loss(labels, softmax(inputs @ x)) + 0.005 * np.sum(x**2)
     return x.T, np.mean((inputs @ x).argmax(axis=1) == labels), loss
 

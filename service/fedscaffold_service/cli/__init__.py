@@ -6,6 +6,8 @@ import typer
 
 import fedscaffold
 from fedscaffold_service.cli import (
+    backup,
+    check,
     create,
     demo,
     export,
@@ -16,6 +18,7 @@ from fedscaffold_service.cli import (
     lifecycle,
     member,
     plot,
+    restore,
     serve,
     status,
     tokens,
@@ -34,6 +37,9 @@ app.command()(demo.demo)
 app.command()(serve.serve)
 app.command()(init.init)
 app.command()(health.health)
+app.command()(backup.backup)
+app.command()(restore.restore)
+app.command()(check.check)
 
 jobs = typer.Typer(help="Create, follow and export jobs.", no_args_is_help=True)
 app.add_typer(jobs, name="job")

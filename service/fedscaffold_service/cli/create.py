@@ -1,5 +1,6 @@
 """`job create`: a job from a model file."""
 
+import glob
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -37,6 +38,10 @@ def create(
         list[str] | None,
         typer.Option(metavar="ALIAS=NAME", help="A tensor that shares another's. Repeatable."),
     ] = None,
+    local: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Tensors that stay on each site. Repeatable."),
+    ] = None,
     initial_variates: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Where c and each c_i start. Default: 0.")
     ] = None,
@@ -51,12 +56,19 @@ def create(
     aliases = {**model.tied, **_aliases(tied or ())}
     names = {*model.tensors, *aliases}
     statistics = {each for each in names if each.rpartition(".")[2] in _RUNNING_STATISTICS}
+    staying = _matching("--local", local or (), names)
+    for alias, target in aliases.items():
+        if (alias in staying) != (target in staying):
+            raise InvalidRequest(
+                f"{quoted(alias)} is tied to {quoted(target)}, so --local needs both or neither"
+            )
     job = coordinator.create_job(
         name,
-        model.tensors,
-        buffers=statistics | _matching("--buffer", buffer or (), names),
-        frozen=_matching("--frozen", frozen or (), names),
-        tied=aliases,
+        {each: array for each, array in model.tensors.items() if each not in staying},
+        buffers=(statistics | _matching("--buffer", buffer or (), names)) - staying,
+        frozen=_matching("--frozen", frozen or (), names) - staying,
+        tied={alias: target for alias, target in aliases.items() if alias not in staying},
+        local=[glob.escape(each) if each in names else each for each in local or ()],
         initial_variates=read_model(initial_variates).tensors if initial_variates else None,
         exist_ok=exist_ok,
         **options,
@@ -69,6 +81,8 @@ def create(
     ]
     if manifest.tied:
         kinds.append(counted(len(manifest.tied), "tied name"))
+    if staying:
+        kinds.append(counted(len(staying), "local tensor"))
     say(f"Job {job.name} has {', '.join(kinds)}.")
 
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MOST_IN_LEGEND = 10  # as many as there are colours
-_LONGEST_LABEL = 40
+_LONGEST_LABEL = 32
 # Names come from the sites, and neither "$" nor a user's TeX setting may turn them into formulas.
 _STYLE: Any = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none"}
 
@@ -75,10 +75,9 @@ def _draw(chart: Chart, axes: "Axes") -> None:
     axes.xaxis.set_major_locator(MaxNLocator(nbins="auto", integer=True, min_n_ticks=1))
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
-    # Set afterwards, because `legend` drops a label that starts with an underscore.
-    legend = axes.legend(
-        lines[: len(labels)], ["?"] * len(labels), fontsize="small", ncols=1 + (len(labels) > 5)
-    )
+    place: Any = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if len(labels) > 3 else {}
+    # The labels go in afterwards, because `legend` drops one that starts with an underscore.
+    legend = axes.legend(lines[: len(labels)], ["?"] * len(labels), fontsize="small", **place)
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set_text(_shortened(label))
 

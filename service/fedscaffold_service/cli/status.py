@@ -55,9 +55,15 @@ def rounds_done(status: JobStatus) -> str:
     return str(status.model) if total is None else f"{status.model} of {total}"
 
 
+def state_line(status: JobStatus) -> str:
+    if status.detail.startswith(status.state):
+        return status.detail
+    return ": ".join(filter(None, (status.state, status.detail)))
+
+
 def _facts(status: JobStatus) -> Iterator[tuple[str, str]]:
     yield "job", status.name
-    yield "state", f"{status.state}: {status.detail}" if status.detail else status.state
+    yield "state", state_line(status)
     yield "rounds done", rounds_done(status)
     if status.round is not None:
         updates = f"{status.submitted} of {status.invited} updates in"

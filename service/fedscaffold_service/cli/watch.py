@@ -14,7 +14,7 @@ from fedscaffold_service.cli.arguments import JobName
 from fedscaffold_service.cli.connecting import connected
 from fedscaffold_service.cli.history import not_counted, round_as_json
 from fedscaffold_service.cli.output import AsJson, cell, print_json, say
-from fedscaffold_service.cli.status import rounds_done
+from fedscaffold_service.cli.status import rounds_done, state_line
 
 _POLL_SECONDS = 1.0
 
@@ -60,7 +60,7 @@ def _live_status(job: Job, console: Console) -> Iterator[None]:
 
     def show(previous: str, logged: str) -> tuple[str, str]:
         status = job.status()
-        line = printable(f"{rounds_done(status)} done; {status.state}: {status.detail}")
+        line = printable(f"{rounds_done(status)} done; {state_line(status)}")
         progress.update(task, description=line, completed=status.model, total=status.options.rounds)
         with printing:
             if progress.disable and line == previous != logged and not stopped.is_set():

@@ -8,32 +8,29 @@ import numpy as np
 import typer
 
 from fedscaffold._manifest import Array
-from fedscaffold_service.cli.demo.digits import Digits
+from fedscaffold_service.cli.demo.digits import SITES, Digits
 from fedscaffold_service.cli.demo.federation import STEPS, Training, train
 from fedscaffold_service.cli.figures import Chart, charts_saved_to
 from fedscaffold_service.cli.output import byte_size, counted, print_table, say
 
-_SITES = 10
+_PLOT = Path("fedscaffold-demo.png")
+_TITLE = "Ten sites, each with a tenth of the digits sorted by label"
 _ALGORITHMS: dict[str, Literal["scaffold", "fedavg"]] = {"SCAFFOLD": "scaffold", "FedAvg": "fedavg"}
 
 
 def demo(
-    rounds: Annotated[int, typer.Option(min=1, metavar="N", help="Of each algorithm.")] = 200,
-    plot: Annotated[Path, typer.Option(metavar="FILE", help="Ends in .png, .svg or .pdf.")] = Path(
-        "fedscaffold-demo.png"
-    ),
+    rounds: Annotated[int, typer.Option(min=1, metavar="N", help="Of each algorithm.")] = 100,
+    plot: Annotated[Path, typer.Option(metavar="FILE", help="A .png, .svg or .pdf.")] = _PLOT,
 ) -> None:
     """Train ten sites on handwritten digits, with SCAFFOLD and then FedAvg."""
-    with charts_saved_to(
-        plot, "Ten sites, each with a tenth of the digits sorted by label"
-    ) as charts:
+    with charts_saved_to(plot, _TITLE) as charts:
         digits = Digits.load()
         optimum = digits.optimum()
         say(
             f"Softmax regression on {len(digits):,} digits, sorted by label and split over "
-            f"{_SITES} sites; {counted(rounds, 'round')} of {STEPS} local steps."
+            f"{SITES} sites; {counted(rounds, 'round')} of {STEPS} local steps."
         )
-        runs = _train_each(digits.split(_SITES), rounds)
+        runs = _train_each(digits.split(), rounds)
 
         def distance(w: Array) -> float:
             return float(np.linalg.norm(w - optimum) / np.linalg.norm(optimum))

@@ -10,6 +10,7 @@ from fedscaffold._manifest import Array
 
 L2 = 0.01
 CLASSES = 10
+SITES = 10
 
 
 @dataclass(frozen=True)
@@ -19,19 +20,22 @@ class Digits:
 
     @classmethod
     def load(cls) -> Self:
-        """Sorted by label, with the pixels scaled to [0, 1] and a constant 1 for the bias."""
+        """Sorted by label, with the pixels scaled to [0, 1] and a constant 1 for the bias.
+
+        The last few are left out, so that the sites' shares are equal and weigh the same.
+        """
         with needs_extra("demo"):
             from sklearn.datasets import load_digits
 
         pixels, labels = load_digits(return_X_y=True)
-        order = np.argsort(labels, kind="stable")
-        return cls(np.column_stack([pixels[order] / 16, np.ones(len(labels))]), labels[order])
+        order = np.argsort(labels, kind="stable")[: len(labels) // SITES * SITES]
+        return cls(np.column_stack([pixels[order] / 16, np.ones(len(order))]), labels[order])
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def split(self, parts: int) -> list["Digits"]:
-        pieces = np.array_split(np.arange(len(self)), parts)
+    def split(self) -> list["Digits"]:
+        pieces = np.split(np.arange(len(self)), SITES)
         return [Digits(self.features[rows], self.labels[rows]) for rows in pieces]
 
     def gradient(self, w: Array) -> Array:

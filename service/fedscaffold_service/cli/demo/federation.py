@@ -45,11 +45,10 @@ def train(
             algorithm=algorithm,
             rounds=rounds,
             min_clients=len(sites),
-            weighting="examples",
         )
         running = []
         for index, data in enumerate(sites):
-            client = Client(address, job=job.name, name=f"site-{index}", examples=len(data))
+            client = Client(address, job=job.name, name=f"site-{index}")
             connections.callback(client.close)
             running.append(pool.submit(_run_site, client, data, record))
         for site in as_completed(running):
