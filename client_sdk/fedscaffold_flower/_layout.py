@@ -1,0 +1,181 @@
+"""What Flower's messages do not say about a model: its tensors' names, order and kinds."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from fedscaffold import _tensors
+from fedscaffold._manifest import FLOATS, Array, Tensors
+from fedscaffold._values import listed, quoted, whole_number
+from fedscaffold.errors import InvalidRequest, InvalidUpdate
+
+if TYPE_CHECKING:
+    from torch import nn
+
+LAYOUT_KEY = "fedscaffold.layout"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    names: Sequence[str]
+    """Every weight, aliases included, in the order of a packed list."""
+    trainable: Sequence[str]
+    """The weights that have a variate, in the order of the variates in a packed list."""
+    frozen: Sequence[str] = ()
+    tied: Mapping[str, str] = field(default_factory=dict)
+    local: Sequence[str] = ()
+
+    @property
+    def buffers(self) -> list[str]:
+        others = {*self.trainable, *self.frozen, *self.tied}
+        return [name for name in self.names if name not in others]
+
+    def name_weights(self, arrays: Sequence[Array]) -> Tensors:
+        return dict(zip(self.names, arrays, strict=True))
+
+    def name_variates(self, arrays: Sequence[Array]) -> Tensors:
+        return dict(zip(self.trainable, arrays, strict=True))
+
+    def list_weights(self, weights: Tensors) -> list[Array]:
+        return [weights[name] for name in self.names]
+
+    def list_variates(self, variates: Tensors) -> list[Array]:
+        return [variates[name] for name in self.trainable]
+
+    def unpack(self, arrays: Sequence[Array], *, variates: bool) -> tuple[Tensors, Tensors]:
+        count, variate_count = len(self.names), len(self.trainable) if variates else 0
+        if len(arrays) != count + variate_count:
+            raise InvalidUpdate(
+                f"it holds {len(arrays)} tensors, not {count} weights and {variate_count} variates"
+            )
+        weights = self.name_weights(arrays[:count])
+        return weights, self.name_variates(arrays[count:]) if variates else {}
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), separators=(",", ":"))
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> "Layout":
+        if LAYOUT_KEY not in config:
+            raise InvalidRequest(
+                "this message carries no correction: the server must run "
+                "fedscaffold_flower.Scaffold with variates_on='service', "
+                "or fedscaffold_flower.serverapp.Scaffold"
+            )
+        sent = json.loads(config[LAYOUT_KEY])
+        # A newer server may send more.
+        return cls(**{name: sent[name] for name in cls.__dataclass_fields__})
+
+
+def layout_of_model(model: "nn.Module", **patterns: Iterable[str]) -> tuple[Layout, Tensors]:
+    """The layout and weights that `fedscaffold.torch.create_job` would give a job."""
+    from fedscaffold.torch._model import describe
+
+    found = describe(model, **patterns)
+    layout = Layout(
+        names=list(found.weights),
+        trainable=list(found.trainable),
+        frozen=list(found.frozen),
+        tied=dict(found.tied),
+        local=list(found.local),
+    )
+    return layout, dict(found.weights)
+
+
+def layout_of_names(
+    weights: Tensors,
+    *,
+    model: "nn.Module | None",
+    local: Iterable[str],
+    buffers: Iterable[str],
+    frozen: Iterable[str],
+    tied: Mapping[str, str] | None,
+) -> tuple[Layout, Tensors]:
+    """The layout of named weights, and those of them that the job holds."""
+    if model is None:
+        if local:
+            raise InvalidRequest("local needs the model; without one, leave those arrays out")
+        manifest = _tensors.describe(weights, buffers, frozen, tied or {})
+        return Layout(
+            names=list(dict.fromkeys([*weights, *manifest.tied])),
+            trainable=[spec.name for spec in manifest.variates],
+            frozen=[spec.name for spec in manifest.frozen],
+            tied=manifest.tied,
+        ), weights
+    if tied:
+        raise InvalidRequest("the model says which tensors are tied; leave tied out")
+    from fedscaffold.torch._model import named_tensors
+
+    layout, _ = layout_of_model(model, local=local, buffers=buffers, frozen=frozen)
+    plain_names = named_tensors(model)
+    if list(weights) == list(model.state_dict()):  # these may carry a wrapper's prefix
+        weights = dict(zip(plain_names, weights.values(), strict=True))
+    missing = [name for name in layout.names if name not in weights]
+    if odd := missing + [name for name in weights if name not in plain_names]:
+        raise InvalidRequest(f"only one of initial_arrays and the model has tensor {listed(odd)}")
+    return layout, {name: weights[name] for name in layout.names}
+
+
+def layout_of_list(
+    weights: Sequence[Array],
+    variates: Sequence[Array],
+    model: "nn.Module | None",
+    trainable: Iterable[int] | None,
+) -> Layout:
+    """Names an unnamed list after `model` if that fits it, and otherwise by position."""
+    shapes = [variate.shape for variate in variates]
+    if trainable is not None:
+        indices = checked_indices(trainable, weights)
+        if [weights[index].shape for index in indices] != shapes:
+            raise InvalidRequest(
+                f"the weights at trainable={quoted(indices)} do not have the shapes of the "
+                f"control variates, {quoted(shapes)}"
+            )
+        return _by_position(weights, indices)
+    if model is not None:
+        layout, tensors = layout_of_model(model)
+        fits_weights = [t.shape for t in tensors.values()] == [w.shape for w in weights]
+        if fits_weights and [tensors[name].shape for name in layout.trainable] == shapes:
+            return layout
+    # The match is unique when the earliest and the latest possible ones are the same.
+    candidates = [(index, w.shape) for index, w in enumerate(weights) if w.dtype in FLOATS]
+    earliest = _first_match(candidates, shapes)
+    if earliest != _first_match(candidates[::-1], shapes[::-1])[::-1]:
+        raise InvalidRequest(
+            "the control variates' shapes fit more than one choice of weights; "
+            "pass the model, or trainable=[the indices of the weights that have a variate]"
+        )
+    return _by_position(weights, earliest)
+
+
+def checked_indices(trainable: Iterable[int], weights: Sequence[Array]) -> list[int]:
+    if isinstance(trainable, str) or not isinstance(trainable, Iterable):
+        raise InvalidRequest(f"trainable must be a list of indices, not {quoted(trainable)}")
+    indices = [whole_number(i, "an index in trainable", 0, len(weights) - 1) for i in trainable]
+    if len(set(indices)) < len(indices):
+        raise InvalidRequest(f"trainable repeats an index: {quoted(indices)}")
+    for index in indices:
+        if weights[index].dtype not in FLOATS:
+            raise InvalidRequest(f"weight {index} is {weights[index].dtype}, so not trainable")
+    return indices
+
+
+def _by_position(weights: Sequence[Array], trainable: Sequence[int]) -> Layout:
+    return Layout(names=list(map(str, range(len(weights)))), trainable=list(map(str, trainable)))
+
+
+def _first_match(
+    candidates: Sequence[tuple[int, tuple[int, ...]]], shapes: Sequence[tuple[int, ...]]
+) -> list[int]:
+    remaining = iter(candidates)
+    found: list[int] = []
+    for shape in shapes:
+        index = next((index for index, candidate in remaining if candidate == shape), None)
+        if index is None:
+            raise InvalidRequest(
+                f"control variate {len(found)} has shape {shape}, which matches no remaining "
+                "floating-point weight; the variates must follow the order of the weights"
+            )
+        found.append(index)
+    return found

@@ -1,0 +1,281 @@
+"""SCAFFOLD for Flower's `Strategy` API, with the arguments and methods of FL4Health's."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from flwr.common import (
+    EvaluateIns,
+    EvaluateRes,
+    FitIns,
+    FitRes,
+    MetricsAggregationFn,
+    NDArrays,
+    Parameters,
+    Scalar,
+    ndarrays_to_parameters,
+)
+from flwr.server.client_manager import ClientManager
+from flwr.server.client_proxy import ClientProxy
+from flwr.server.strategy import FedAvg
+
+from fedscaffold import TLS
+from fedscaffold._token import Token
+from fedscaffold._values import positive_number, quoted, whole_number
+from fedscaffold.errors import InvalidOption, InvalidRequest
+from fedscaffold_flower import _client_pool
+from fedscaffold_flower._bridge import Bridge, JobSettings, checked_fraction
+from fedscaffold_flower._embedded import StateDir
+from fedscaffold_flower._layout import checked_indices, layout_of_list
+from fedscaffold_flower._packed_job import PackedJob, PackedJobWithKeptVariates, read_parameters
+from fedscaffold_flower._reply_metrics import users_own
+from fedscaffold_flower._strategy_state import StrategyState
+from fedscaffold_service import mathematics
+
+if TYPE_CHECKING:
+    from torch import nn
+
+Config = dict[str, Scalar]
+ConfigFn = Callable[[int], Config]
+EvaluateFn = Callable[[int, NDArrays, Config], tuple[float, Config] | None]
+
+_PACKINGS = {"clients": PackedJobWithKeptVariates, "service": PackedJob}
+
+
+class Scaffold(StrategyState, FedAvg):
+    """Creates or resumes a job, and runs it with Flower's rounds. See docs/flower.md."""
+
+    def __init__(
+        self,
+        *,
+        fraction_fit: float = 1.0,
+        fraction_evaluate: float = 1.0,
+        min_available_clients: int = 2,
+        evaluate_fn: EvaluateFn | None = None,
+        on_fit_config_fn: ConfigFn | None = None,
+        on_evaluate_config_fn: ConfigFn | None = None,
+        accept_failures: bool = True,
+        initial_parameters: Parameters,
+        fit_metrics_aggregation_fn: MetricsAggregationFn | None = None,
+        evaluate_metrics_aggregation_fn: MetricsAggregationFn | None = None,
+        weighted_eval_losses: bool = True,
+        learning_rate: float = 1.0,
+        initial_control_variates: Parameters | None = None,
+        model: "nn.Module | None" = None,
+        trainable: Iterable[int] | None = None,
+        variates_on: Literal["clients", "service"] = "clients",
+        address: str | None = None,
+        job: str = "flower",
+        state_dir: StateDir | None = None,
+        token: Token | None = None,
+        tls: TLS | bool | None = None,
+        warm_start: bool = False,
+        retire_after_rounds: int = 10,
+        ask_names: bool = False,
+    ) -> None:
+        if variates_on not in tuple(_PACKINGS):
+            raise InvalidOption(
+                f"variates_on must be 'clients' or 'service', not {quoted(variates_on)}"
+            )
+        settings = JobSettings(
+            name=job,
+            address=address,
+            state_dir=state_dir,
+            token=token,
+            tls=tls,
+            warm_start=warm_start,
+            retire_after_rounds=retire_after_rounds,
+        )
+        minimum = whole_number(
+            min_available_clients, "min_available_clients", 0, refusal=InvalidOption
+        )
+        FedAvg.__init__(
+            self,
+            fraction_fit=checked_fraction(fraction_fit, "fraction_fit"),
+            fraction_evaluate=checked_fraction(fraction_evaluate, "fraction_evaluate"),
+            min_fit_clients=min(2, minimum),
+            min_evaluate_clients=min(2, minimum),
+            min_available_clients=minimum,
+            evaluate_fn=evaluate_fn,
+            on_fit_config_fn=on_fit_config_fn,
+            on_evaluate_config_fn=on_evaluate_config_fn,
+            accept_failures=accept_failures,
+            fit_metrics_aggregation_fn=fit_metrics_aggregation_fn,
+            evaluate_metrics_aggregation_fn=evaluate_metrics_aggregation_fn,
+        )
+        self.learning_rate = positive_number(learning_rate, "learning_rate", InvalidOption)
+        self.weighted_eval_losses = weighted_eval_losses
+        self.weighted_aggregation = False
+        self._ask_names = ask_names
+
+        weights = read_parameters(initial_parameters, InvalidRequest)
+        if trainable is not None:
+            trainable = checked_indices(trainable, weights)
+            if initial_control_variates is None:
+                zeros = [np.zeros_like(weights[index]) for index in trainable]
+                initial_control_variates = ndarrays_to_parameters(zeros)
+        packed_variates = self.initialize_control_variates(initial_control_variates, model)
+        self._assigned_variates = None
+        variates = read_parameters(packed_variates, InvalidRequest)
+        layout = layout_of_list(weights, variates, model, trainable)
+        self._bridge = Bridge(
+            settings, layout, layout.name_weights(weights), layout.name_variates(variates)
+        )
+        self._packed = _PACKINGS[variates_on](self._bridge)
+        self._apply_attributes()
+        self.initial_parameters = self._packed.parameters()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(job={self.job.name!r})"
+
+    def initialize_parameters(self, client_manager: ClientManager) -> Parameters:
+        """The job's latest weights, and then `c`."""
+        self._apply_attributes()
+        self._bridge.start_counting()
+        self.initial_parameters = None
+        return self._packed.parameters()
+
+    def configure_fit(
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> list[tuple[ClientProxy, FitIns]]:
+        """Opens a round. The model comes from the service, and not from `parameters`."""
+        fraction = None if self._bridge.warming else self.fraction_fit
+        return self._configure_fit(server_round, client_manager, fraction)
+
+    def configure_fit_all(
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> list[tuple[ClientProxy, FitIns]]:
+        """Opens a round for every connected client, whatever `fraction_fit` is."""
+        return self._configure_fit(server_round, client_manager, None)
+
+    def aggregate_fit(
+        self,
+        server_round: int,
+        results: list[tuple[ClientProxy, FitRes]],
+        failures: list[tuple[ClientProxy, FitRes] | BaseException],
+    ) -> tuple[Parameters | None, Config]:
+        """The new weights and `c`, or None if the round is discarded, and the clients' metrics."""
+        replies = self._by_connection(results)
+        round = self._bridge.round
+        if unprompted := round is None:
+            if not replies:
+                return None, {}
+            self._apply_attributes()
+            round = self._bridge.open_round_for_results([c for c, _ in replies], self.fraction_fit)
+        assert round is not None
+        self._packed.submit(round, replies)
+        counted = round.settle(
+            accept_failures=self.accept_failures, flower_saw_failures=bool(failures)
+        )
+        # Results that nobody asked for come from no client whose variate could be followed.
+        if counted or not unprompted:
+            self._packed.before_end(round, replies, counted or [])
+        self._bridge.end_round(server_round, keep=counted is not None)
+        if counted is None:
+            return None, {}
+        first = dict(reversed(replies))
+        metrics = _aggregated(self.fit_metrics_aggregation_fn, [first[c] for c in counted])
+        return self._packed.parameters(), metrics
+
+    def configure_evaluate(
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> list[tuple[ClientProxy, EvaluateIns]]:
+        if self.fraction_evaluate == 0:
+            return []
+        self._apply_attributes()
+        number = self._bridge.number(server_round)
+        clients = self._choose(
+            client_manager, self.fraction_evaluate, self.min_evaluate_clients, number
+        )
+        config = self._packed.config(_config(self.on_evaluate_config_fn, number), number)
+        return [
+            (clients[connection], EvaluateIns(packed, dict(config)))
+            for connection, packed in self._packed.for_evaluation(list(clients)).items()
+        ]
+
+    def aggregate_evaluate(
+        self,
+        server_round: int,
+        results: list[tuple[ClientProxy, EvaluateRes]],
+        failures: list[tuple[ClientProxy, EvaluateRes] | BaseException],
+    ) -> tuple[float | None, Config]:
+        replies = self._by_connection(results)
+        valid = [
+            result
+            for connection, result in replies
+            if self._bridge.file_evaluation(
+                connection, result.loss, result.num_examples, result.metrics
+            )
+        ]
+        if not valid or (not self.accept_failures and (failures or len(valid) < len(replies))):
+            return None, {}
+        loss = mathematics.mean_metric(
+            (result.num_examples if self.weighted_eval_losses else 1, float(result.loss))
+            for result in valid
+        )
+        return loss, _aggregated(self.evaluate_metrics_aggregation_fn, valid)
+
+    def evaluate(self, server_round: int, parameters: Parameters) -> tuple[float, Config] | None:
+        """Calls `evaluate_fn` with the weights and then the variates, and records its result."""
+        result = super().evaluate(self._bridge.number(server_round), parameters)
+        if result is not None:
+            self._bridge.record_metrics({**result[1], "loss": result[0]})
+        return result
+
+    def _configure_fit(
+        self, server_round: int, manager: ClientManager, fraction: float | None
+    ) -> list[tuple[ClientProxy, FitIns]]:
+        self._apply_attributes()
+        self._bridge.abandon_round()
+        number = self._bridge.number(server_round)
+        clients = self._choose(manager, fraction, self.min_fit_clients, number)
+        if not clients:
+            return []
+        config = _config(self.on_fit_config_fn, number)
+        round = self._bridge.open_round(clients, 1.0 if fraction is None else fraction, config)
+        config = self._packed.config(config, number)
+        return [
+            (clients[connection], FitIns(packed, dict(config)))
+            for connection, packed in self._packed.for_fit(round).items()
+        ]
+
+    def _choose(
+        self, manager: ClientManager, fraction: float | None, at_least: int, number: int
+    ) -> dict[str, ClientProxy]:
+        """Makes every connected client a member, and returns `fraction` of them, or all."""
+        chosen = everyone = _client_pool.every_client(manager, self.min_available_clients)
+        if fraction is not None:
+            chosen = _client_pool.sample(manager, fraction, at_least, self.min_available_clients)
+        clients = {str(client.cid): client for client in [*everyone, *chosen]}
+        self._packed.check_transport(everyone)
+        # FL4Health's clients set themselves up in get_properties, from the fit config.
+        fit_config = partial(_config, self.on_fit_config_fn, number)
+        ask = partial(_client_pool.ask_names, clients, fit_config) if self._ask_names else None
+        self._bridge.roster.seat(list(clients), ask)
+        return {str(c.cid): c for c in chosen if str(c.cid) in self._bridge.roster}
+
+    def _by_connection(self, results: Sequence[tuple[ClientProxy, Any]]) -> list[tuple[str, Any]]:
+        # Tests of strategies often pass None for the client.
+        replies = [(str(getattr(c, "cid", i)), result) for i, (c, result) in enumerate(results)]
+        for connection, _ in replies:
+            self._packed.answered(connection)
+        return replies
+
+    def _apply_attributes(self) -> None:
+        self._store_assigned()
+        self._bridge.configure(
+            server_learning_rate=self.learning_rate, weighted_eval_losses=self.weighted_eval_losses
+        )
+
+
+def _config(config_fn: ConfigFn | None, number: int) -> Config:
+    return config_fn(number) if config_fn else {"current_server_round": number}
+
+
+def _aggregated(
+    aggregate: MetricsAggregationFn | None, results: Sequence[FitRes | EvaluateRes]
+) -> Config:
+    if aggregate is None or not results:
+        return {}
+    return aggregate([(result.num_examples, users_own(result.metrics)) for result in results])

@@ -1,0 +1,233 @@
+"""SCAFFOLD for Flower's Message API. The clients are stateless: see `clientapp`."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Result, Strategy
+
+from fedscaffold import TLS, Job
+from fedscaffold._token import Token
+from fedscaffold._values import positive_number, whole_number
+from fedscaffold.errors import InvalidOption, InvalidRequest, WrongState
+from fedscaffold_flower import _node_pool, _records
+from fedscaffold_flower._bridge import Bridge, JobSettings, checked_fraction
+from fedscaffold_flower._embedded import StateDir
+from fedscaffold_flower._layout import LAYOUT_KEY, layout_of_names
+from fedscaffold_flower._log import log
+from fedscaffold_flower._records import ARRAYS, CONFIG, CORRECTION, EXAMPLES, to_record
+from fedscaffold_flower._reply_metrics import JOB, ROUND
+
+if TYPE_CHECKING:
+    from torch import nn
+
+__all__ = ["Scaffold"]
+
+MetricsFn = Callable[[list[RecordDict], str], MetricRecord]
+EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
+
+
+class Scaffold(Strategy):
+    """Creates or resumes a job when it is started, and runs it. See docs/flower.md."""
+
+    def __init__(
+        self,
+        *,
+        fraction_train: float = 1.0,
+        fraction_evaluate: float = 1.0,
+        min_train_nodes: int = 2,
+        min_evaluate_nodes: int = 2,
+        min_available_nodes: int = 2,
+        train_metrics_aggr_fn: MetricsFn | None = None,
+        evaluate_metrics_aggr_fn: MetricsFn | None = None,
+        accept_failures: bool = True,
+        learning_rate: float = 1.0,
+        model: "nn.Module | None" = None,
+        local: Iterable[str] = (),
+        buffers: Iterable[str] = (),
+        frozen: Iterable[str] = (),
+        tied: Mapping[str, str] | None = None,
+        address: str | None = None,
+        job: str = "flower",
+        state_dir: StateDir | None = None,
+        token: Token | None = None,
+        tls: TLS | bool | None = None,
+        warm_start: bool = False,
+        retire_after_rounds: int = 10,
+        ask_names: bool = False,
+    ) -> None:
+        self.fraction_train = checked_fraction(fraction_train, "fraction_train")
+        self.fraction_evaluate = checked_fraction(fraction_evaluate, "fraction_evaluate")
+        count = partial(whole_number, least=1, refusal=InvalidOption)
+        self.min_train_nodes = count(min_train_nodes, "min_train_nodes")
+        self.min_evaluate_nodes = count(min_evaluate_nodes, "min_evaluate_nodes")
+        self.min_available_nodes = count(min_available_nodes, "min_available_nodes")
+        self.train_metrics_aggr_fn = train_metrics_aggr_fn or _records.mean_metrics
+        self.evaluate_metrics_aggr_fn = evaluate_metrics_aggr_fn or _records.mean_metrics
+        self.accept_failures = accept_failures
+        self.learning_rate = positive_number(learning_rate, "learning_rate", InvalidOption)
+        self._describe = partial(
+            layout_of_names, model=model, local=local, buffers=buffers, frozen=frozen, tied=tied
+        )
+        self._settings = JobSettings(
+            name=job,
+            address=address,
+            state_dir=state_dir,
+            token=token,
+            tls=tls,
+            warm_start=warm_start,
+            retire_after_rounds=retire_after_rounds,
+        )
+        self._ask_names = ask_names
+        self._evaluators = 0
+        self._opened: Bridge | None = None
+
+    @property
+    def job(self) -> Job:
+        """The job behind this strategy, once `open_job` or `start` has been called."""
+        return self._bridge.job
+
+    def open_job(self, initial_arrays: ArrayRecord) -> Job:
+        """Creates or resumes the job. `start` does this; call it sooner to read the job's state."""
+        if self._opened is None:
+            layout, weights = self._describe(_records.from_record(initial_arrays, InvalidRequest))
+            self._opened = Bridge(self._settings, layout, weights, None)
+        self._opened.configure(server_learning_rate=self.learning_rate)
+        return self.job
+
+    def start(
+        self,
+        grid: Grid,
+        initial_arrays: ArrayRecord,
+        num_rounds: int = 3,
+        timeout: float = 3600,
+        train_config: ConfigRecord | None = None,
+        evaluate_config: ConfigRecord | None = None,
+        evaluate_fn: EvaluateFn | None = None,
+    ) -> Result:
+        """Runs `num_rounds` more rounds, from the job's latest model."""
+        self.open_job(initial_arrays)
+        self._bridge.start_counting()
+        evaluate = None if evaluate_fn is None else partial(self._evaluate, evaluate_fn)
+        result = super().start(
+            grid, self._arrays(), num_rounds, timeout, train_config, evaluate_config, evaluate
+        )
+        result.arrays = result.arrays or self._arrays()
+        return result
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        """Opens a round. The model comes from the service, and `arrays` only starts a new job."""
+        self.open_job(arrays)
+        bridge = self._bridge
+        bridge.abandon_round()
+        fraction = 1.0 if bridge.warming else self.fraction_train
+        if not (nodes := self._choose(grid, fraction, self.min_train_nodes)):
+            return []
+        number = bridge.number(server_round)
+        round = bridge.open_round(nodes, fraction, {**config, "server-round": number})
+        shared, c = self._content(number, config), bridge.variates()
+        return [
+            Message(
+                RecordDict({**shared, CORRECTION: to_record(bridge.correction(c, node))}),
+                int(node),
+                MessageType.TRAIN,
+            )
+            for node in round.connections
+        ]
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        """The new weights and the clients' metrics, or None twice if the round is discarded."""
+        if (round := self._bridge.round) is None:
+            return None, None
+        contents = _node_pool.contents_by_node(replies)
+        for node, content in contents.items():
+            round.submit(node, partial(_records.update_in, content))
+        counted = round.settle(accept_failures=self.accept_failures, flower_saw_failures=False)
+        self._bridge.end_round(server_round, keep=counted is not None)
+        if counted is None:
+            return None, None
+        return self._arrays(), _mean(self.train_metrics_aggr_fn, [contents[n] for n in counted])
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        self.open_job(arrays)
+        nodes = self._choose(grid, self.fraction_evaluate, self.min_evaluate_nodes)
+        self._evaluators = len(nodes)
+        shared = self._content(self._bridge.number(server_round), config) if nodes else {}
+        return [Message(RecordDict(shared), int(node), MessageType.EVALUATE) for node in nodes]
+
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        valid, lossless = [], False
+        for node, content in _node_pool.contents_by_node(replies).items():
+            metrics = _records.metrics_in(content)
+            examples = metrics.pop(EXAMPLES, None)
+            loss = metrics.pop("loss", metrics.get("eval_loss"))
+            if self._bridge.file_evaluation(node, loss, examples, metrics):
+                valid.append(content)
+                lossless |= loss is None
+        if not self.accept_failures and len(valid) < self._evaluators:
+            return None
+        means = _mean(self.evaluate_metrics_aggr_fn, valid)
+        if means and lossless:  # the history files no member's result without a loss
+            self._bridge.record_metrics(means)
+        return means
+
+    def summary(self) -> None:
+        log.info("\t├── SCAFFOLD job: %r", self._settings.name)
+        log.info("\t├── Server learning rate: %s", self.learning_rate)
+        log.info("\t└── Share: train %s, evaluate %s", self.fraction_train, self.fraction_evaluate)
+
+    def close(self) -> None:
+        """Stops the embedded service, which otherwise runs until the strategy is collected."""
+        if self._opened is not None:
+            self._opened.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def _bridge(self) -> Bridge:
+        if self._opened is None:
+            raise WrongState("the strategy has no job until start or open_job is called")
+        return self._opened
+
+    def _arrays(self) -> ArrayRecord:
+        return to_record({name: self._bridge.weights[name] for name in self._bridge.layout.names})
+
+    def _content(self, number: int, config: ConfigRecord) -> dict[str, Any]:
+        ours = {LAYOUT_KEY: self._bridge.layout.to_json(), JOB: self._bridge.instance}
+        numbers = {"server-round": number, ROUND: number}
+        return {ARRAYS: self._arrays(), CONFIG: ConfigRecord({**config, **ours, **numbers})}
+
+    def _choose(self, grid: Grid, fraction: float, at_least: int) -> list[str]:
+        if fraction == 0:
+            return []
+        roster = self._bridge.roster
+        nodes = _node_pool.every_node(grid, max(self.min_available_nodes, at_least))
+        roster.seat(nodes, partial(_node_pool.ask_names, grid) if self._ask_names else None)
+        return _node_pool.sample([node for node in nodes if node in roster], fraction, at_least)
+
+    def _evaluate(
+        self, evaluate_fn: EvaluateFn, server_round: int, arrays: ArrayRecord
+    ) -> MetricRecord | None:
+        metrics = evaluate_fn(self._bridge.number(server_round), arrays)
+        self._bridge.record_metrics(metrics or {})
+        return metrics
+
+
+def _mean(aggregate: MetricsFn, contents: Sequence[RecordDict]) -> MetricRecord | None:
+    if not contents:
+        return None
+    return aggregate([_records.users_metrics_only(content) for content in contents], EXAMPLES)
