@@ -12,9 +12,13 @@ from fedscaffold_service.security.protection import Protection
 class Settings:
     listen: Address
     state_dir: Path
+    database: str | None = field(default=None, repr=False)
+    """With `blobs`, it takes the place of `state_dir`. It may hold a password."""
+    blobs: str | None = None
+    dask: str | None = None
     protection: Protection = field(default_factory=Protection)
     insecure: bool = False
     audit_log: Path | None = None
-    """By default, a file in `state_dir`."""
+    """By default, a file in `state_dir`, or the log where there is a `database`."""
     metrics_listen: Address | None = None
     limits: Limits = field(default_factory=Limits)

@@ -39,6 +39,20 @@ def serve(
     state_dir: Annotated[Path, setting("--state-dir", "DIR", "Where the jobs are kept.")] = Path(
         "fedscaffold-state"
     ),
+    database: Annotated[
+        str | None,
+        setting(
+            "--database", "URL", "postgresql://USER@HOST/NAME, to run as one of several replicas."
+        ),
+    ] = None,
+    blobs: Annotated[
+        str | None,
+        setting("--blobs", "URL", "s3://BUCKET/PREFIX, where replicas keep the tensors."),
+    ] = None,
+    dask: Annotated[
+        str | None,
+        setting("--dask", "HOST:PORT", "A Dask scheduler, whose workers close the rounds."),
+    ] = None,
     metrics_listen: Annotated[
         str | None, setting("--metrics-listen", "HOST:PORT", "Serve Prometheus metrics here.")
     ] = None,
@@ -56,6 +70,9 @@ def serve(
     settings = Settings(
         listen=Address.parse(listen, listening=True),
         state_dir=state_dir,
+        database=database,
+        blobs=blobs,
+        dask=dask,
         protection=security.protection(),
         insecure=security.insecure,
         audit_log=audit_log,

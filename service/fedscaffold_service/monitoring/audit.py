@@ -17,15 +17,22 @@ T = TypeVar("T")
 _FORMAT_VERSION = 1
 
 _log = logging.getLogger("fedscaffold.service")
+_audit_log = logging.getLogger("fedscaffold.audit")
 
 
 class AuditTrail:
-    """It opens the file for each line, so the file can be rotated by renaming it."""
+    """It opens the file for each line, so the file can be rotated by renaming it.
 
-    def __init__(self, path: Path) -> None:
-        self._path = path.expanduser().absolute()
+    Without a file, the entries go to the log, whatever its level.
+    """
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path and path.expanduser().absolute()
+        if self._path is None:
+            _audit_log.setLevel(logging.INFO)
+            return
         try:
-            self._append(b"", sync=False)
+            _append(self._path, b"", sync=False)
         except OSError as error:
             raise StorageError(
                 f"cannot write the audit log {str(self._path)!r}: {error.strerror}"
@@ -53,17 +60,22 @@ class AuditTrail:
 
     def _record(self, event: str, details: dict[str, Any], *, sync: bool) -> None:
         time = datetime.now(UTC).isoformat(timespec="milliseconds")
-        line = json.dumps({"version": _FORMAT_VERSION, "time": time, "event": event, **details})
+        entry = {"version": _FORMAT_VERSION, "time": time, "event": event, **details}
+        line = json.dumps(entry)
+        if self._path is None:
+            _audit_log.info("audit %s", line, extra={"event": "audit", "audit": entry})
+            return
         try:
-            self._append(f"{line}\n".encode(), sync=sync)
+            _append(self._path, f"{line}\n".encode(), sync=sync)
         except OSError as error:
             # The change has been made, so failing the call would only hide it from the caller.
             _log.error("cannot write the audit log (%s), which lacks: %s", error.strerror, line)
 
-    def _append(self, data: bytes, *, sync: bool) -> None:
-        descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        with open(descriptor, "wb") as file:
-            file.write(data)
-            if sync and self._path.is_file():  # a pipe cannot be synced
-                file.flush()
-                os.fsync(descriptor)
+
+def _append(path: Path, data: bytes, *, sync: bool) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    with open(descriptor, "wb") as file:
+        file.write(data)
+        if sync and path.is_file():  # a pipe cannot be synced
+            file.flush()
+            os.fsync(descriptor)

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from fedscaffold._values import printable
 
-_FIELDS = ("event", "job", "member", "method", "peer")
+_FIELDS = ("event", "job", "member", "method", "peer", "audit")
 
 
 class _Text(logging.Formatter):

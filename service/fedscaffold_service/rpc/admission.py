@@ -12,7 +12,6 @@ from fedscaffold.errors import (
     FedScaffoldError,
     PermissionDenied,
     ServiceUnavailable,
-    Unauthenticated,
 )
 from fedscaffold_service.limits import Limits
 from fedscaffold_service.rpc.call import Call, Context
@@ -46,6 +45,8 @@ class Admission:
         call.caller = caller = await self.gate.identify(*self._credentials(call.context))
         if caller.site is not None and audience not in ("named member", "any caller"):
             raise PermissionDenied("this call needs the admin token, not a site's credentials")
+        if audience == "any caller":  # such calls run no transaction that would check it
+            await self.gate.verify(caller)
         self._check_room(caller.site)
         opened = _OpenCall(caller, asyncio.timeout(None))
         calls = self._calls.setdefault(caller.site, set())
@@ -61,8 +62,9 @@ class Admission:
             if opened.ended_by is None:
                 raise
             raise opened.ended_by from None
-        except (Unauthenticated, PermissionDenied):
-            if caller.site is not None:  # another replica may have revoked it
+        except FedScaffoldError:
+            # Another replica may have revoked it, and a refusal can come before any transaction.
+            if caller.site is not None:
                 self.gate.forget(caller.site)
             raise
         finally:

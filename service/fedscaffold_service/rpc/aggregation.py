@@ -50,7 +50,7 @@ class AggregationService:
                 self._audit.note("model_downloaded", **_entry(site, call), model=work.model)
             await call.send(pb.FetchRoundResponse(header=replies.round_header(work)))
             if work.download is not None:
-                await site.job.transfers.send(work.download, call.send)
+                await site.send(work.download, call.send)
 
     async def SubmitUpdate(self, call: Call) -> pb.SubmitUpdateResponse:
         header, site = call.request, await self._site(call)

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
@@ -25,7 +24,7 @@ from fedscaffold_service.rpc.rotation import Credentials
 from fedscaffold_service.security.gate import Gate
 from fedscaffold_service.security.server_tls import ServerTLS
 from fedscaffold_service.settings import Settings
-from fedscaffold_service.store.directory import open_state_directory
+from fedscaffold_service.store.opening import open_store
 
 AUDIT_FILE = "audit.jsonl"
 
@@ -59,17 +58,19 @@ class RunningService:
 
 @asynccontextmanager
 async def running_service(
-    settings: Settings, *, drain_seconds: float = 0.0, clock: Callable[[], float] = time.time
+    settings: Settings, *, drain_seconds: float = 0.0, clock: Callable[[], float] | None = None
 ) -> AsyncIterator[RunningService]:
     """On the way out, transfers that are under way get `drain_seconds` to finish."""
     check_exposure(settings)
     credentials, limits = Credentials(settings.protection), settings.limits
     async with AsyncExitStack() as stack:
         store = await asyncio.to_thread(
-            stack.enter_context, open_state_directory(settings.state_dir)
+            stack.enter_context, open_store(settings.state_dir, settings.database, settings.blobs)
         )
-        audit = AuditTrail(settings.audit_log or settings.state_dir / AUDIT_FILE)
-        registry = Registry(stack.enter_context(closing(Runtime(store, limits, clock=clock))))
+        default_audit_log = None if settings.database else settings.state_dir / AUDIT_FILE
+        audit = AuditTrail(settings.audit_log or default_audit_log)
+        runtime = Runtime(store, limits, clock=clock, dask=settings.dask)
+        registry = Registry(stack.enter_context(closing(runtime)))
         stack.push_async_callback(registry.close)
         mutual_tls = settings.protection.client_ca is not None
         admission = Admission(Gate(registry, credentials.admin), limits, mutual_tls=mutual_tls)
