@@ -17,6 +17,8 @@ def test_configure_changes_only_what_is_given(cli, coordinator, job_name):
     [
         ("--reset seed", "'seed' is not an option that can be changed"),
         ("--rounds 3 --reset rounds", "both set and reset"),
+        ("--config=", "is empty"),
+        ('--config={"site":"Z\udcfcrich"}', "not text in this locale"),
         ("--rounds 3 --fraction 2", "fraction"),
     ],
 )

@@ -2,6 +2,9 @@ import json
 import os
 import pty
 
+from fedscaffold import Client, Coordinator
+from tests.support.processes import ServiceProcess
+
 MARKUP = "[/red]:smile:"
 
 
@@ -36,6 +39,22 @@ def test_a_terminal_gets_a_live_line_with_the_name_as_text(cli, job, site):
     assert process.wait() == 0
     os.close(screen)
     assert b"\x1b[2K" in shown  # the line is redrawn in place
+
+
+def test_watch_outlives_a_restart_and_shows_each_round_once(cli, tmp_path):
+    with ServiceProcess(tmp_path / "state") as server, Coordinator(server.address) as coordinator:
+        coordinator.create_job("job", {"w": 0.0}, rounds=2, min_clients=1)
+        process = cli.start("job", "watch", "job", "--json", "--address", server.address)
+        with Client(server.address, job="job", name="a") as client:
+            for round in client.rounds():
+                round.submit({"w": 1.0}, lr_sum=1)
+                assert json.loads(process.stdout.readline())["number"] == round.number
+                if round.number == 1:
+                    server.stop()
+                    server.start()
+        rest, errors = process.communicate()
+    assert (process.returncode, rest) == (0, "")
+    assert all(line.endswith("retrying") for line in errors.splitlines())
 
 
 def test_json_is_one_round_a_line(cli, coordinator, job_name, site):

@@ -81,7 +81,7 @@ def git_url(tmp_path_factory):
     identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
     subprocess.check_call([*git, "add", "."], cwd=ROOT)
     subprocess.check_call([*git, *identity, "commit", "--quiet", "--no-gpg-sign", "-m", "test"])
-    return f"git+{directory.as_uri()}"
+    return f"git+file://localhost{directory}"  # older pips refuse a URL without a host
 
 
 @pytest.fixture(scope="module")

@@ -54,7 +54,7 @@ def given_options(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The flags that were typed, as the SDK's options."""
     options = {name: value for name, value in flags.items() if value is not None}
     if "config" in options:
-        options["config"] = config_from_json(options["config"], InvalidOption)
+        options["config"] = _config(options["config"])
     if "keep_best" in options:
         metric, _, mode = (part.strip() for part in options["keep_best"].rpartition(":"))
         if not metric or mode.lower() not in ("min", "max"):
@@ -72,6 +72,16 @@ def default_option(typed_name: str) -> tuple[str, Any]:
     if name not in _FLAGS or name in FIXED_OPTIONS:
         raise InvalidOption(f"{quoted(typed_name)} is not an option that can be changed")
     return name, getattr(JobOptions(), name)
+
+
+def _config(text: str) -> dict[str, Any]:
+    if not text:  # as from an unset shell variable
+        raise InvalidOption("--config is empty; give '{}' for no config")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InvalidOption("--config is not text in this locale; use a UTF-8 one") from None
+    return config_from_json(text, InvalidOption)
 
 
 def _parameter(name: str) -> inspect.Parameter:

@@ -1,5 +1,6 @@
 """`fedscaffold demo`: SCAFFOLD against FedAvg on ten sites that each hold about one digit."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Literal
@@ -73,6 +74,7 @@ def _train_each(sites: Sequence[Digits], rounds: int) -> dict[str, Training]:
             address, _ALGORITHMS[label], sites, rounds, lambda n: bars.update(bar, completed=n)
         )
 
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # its notes would tear the bars
     with LocalService() as service:
         say(f"The service is listening on {service.address}.")
         with bars:
