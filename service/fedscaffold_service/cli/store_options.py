@@ -1,0 +1,51 @@
+"""The options with which a command opens the store itself, rather than calling the service."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedscaffold.errors import InvalidRequest
+from fedscaffold_service.cli.option_groups import setting
+
+if TYPE_CHECKING:
+    from fedscaffold_service.store.catalogue import Store
+
+STANDARD_STREAM = "-"
+
+Jobs = Annotated[
+    list[str] | None, typer.Option("--job", metavar="JOB", help="Only this job. Repeatable.")
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoreOptions:
+    context: typer.Context
+    state_dir: Annotated[Path, setting("--state-dir", "DIR", "Where the jobs are kept.")] = Path(
+        "fedscaffold-state"
+    )
+    database: Annotated[
+        str | None, setting("--database", "URL", "postgresql://USER@HOST/NAME of a cluster.")
+    ] = None
+    blobs: Annotated[str | None, setting("--blobs", "URL", "s3://BUCKET/PREFIX of a cluster.")] = (
+        None
+    )
+
+    def opened(self, *, to_fill: bool = False) -> AbstractContextManager["Store"]:
+        from fedscaffold_service.maintenance import location
+        from fedscaffold_service.store.opening import open_shared_store
+
+        # Whoever moves a job may well have the cluster's variables set, and type --state-dir.
+        if self._was_typed("state_dir"):
+            if self._was_typed("database") or self._was_typed("blobs"):
+                raise InvalidRequest("give either --state-dir, or --database and --blobs")
+        elif self.database or self.blobs:
+            return open_shared_store(self.database, self.blobs, prepare=to_fill)
+        opener = location.directory_to_fill if to_fill else location.directory_to_read
+        return opener(self.state_dir)
+
+    def _was_typed(self, option: str) -> bool:
+        source = self.context.get_parameter_source(option)
+        return source is not None and source.name == "COMMANDLINE"

@@ -1,0 +1,63 @@
+"""Writes jobs into a backup."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import IO
+
+from msgspec.json import encode
+
+from fedscaffold._wire import raw_bytes
+from fedscaffold.errors import CorruptData
+from fedscaffold_service.maintenance.archive import (
+    ArchiveWriter,
+    Contents,
+    EvaluationEntry,
+    JobEntry,
+    Kind,
+)
+from fedscaffold_service.maintenance.inventory import inventory
+from fedscaffold_service.maintenance.snapshot import Snapshot, chosen_jobs, snapshot
+from fedscaffold_service.store import schema
+from fedscaffold_service.store.catalogue import Store
+
+
+@dataclass(frozen=True)
+class Written:
+    models: dict[str, int]
+    """The latest model of each job."""
+    nbytes: int
+
+
+def write_backup(store: Store, file: IO[bytes], jobs: Sequence[str] = ()) -> Written:
+    """Each job is as one commit left it. Every frame is verified on its way out."""
+    names = chosen_jobs(jobs, store.job_names(), "the store")
+    archive = ArchiveWriter(file)
+    archive.write(Kind.CONTENTS, encode(Contents(schema.FORMAT_VERSION, time.time(), names)))
+    models = {}
+    for name in names:
+        try:
+            with snapshot(store, name) as job:
+                _write_job(job, archive)
+                models[name] = job.state.record.model
+        except CorruptData as error:
+            raise CorruptData(
+                f"job {name!r} is damaged: {error}; --job backs up the others"
+            ) from None
+    return Written(models, archive.nbytes)
+
+
+def _write_job(job: Snapshot, archive: ArchiveWriter) -> None:
+    state = job.state
+    rows = (list(table.values()) for table in state.tables)
+    archive.write(Kind.JOB, encode(JobEntry(state.record, *rows)))
+    archive.write(Kind.MANIFEST, job.layout.manifest.to_proto().SerializeToString())
+    for item in inventory(state, job.layout).values():
+        archive.write(Kind.BLOB, item.key.encode())
+        for frame in item.read(job.blobs):
+            archive.write(Kind.FRAME, raw_bytes(frame))
+    for attempt in job.history():
+        archive.write(Kind.ATTEMPT, attempt.encode())
+    for evaluation in job.evaluations():
+        archive.write(Kind.EVALUATION, encode(EvaluationEntry(*evaluation)))
+    archive.write(Kind.END)

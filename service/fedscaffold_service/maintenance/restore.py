@@ -1,0 +1,154 @@
+"""Adds a backup's jobs to a store."""
+
+import sys
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import islice
+from typing import IO, Any, TypeVar
+
+import numpy as np
+import sqlalchemy as sa
+from msgspec.structs import replace
+
+from fedscaffold._manifest import Manifest
+from fedscaffold.errors import CorruptData, InvalidRequest, JobExists
+from fedscaffold.v1 import tensor_pb2
+from fedscaffold_service.limits import Limits
+from fedscaffold_service.maintenance.archive import (
+    ArchiveReader,
+    Contents,
+    EvaluationEntry,
+    JobEntry,
+    Kind,
+)
+from fedscaffold_service.maintenance.inventory import Item, inventory
+from fedscaffold_service.maintenance.snapshot import chosen_jobs
+from fedscaffold_service.rules.records import Attempt, Blob, JobRecord
+from fedscaffold_service.rules.state import JobState, blobs_of
+from fedscaffold_service.store import schema
+from fedscaffold_service.store.catalogue import Store
+from fedscaffold_service.store.database import decode
+from fedscaffold_service.store.leases import Lease
+from fedscaffold_service.tensors.layout import Layout
+
+T = TypeVar("T")
+
+_ROWS_AT_ONCE = 16
+
+
+class Backup:
+    """Opening one checks its start, and so comes before anything is done to a store."""
+
+    def __init__(self, file: IO[bytes], jobs: Sequence[str] = ()) -> None:
+        self._archive = ArchiveReader(file)
+        self._contents = _entry(self._archive, Kind.CONTENTS, Contents)
+        if self._contents.store_format > schema.FORMAT_VERSION:
+            raise InvalidRequest(
+                f"the backup is of a store with format version {self._contents.store_format}, and "
+                f"this fedscaffold reads up to {schema.FORMAT_VERSION}; upgrade fedscaffold"
+            )
+        self.created_at = self._contents.created_at
+        self.jobs = chosen_jobs(jobs, self._contents.jobs, "the backup")
+
+    def restore(self, store: Store) -> Iterator[JobRecord]:
+        """Yields each job once it is stored. A job is restored whole or not at all."""
+        if taken := set(self.jobs).intersection(store.job_names()):
+            raise JobExists(
+                f"a job named {min(taken)!r} exists already, so nothing was restored; "
+                "delete it, restore elsewhere, or choose other jobs with --job"
+            )
+        left = set(self.jobs)
+        for name in self._contents.jobs:
+            if name in left:
+                yield _restore_job(self._archive, store)
+                left.remove(name)
+            elif left:
+                _skip_job(self._archive)
+
+
+def _skip_job(archive: ArchiveReader) -> None:
+    while (kind := archive.next_kind()) is not Kind.END:
+        archive.read(kind)
+    archive.read(Kind.END)
+
+
+def _restore_job(archive: ArchiveReader, store: Store) -> JobRecord:
+    saved = _entry(archive, Kind.JOB, JobEntry)
+    manifest = Manifest.from_proto(tensor_pb2.Manifest.FromString(archive.read(Kind.MANIFEST)))
+    items = inventory(
+        JobState(saved.record, saved.members, saved.invitations, saved.models), Layout(manifest)
+    )
+    with store.keeper.lease() as lease:
+        # New keys, since this store may still be deleting the blobs of the job that was saved.
+        keys = {}
+        while items:
+            key = archive.read(Kind.BLOB).decode()
+            keys[key] = _copy_blob(archive, items.pop(key), lease)
+        state = _as_new_job(saved, keys)
+        assert blobs_of(state.records()) == set(keys.values()), "a record kept an old key"
+        fill = partial(_copy_results, archive, state.record.instance)
+        store.add_job(state, manifest, Limits(max_jobs=sys.maxsize), fill)
+    return state.record
+
+
+def _copy_blob(archive: ArchiveReader, item: Item, lease: Lease) -> Blob:
+    writer = lease.new_blob()
+    for dtype, size in item.frames:
+        if len(frame := archive.read(Kind.FRAME)) != size * dtype.itemsize:
+            raise CorruptData(f"the backup has a frame of the wrong size in {item.holds}")
+        writer.append(np.frombuffer(frame, dtype))
+    writer.commit()
+    return writer.key
+
+
+def _as_new_job(saved: JobEntry, keys: Mapping[Blob, Blob]) -> JobState:
+    """A site may hold a ticket for a round that this job will open again, from other weights.
+
+    A new instance voids every such ticket. It starts as the original does, by which a site knows
+    that its local state is still this job's.
+    """
+
+    def rekeyed(record: Any, *fields: str) -> Any:
+        if record is None:
+            return None
+        return replace(record, **{f: keys[key] for f in fields if (key := getattr(record, f))})
+
+    record = rekeyed(saved.record, "frozen", "initial_variates", "variate_total")
+    if (opened := record.round) is not None:
+        opened = replace(opened, variate=rekeyed(opened.variate, "total", "initial"))
+    instance = f"{record.instance.partition('.')[0]}.{uuid.uuid4().hex}"
+    state = JobState(replace(record, instance=instance, round=opened))
+    for member in saved.members:
+        state.members.put(member.name, rekeyed(member, "variate"))
+    for each in saved.invitations:
+        update = rekeyed(each.update, "variate", "weights")
+        state.invitations.put(each.member, replace(each, update=update))
+    for model in saved.models:
+        state.models.put(model.number, rekeyed(model, "weights"))
+    return state
+
+
+def _copy_results(archive: ArchiveReader, instance: str, connection: sa.Connection) -> None:
+    for table, rows in ((schema.history, _attempts), (schema.evaluations, _evaluations)):
+        remaining = (row | {"job": instance} for row in rows(archive))
+        while batch := list(islice(remaining, _ROWS_AT_ONCE)):
+            connection.execute(table.insert(), batch)
+    archive.read(Kind.END)
+
+
+def _attempts(archive: ArchiveReader) -> Iterator[dict[str, Any]]:
+    while archive.next_kind() is Kind.ATTEMPT:
+        text = archive.read(Kind.ATTEMPT).decode()
+        each = decode(text, Attempt)
+        yield {"key": each.sequence, "number": each.number, "attempt": each.attempt, "record": text}
+
+
+def _evaluations(archive: ArchiveReader) -> Iterator[dict[str, Any]]:
+    while archive.next_kind() is Kind.EVALUATION:
+        each = _entry(archive, Kind.EVALUATION, EvaluationEntry)
+        yield {"key": each.model, "member": each.member, "record": each.record}
+
+
+def _entry(archive: ArchiveReader, kind: Kind, content: type[T]) -> T:
+    return decode(archive.read(kind).decode(), content)
