@@ -3,6 +3,7 @@
 import grpc
 
 from fedscaffold import errors
+from fedscaffold._values import printable
 
 ERROR_TRAILER = "fedscaffold-error"
 
@@ -31,11 +32,16 @@ _RETRIED = {
     grpc.StatusCode.DEADLINE_EXCEEDED,
     grpc.StatusCode.CANCELLED,
 }
+# What an HTTP 401 or 403 becomes.
+_FROM_PROXIES = {
+    grpc.StatusCode.UNAUTHENTICATED: errors.Unauthenticated,
+    grpc.StatusCode.PERMISSION_DENIED: errors.PermissionDenied,
+}
 
 
 def to_error(failure: grpc.RpcError, address: str) -> errors.FedScaffoldError:
     """The typed error for a failed call. A `ServiceUnavailable` is worth retrying."""
-    code, details = failure.code(), failure.details() or ""
+    code, details = failure.code(), printable(failure.details() or "")
     trailers = dict(failure.trailing_metadata() or ())  # type: ignore[arg-type,var-annotated]
     if kind := _BY_NAME.get(trailers.get(ERROR_TRAILER, "")):
         return kind(details)
@@ -48,4 +54,5 @@ def to_error(failure: grpc.RpcError, address: str) -> errors.FedScaffoldError:
         return errors.FedScaffoldError(
             f"the server at {address} is not a fedscaffold service, or is older than this SDK"
         )
-    return errors.FedScaffoldError(f"the service at {address} answered {code.name}: {details}")
+    kind = _FROM_PROXIES.get(code, errors.FedScaffoldError)
+    return kind(f"the service at {address} answered {code.name}: {details}")

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack, ExitStack, closing
 from http.client import HTTPConnection
 
 import grpc
@@ -73,16 +73,15 @@ class Deployment:
     def blobs(self):
         return sorted((self.state_dir / "blobs").iterdir())
 
+    def metric_families(self):
+        with closing(HTTPConnection(str(self.running.metrics_address))) as connection:
+            connection.request("GET", "/metrics")
+            return list(text_string_to_metric_families(connection.getresponse().read().decode()))
+
     def metric(self, name, **labels):
-        connection = HTTPConnection(str(self.running.metrics_address))
-        connection.request("GET", "/metrics")
-        text = connection.getresponse().read().decode()
-        connection.close()
-        samples = (s for family in text_string_to_metric_families(text) for s in family.samples)
-        return next(
-            (s.value for s in samples if (s.name, s.labels) == (f"fedscaffold_{name}", labels)),
-            None,
-        )
+        samples = (sample for family in self.metric_families() for sample in family.samples)
+        wanted = (f"fedscaffold_{name}", labels)
+        return next((s.value for s in samples if (s.name, s.labels) == wanted), None)
 
     def __enter__(self):
         return self

@@ -81,3 +81,14 @@ def http_proxy(service, status=200):
             yield f"http://127.0.0.1:{proxy.server_address[1]}", requests
         finally:
             proxy.shutdown()
+
+
+@contextmanager
+def balancer_without_a_backend():
+    """Accepts each connection and hangs up, as Docker's port does while its container restarts."""
+    with socketserver.TCPServer(("127.0.0.1", 0), socketserver.BaseRequestHandler) as balancer:
+        threading.Thread(target=balancer.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"127.0.0.1:{balancer.server_address[1]}"
+        finally:
+            balancer.shutdown()

@@ -156,3 +156,19 @@ def test_a_stalled_call_times_out_and_frees_its_slot_and_its_file(tmp_path):
         eventually(lambda: deployment.blobs() == before)
         round = deployment.client(job, "a", token=token, retry_timeout=60).fetch_round()
         assert round.submit(weights, lr_sum=1).status == "accepted"
+
+
+def test_downloads_that_a_site_never_reads_count_against_that_site_alone(tmp_path):
+    with Deployment(tmp_path, stall_timeout=1, max_site_streams=2) as deployment:
+        job = deployment.coordinator.create_job("j", {"w": np.zeros(MIB)})
+        token, stub = job.issue_token("a"), deployment.stub([("grpc.http2.bdp_probe", 0)])
+        request = pb.FetchModelRequest(job={"name": "j"}, member="a")
+        unread = [stub.FetchModel(request, metadata=bearer(token)) for _ in range(2)]
+        stalled = {"method": "FetchModel", "code": "DEADLINE_EXCEEDED"}
+        eventually(lambda: deployment.metric("calls_total", **stalled) == 2)
+        assert deployment.metric("open_calls") == 0
+        with pytest.raises(ServiceUnavailable, match="--max-site-streams"):
+            deployment.client(job, "a", token=token)
+        for download in unread:
+            download.cancel()
+        deployment.client(job, "a", token=token, retry_timeout=60)

@@ -4,8 +4,8 @@ import pytest
 import trustme
 from cryptography.hazmat.primitives import serialization
 
-from fedscaffold import TLS, Coordinator, InvalidRequest, TLSError, _connection
-from tests.security.stand_ins import grpc_server
+from fedscaffold import TLS, Coordinator, InvalidRequest, ServiceUnavailable, TLSError, _connection
+from tests.security.stand_ins import balancer_without_a_backend, grpc_server
 
 
 def jobs(address, tls):
@@ -86,6 +86,16 @@ def test_a_missing_or_foreign_client_certificate_is_named(ca, monkeypatch):
             jobs(address, trusting(ca))
         with pytest.raises(TLSError, match="refuses this client certificate"):
             jobs(address, trusting(ca, trustme.CA().issue_cert("site.test")))
+
+
+def test_a_balancer_without_a_backend_is_an_outage_and_no_tls_failure(ca):
+    with balancer_without_a_backend() as address:
+        for tls in [trusting(ca), None] * 5:
+            with (
+                Coordinator(address, tls=tls, retry_timeout=0) as coordinator,
+                pytest.raises(ServiceUnavailable),
+            ):
+                coordinator.jobs()
 
 
 def test_bad_files_are_named_before_any_connection_and_no_key_is_shown(ca, tmp_path):

@@ -2,8 +2,9 @@
 
 import asyncio
 import unicodedata
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
@@ -36,6 +37,7 @@ class Admission:
         self.open_calls = 0
         self._limits, self._mutual_tls = limits, mutual_tls
         self._calls: dict[Site | None, set[_OpenCall]] = {}
+        self._lingering: Counter[Site | None] = Counter()
 
     @asynccontextmanager
     async def admitted(
@@ -73,6 +75,18 @@ class Admission:
             if not calls:
                 del self._calls[caller.site]
 
+    @contextmanager
+    def lingering(self, site: Site | None) -> Iterator[None]:
+        """gRPC holds a stalled download's last chunk until the peer reads it or disconnects.
+
+        The call's slot is free by then, but it still counts against its site's own share.
+        """
+        self._lingering[site] += 1
+        try:
+            yield
+        finally:
+            self._lingering -= Counter([site])
+
     async def review(self, site: Site | None) -> None:
         """Ends the open calls of a site, or the coordinator, whose credentials no longer hold."""
         if site is not None:
@@ -97,7 +111,7 @@ class Admission:
         if self.open_calls >= (most := self._limits.max_streams):
             raise ServiceUnavailable(f"the service has its --max-streams of {most} calls open")
         most = self._limits.max_site_streams
-        if site is not None and len(self._calls.get(site, ())) >= most:
+        if site is not None and len(self._calls.get(site, ())) + self._lingering[site] >= most:
             raise ServiceUnavailable(
                 f"member {quoted(site.member)} has its --max-site-streams of {most} calls open"
             )

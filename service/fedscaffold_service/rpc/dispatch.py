@@ -29,6 +29,7 @@ from fedscaffold_service.rpc.call import Call, Context, Stalled, UnknownService
 
 Handler = Callable[[Call], Awaitable[Message | None]]
 """Returns the reply, or sends a stream of them and returns None."""
+_Status = tuple[grpc.StatusCode, str, tuple[tuple[str, str], ...]]
 
 # Percent-encoding triples each byte, and gRPC refuses trailers past 8 KB.
 _MOST_DETAIL_BYTES = 2400
@@ -76,12 +77,7 @@ class Dispatch:
             if (reply := await handler(call)) is not None:
                 await call.send(reply)
 
-        async def serve(_: object, context: Context) -> None:
-            call = Call(context, request_kind, patience)
-            if name == "SubmitUpdate":
-                call.refusal = InvalidUpdate
-            self._running.add(task := asyncio.current_task())
-            code, started = grpc.StatusCode.CANCELLED, time.monotonic()
+        async def outcome(call: Call) -> _Status:
             try:
                 if audience == "public":
                     await call.read_request(upload=upload)
@@ -89,16 +85,30 @@ class Dispatch:
                 else:
                     async with self._admission.admitted(call, audience, upload=upload):
                         await answer(call)
-                code = grpc.StatusCode.OK
             except Exception as error:
                 if isinstance(error, Unauthenticated | PermissionDenied):
-                    self._log_refusal(name, context, error)
-                code, details, trailers = _status(name, error)
-                await context.abort(code, details, trailers)
+                    self._log_refusal(name, call.context, error)
+                return _status(name, error)
+            return grpc.StatusCode.OK, "", ()
+
+        async def serve(_: object, context: Context) -> None:
+            call = Call(context, request_kind, patience)
+            if name == "SubmitUpdate":
+                call.refusal = InvalidUpdate
+            self._running.add(task := asyncio.current_task())
+            code, started = grpc.StatusCode.CANCELLED, time.monotonic()
+            try:
+                try:
+                    code, details, trailers = await outcome(call)
+                finally:
+                    seconds = time.monotonic() - started
+                    self._metrics.count_call(name, code.name, seconds, call.received, call.sent)
+                if code != grpc.StatusCode.OK:
+                    stalled = code == grpc.StatusCode.DEADLINE_EXCEEDED and audience != "public"
+                    with self._admission.lingering(call.caller.site if stalled else None):
+                        await context.abort(code, details, trailers)
             finally:
                 self._running.remove(task)
-                seconds = time.monotonic() - started
-                self._metrics.count_call(name, code.name, seconds, call.received, call.sent)
 
         # On the wire every call is a stream each way. As one, its first message can time out too.
         return grpc.stream_stream_rpc_method_handler(serve)
@@ -110,9 +120,7 @@ class Dispatch:
             _log.warning("refused %s from %s: %s", method, peer, error, extra=extra)
 
 
-def _status(
-    method: str, error: Exception
-) -> tuple[grpc.StatusCode, str, tuple[tuple[str, str], ...]]:
+def _status(method: str, error: Exception) -> _Status:
     trailers: tuple[tuple[str, str], ...] = ()
     if isinstance(error, FedScaffoldError) and type(error) in CODES:
         code, details = CODES[type(error)], str(error)
