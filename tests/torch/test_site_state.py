@@ -7,7 +7,7 @@ import torch
 from torch import nn, optim
 
 from fedscaffold import CorruptData, InvalidRequest, InvalidUpdate
-from fedscaffold.torch import load
+from fedscaffold.torch import load, train
 from tests.torch.federation import DEVICE, Slope, assert_filled, descend
 
 
@@ -74,6 +74,24 @@ def test_a_refused_update_is_not_saved(federation, tmp_path):
     with pytest.raises(InvalidUpdate), federation.round(model, optimizer, state_dir=tmp_path):
         descend(model, optimizer, float("nan"))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_restored_job_keeps_its_state_and_a_recreated_one_does_not(federation, tmp_path):
+    model = Slope()
+    job = federation.start(model)
+    optimizer = optim.SGD(model.parameters())
+    with federation.round(model, optimizer, state_dir=tmp_path):
+        descend(model, optimizer, 1.0)
+    round = federation.open()
+    round._header.ticket.instance += ".restored"
+    with pytest.raises(ZeroDivisionError), train(round, model, optimizer, state_dir=tmp_path):
+        _ = 1 / 0
+    job.delete()
+    federation.start(model)
+    federation.join()
+    block = federation.round(model, optimizer, state_dir=tmp_path)
+    with pytest.raises(InvalidRequest, match="its own state_dir"), block:
+        pytest.fail("the block ran")
 
 
 def rewrite(path, **changes):

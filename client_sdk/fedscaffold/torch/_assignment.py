@@ -45,6 +45,8 @@ def assignment_of(round: Round | HasAssignment) -> Assignment:
         )
     client, header = round._client, round._header
     manifest = client._calls.manifest
+    # A job restored from a backup adds a suffix, and is still the same job.
+    instance = header.ticket.instance.partition(".")[0]
 
     def submit(update: Update) -> Receipt:
         return round.submit(
@@ -65,5 +67,5 @@ def assignment_of(round: Round | HasAssignment) -> Assignment:
         tied=manifest.tied,
         local=manifest.local,
         corrected=header.corrected,
-        owner=f"member {client.name!r} of job {client.job!r} (instance {header.ticket.instance})",
+        owner=f"member {client.name!r} of job {client.job!r} (instance {instance})",
     )
