@@ -5,6 +5,7 @@ import pytest
 
 from fedscaffold import Coordinator
 from fedscaffold_service import LocalService
+from tests.support.federation import Federation, filled
 
 # Nothing that a test starts may call out.
 os.environ |= {
@@ -32,3 +33,20 @@ def coordinator(service):
 @pytest.fixture
 def job_name():
     return f"job-{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture
+def federate(service, coordinator):
+    """Makes a `Federation` with a job of its own, which is manual unless it says otherwise."""
+    made = []
+
+    def make(weights=None, *, compression=None, **options):
+        name = f"job-{uuid.uuid4().hex[:8]}"
+        job = coordinator.create_job(name, weights or filled(0), **{"manual": True} | options)
+        made.append(Federation(service.address, job, compression=compression))
+        return made[-1]
+
+    yield make
+    for federation in made:
+        federation.close()
+        federation.job.delete()

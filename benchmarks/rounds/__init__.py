@@ -1,0 +1,1 @@
+"""Whole rounds on loopback, with sites that train nothing. `make bench` runs them."""

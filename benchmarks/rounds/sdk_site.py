@@ -1,0 +1,22 @@
+"""A site on the SDK, which hands back the weights that it got."""
+
+import os
+import sys
+from pathlib import Path
+
+from benchmarks.rounds.measuring import peak_bytes
+from benchmarks.rounds.workload import Workload
+from fedscaffold import Client
+
+
+def main(address: str, workload: Workload, site: str) -> None:
+    with Client(address, job="bench", name=site, compression=workload.compression) as client:
+        Path("/proc/self/clear_refs").write_text("5")  # starts the peak again from here
+        before = peak_bytes(os.getpid())
+        for round in client.rounds():
+            round.submit(round.weights, lr_sum=0.1)
+        print("grew", peak_bytes(os.getpid()) - before)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Workload.from_argument(sys.argv[2]), sys.argv[3])

@@ -1,0 +1,51 @@
+"""What one run of the benchmark does."""
+
+import json
+from dataclasses import asdict, dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+CHUNK_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Workload:
+    sites: int
+    parameters: int
+    tensors: int = 62  # as many as ResNet-18 trains
+    rounds: int = 7
+    warm_up: int = 2
+    members: int | None = None
+    """If set, each round samples `sites` of this many."""
+    compression: str | None = None
+    megabits: float | None = None
+    """If set, each site's link is throttled to this many a second, each way."""
+
+    @property
+    def all_rounds(self) -> int:
+        return self.warm_up + self.rounds
+
+    @property
+    def model_bytes(self) -> int:
+        return 4 * self.parameters
+
+    def model(self) -> dict[str, NDArray[np.float32]]:
+        values = np.resize(pattern(), self.parameters)
+        return {f"t{n}": part for n, part in enumerate(np.array_split(values, self.tensors))}
+
+    def to_argument(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_argument(cls, text: str) -> "Workload":
+        return cls(**json.loads(text))
+
+
+def pattern() -> NDArray[np.float32]:
+    """One chunk of weights, which every model repeats."""
+    return np.random.default_rng(0).standard_normal(CHUNK_BYTES // 4, np.float32)
+
+
+def chunk_sizes(total: int) -> list[int]:
+    return [min(CHUNK_BYTES, total - start) for start in range(0, total, CHUNK_BYTES)]

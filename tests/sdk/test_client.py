@@ -1,0 +1,87 @@
+"""What a site's loop does on its own."""
+
+import logging
+import subprocess
+import sys
+
+import pytest
+
+from fedscaffold import Client, Coordinator, InvalidRequest, JobNotFound
+from tests.support.federation import filled
+
+
+def only_participant(sites):
+    sites.job.abort_round()
+    (each,) = sites.job.history(discarded=True)[-1].participants.values()
+    return each.outcome, each.reason
+
+
+def test_moving_on_without_submitting_reports_a_failure(federate):
+    sites = federate().join("a")
+    sites.job.open_round()
+    sites.fetch("a")
+    with pytest.raises(TimeoutError):
+        sites["a"].fetch_round(timeout=0)
+    assert only_participant(sites) == ("failed", "the site moved on without submitting")
+
+
+def test_an_exception_reports_a_failure_without_its_message(federate):
+    sites = federate().join("a")
+    sites.job.open_round()
+    sites.fetch("a")
+    with pytest.raises(KeyError), sites["a"]:
+        raise KeyError("a patient's name")
+    assert only_participant(sites) == ("failed", "KeyError")
+
+
+def test_leaving_ends_the_loop_and_retires_the_member(federate):
+    sites = federate(manual=False, min_clients=1)
+    numbers = [(round.number, sites["a"].leave())[0] for round in sites["a"].rounds()]
+    assert (numbers, sites.job.status().members["a"].state) == ([1], "retired")
+
+
+def test_a_stale_update_and_an_undefined_metric_are_logged_not_raised(federate, caplog):
+    sites = federate().join("a")
+    sites.job.open_round()
+    round = sites.fetch("a")
+    sites.job.abort_round()
+    with caplog.at_level(logging.WARNING, "fedscaffold"):
+        assert round.submit(filled(1), lr_sum=1, metrics={"auc": float("nan")}).status == "stale"
+    assert "round 1 ended without this update" in caplog.text
+    assert "'auc' is nan" in caplog.text
+
+
+def test_an_unknown_job_is_named(service):
+    with pytest.raises(JobNotFound, match="no job 'digts'"):
+        Client(service.address, job="digts", name="a")
+
+
+@pytest.mark.parametrize("name", ["", " a", "a\n", "a\x1b[0m", None, 3])
+def test_a_name_that_could_mislead_is_refused(service, name):
+    with pytest.raises(InvalidRequest, match="member name"):
+        Client(service.address, job="job", name=name)
+
+
+@pytest.mark.parametrize(
+    ("address", "message"),
+    [
+        ("localhost", "not HOST:PORT"),
+        ("http://localhost:1", "leave out the scheme"),
+        ("localhost:70000", "between 1 and 65535"),
+        ("::1:5", "not HOST:PORT"),
+    ],
+)
+def test_a_bad_address_is_refused_at_once(address, message):
+    with pytest.raises(InvalidRequest, match=message):
+        Coordinator(address)
+
+
+def test_a_script_that_closes_nothing_still_exits_cleanly():
+    script = """
+import fedscaffold, fedscaffold_service
+service = fedscaffold_service.LocalService()
+fedscaffold.Coordinator(service.address).create_job("job", {"w": [1.0]}, min_clients=1)
+print(fedscaffold.Client(service.address, job="job", name="a").fetch_round().number)
+"""
+    ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=90)
+    assert (ran.returncode, ran.stdout, ran.stderr) == (0, "1\n", "")
