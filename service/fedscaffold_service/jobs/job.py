@@ -3,12 +3,18 @@
 import asyncio
 from contextlib import suppress
 
-from fedscaffold.errors import CorruptData, FedScaffoldError, JobNotFound, ServiceUnavailable
+from fedscaffold.errors import (
+    CorruptData,
+    FedScaffoldError,
+    JobNotFound,
+    ServiceUnavailable,
+    StorageError,
+)
 from fedscaffold_service.jobs import journal
 from fedscaffold_service.jobs.runtime import Runtime, in_thread
 from fedscaffold_service.jobs.transactions import Transactions
 from fedscaffold_service.jobs.transfers import Transfers
-from fedscaffold_service.rules import closing, ending
+from fedscaffold_service.rules import closing, ending, presence
 from fedscaffold_service.rules.metrics import best_model
 from fedscaffold_service.rules.state import JobState
 from fedscaffold_service.store.catalogue import StoredJob
@@ -40,6 +46,8 @@ class Job:
         self.transactions = Transactions(stored, runtime, self._reduce_soon)
         self.trouble: FedScaffoldError | None = None
         """Why the last reduction failed, until the next one starts."""
+        self.failed_transfers: dict[str, str] = {}
+        """By member, how the store let its last transfer down."""
         self._reducing: asyncio.Task[None] | None = None
         self._reduce_again = False
         self.transactions.look_again()
@@ -51,6 +59,20 @@ class Job:
         """For an operation that is about to wait for a reduction."""
         if (trouble := self.trouble) is not None:
             raise type(trouble)(str(trouble))
+
+    async def transfer_failed(self, member: str, error: CorruptData | StorageError) -> None:
+        """Corruption fails the job. Any other fault may pass, and makes nobody late meanwhile."""
+
+        def note(state: JobState, now: float) -> None:
+            if isinstance(error, CorruptData):
+                ending.fail_in_transfer(state, member, str(error))
+            else:
+                presence.renew_round_timeout(state, [member], now)
+
+        if isinstance(error, StorageError):
+            self.failed_transfers[member] = str(error)
+        with suppress(FedScaffoldError):
+            await self.transactions.run(note)
 
     async def best_of(self, kept: Contenders) -> int | None:
         if kept.keep_best is None:
@@ -73,9 +95,11 @@ class Job:
         pause = _FIRST_RETRY
         try:
             while self._reduce_again and not self.runtime.stopping.is_set():
+                is_retry = isinstance(self.trouble, StorageError)
                 self._reduce_again, self.trouble = False, None
                 try:
-                    await self._reduce()
+                    async with self.runtime.turn_to_close(self.instance):
+                        await self._reduce(is_retry=is_retry)
                 except JobNotFound:
                     return
                 except Exception as error:
@@ -86,13 +110,15 @@ class Job:
         finally:
             self._reducing = None
 
-    async def _reduce(self) -> None:
+    async def _reduce(self, *, is_retry: bool) -> None:
         runtime = self.runtime
         with self.lease() as lease:
 
             def start(state: JobState, now: float) -> tuple[closing.Plan | None, Contenders]:
                 plan = closing.plan(state)
                 lease.hold(plan.blobs if plan else ())
+                if plan and is_retry:
+                    state.rewrite()  # a failed commit keeps its blobs, so do not pile up more
                 return plan, Contenders(state)
 
             plan, contenders = await self.transactions.run(start)
@@ -115,17 +141,19 @@ class Job:
         journal.log_trouble(self.name, error)
         if not isinstance(error, FedScaffoldError):
             error = ServiceUnavailable(f"the reduction failed: {error!r}")
-        self.trouble = error
-        self.transactions.waiters.wake([""])
         if isinstance(error, CorruptData):
             with suppress(FedScaffoldError):
-                await self.fail(str(error))
+                if not await self._fail(str(error)):
+                    return
+        self.trouble = error
+        self.transactions.waiters.wake([""])
 
-    async def fail(self, why: str) -> None:
-        """Stops a job that is still training."""
+    async def _fail(self, why: str) -> bool:
+        """Stops a job that is still training. Returns whether a reduction is due even so."""
 
-        def stop(state: JobState, now: float) -> None:
+        def stop(state: JobState, now: float) -> bool:
             if state.record.phase in ("waiting", "running"):
                 ending.fail(state, why)
+            return closing.is_due(state)
 
-        await self.transactions.run(stop)
+        return await self.transactions.run(stop)

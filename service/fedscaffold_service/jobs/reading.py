@@ -35,8 +35,9 @@ class Status:
 async def status(job: Job) -> Status:
     def read(state: JobState, now: float) -> Status:
         waiting = waiting_for(state)
-        if job.trouble is not None and state.record.phase != "failed":
-            waiting = Waiting(f"{waiting.detail}: {job.trouble}", waiting.members)
+        troubles = (job.trouble, *map(job.failed_transfers.get, waiting.members))
+        if (trouble := next(filter(None, troubles), None)) and state.record.phase != "failed":
+            waiting = Waiting(f"{waiting.detail}: {trouble}", waiting.members)
         present, absent = (len(state.members.group(group)) for group in ("present", "absent"))
         invited, submitted = len(state.invitations), len(state.invitations.group("submitted"))
         return Status(state.record, waiting, present, absent, invited, submitted, Contenders(state))

@@ -1,14 +1,15 @@
 """What one member asks of a job."""
 
-from collections.abc import Callable, Set
+from collections.abc import Awaitable, Callable, Set
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Literal, TypeVar, cast
 
+from fedscaffold.errors import CorruptData, StorageError
 from fedscaffold_service.jobs.job import Job
 from fedscaffold_service.jobs.reading import check_model_exists
 from fedscaffold_service.jobs.transactions import Operation
-from fedscaffold_service.jobs.transfers import Source
+from fedscaffold_service.jobs.transfers import Sink, Source
 from fedscaffold_service.rules import ending, membership, presence, tickets
 from fedscaffold_service.rules.records import OpenRound, Report, SiteEvaluation
 from fedscaffold_service.rules.state import JobState
@@ -89,6 +90,10 @@ class Site:
         work = await self.job.transactions.until(look, member=self.name, seconds=poll.seconds)
         return cast(Work, work or idle)
 
+    async def send(self, download: Download, sink: Sink) -> None:
+        """Sends what `next_work` gave."""
+        await self._transfer(self.job.transfers.send(download, sink))
+
     async def submit(
         self, ticket: Ticket, encoding: Encoding, report: Report, source: Source
     ) -> Receipt:
@@ -100,6 +105,8 @@ class Site:
                 verdict, opened = tickets.judge(state, self.name, ticket), state.record.round
                 if verdict != "wanted" or opened is None:
                     return verdict
+                if self.name in job.failed_transfers:
+                    state.rewrite()  # a failed commit keeps its blobs, so do not pile up more
                 basis = self._held_basis(state, opened, lease)
                 return Expectation(basis, state.options, opened.server_learning_rate)
 
@@ -107,7 +114,7 @@ class Site:
             if not isinstance(expected, Expectation):
                 return await self._receipt(ticket, expected)
             intake = Intake(job.runtime.stored, job.layout, expected, encoding, lease)
-            update = await job.transfers.receive(intake, source)
+            update = await self._transfer(job.transfers.receive(intake, source))
 
             def commit(state: JobState, now: float) -> Verdict:
                 verdict = tickets.judge(state, self.name, ticket)
@@ -115,7 +122,7 @@ class Site:
                     tickets.accept(state, self.name, update, report, now)
                 return verdict
 
-            return await self._receipt(ticket, await self._run(commit))
+            return await self._receipt(ticket, await self._transfer(self._run(commit)))
 
     async def report_failure(self, ticket: Ticket, reason: str) -> None:
         await self._run(
@@ -153,6 +160,16 @@ class Site:
             return operation(state, now)
 
         return await self.job.transactions.run(admitted)
+
+    async def _transfer(self, transfer: Awaitable[T]) -> T:
+        """The member cannot do its part without it, so a fault of the store's is the job's too."""
+        try:
+            result = await transfer
+        except (CorruptData, StorageError) as error:
+            await self.job.transfer_failed(self.name, error)
+            raise
+        self.job.failed_transfers.pop(self.name, None)
+        return result
 
     def _training(self, state: JobState, poll: Poll, lease: Lease) -> Work | None:
         ticket, opened = tickets.pending_ticket(state, self.name), state.record.round

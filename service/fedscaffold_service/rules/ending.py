@@ -66,6 +66,16 @@ def fail(state: JobState, why: str) -> None:
     state.note("failed", f"failed: {why}")
 
 
+def fail_in_transfer(state: JobState, name: str, corruption: str) -> None:
+    """A blob that the member needs for its round or its final evaluation is corrupt."""
+    if state.record.phase in ("running", "evaluating"):
+        own = state.members[name].variate
+        if own is not None and own in corruption:
+            fail(state, f"{corruption}; it is member {name!r}'s, and eviction drops it")
+        else:
+            fail(state, f"{corruption}; member {name!r} needed it")
+
+
 def check_not_failed(state: JobState) -> None:
     if state.record.phase == "failed":
         raise JobFailed(state.record.failure)
@@ -86,6 +96,7 @@ def configure(state: JobState, changes: Mapping[str, Any], now: float) -> None:
     extended = "rounds" in changes and not rounds.has_all_rounds(state)
     if state.record.phase == "failed":
         state.change(phase="running", failure="", failed_attempts=0, retry_at=0.0)
+        presence.renew_round_timeout(state, state.invitations, now)
     elif state.record.phase in ("evaluating", "finished") and extended:
         # Its sites have gone home, so it starts as a new job does.
         state.change(phase="waiting")

@@ -1,6 +1,7 @@
 """Which members are there to be invited and waited for."""
 
 import math
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
@@ -56,13 +57,19 @@ def renew_presence(state: JobState, seen_at: float) -> None:
 def renew_clocks(state: JobState, now: float) -> None:
     """Time in which the service could not listen counts against nobody."""
     renew_presence(state, now)
-    for name in list(state.invitations.group("pending")):
-        state.change_invitation(name, timed_from=now, lazily=True)
-    # Only where a clock runs, so that a service on a full disk can still be read.
-    if state.record.round is not None and state.options.round_timeout is not None:
-        state.change(round=replace(state.record.round, timed_from=now))
+    renew_round_timeout(state, state.invitations, now)
     if state.record.phase == "evaluating":
-        state.change(evaluated_at=now)
+        state.change(evaluated_at=now, lazily=True)
+
+
+def renew_round_timeout(state: JobState, names: Iterable[str], now: float) -> None:
+    """Lazily, so that a service on a full disk can still be read."""
+    opened = state.record.round
+    if opened is None or opened.sealed:
+        return
+    state.change(round=replace(opened, timed_from=now), lazily=True)
+    for name in state.invitations.group("pending") & set(names):
+        state.change_invitation(name, timed_from=now, lazily=True)
 
 
 def _patience(state: JobState) -> float:

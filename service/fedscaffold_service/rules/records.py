@@ -158,6 +158,7 @@ class JobRecord(Record, frozen=True):
 class Participation(Record, frozen=True):
     name: str
     outcome: Outcome
+    enrolment: int = 1
     reason: str = ""
     report: Report = Report()
     update_norm: float | None = None

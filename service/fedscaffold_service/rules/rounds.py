@@ -71,6 +71,8 @@ def invite(state: JobState, name: str, now: float) -> None:
 def set_sealed(state: JobState, opened: OpenRound, sealed: bool) -> None:
     state.change(round=replace(opened, sealed=sealed))
     if not sealed:
+        for name in state.invitations.group("absent") & state.members.group("present"):
+            state.change_invitation(name, status="pending", reason="")
         state.woken.update(state.invitations.group("pending"))
 
 
@@ -122,6 +124,7 @@ def _participation(
     update, answered_at = invitation.update, invitation.answered_at
     return Participation(
         name=invitation.member,
+        enrolment=invitation.enrolment,
         outcome=outcome,
         reason=reason,
         report=invitation.report,

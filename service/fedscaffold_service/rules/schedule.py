@@ -77,8 +77,14 @@ def _steer(state: JobState, opened: OpenRound, now: float) -> float:
     if not overdue:
         return min(_top_up(state, opened, lacking - len(pending), now), opened.timed_from + timeout)
     # A late member's update is still welcome, but the round no longer counts on it.
-    due = [at for name in pending if (at := state.invitations[name].timed_from + timeout) > now]
-    return min(_top_up(state, opened, lacking - len(due), now), now + timeout, *due)
+    next_retry = _top_up(state, opened, lacking - len(_deadlines(state, timeout, now)), now)
+    return min([next_retry, *_deadlines(state, timeout, now)])
+
+
+def _deadlines(state: JobState, timeout: float, now: float) -> list[float]:
+    """Of the pending members that are not late yet."""
+    pending = (state.invitations[name] for name in state.invitations.group("pending"))
+    return [at for invitation in pending if (at := invitation.timed_from + timeout) > now]
 
 
 def _top_up(state: JobState, opened: OpenRound, lacking: int, now: float) -> float:

@@ -66,8 +66,16 @@ class JobState:
         changed = self.deleted or self.record is not self.stored_record
         return changed or any(table.must_store for table in self.tables)
 
-    def change(self, **fields: Any) -> None:
+    def change(self, *, lazily: bool = False, **fields: Any) -> None:
+        """`lazily` is as for a table's rows, and must not touch a blob."""
+        is_stored = self.record is self.stored_record
         self.record = replace(self.record, **fields)
+        if lazily and is_stored:
+            self.stored_record = self.record
+
+    def rewrite(self) -> None:
+        """Makes the transaction fail unless the database takes writes."""
+        self.change()
 
     def change_member(self, name: str, *, lazily: bool = False, **fields: Any) -> None:
         self.members.put(name, replace(self.members[name], **fields), lazily=lazily)

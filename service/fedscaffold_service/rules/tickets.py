@@ -49,8 +49,9 @@ def judge(state: JobState, name: str, ticket: Ticket) -> Verdict:
 
 def judge_by_history(ticket: Ticket, attempt: Attempt | None) -> Receipt:
     for each in attempt.participants if attempt else ():
-        if each.name == ticket.member:
-            return "duplicate" if each.outcome == "counted" else "stale"
+        if each.name == ticket.member and 0 < ticket.enrolment <= each.enrolment:
+            was_counted = (each.outcome, each.enrolment) == ("counted", ticket.enrolment)
+            return "duplicate" if was_counted else "stale"
     raise _never_issued(ticket)
 
 

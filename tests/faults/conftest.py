@@ -1,0 +1,28 @@
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from tests.faults.clock import FakeClock
+from tests.faults.federation import Federation
+from tests.faults.in_process import serving
+
+
+@pytest.fixture(scope="session")
+def mid_round(tmp_path_factory):
+    """A state directory with round 2 open and a's update in, and the digest that round 2 gives."""
+    start, end = (tmp_path_factory.mktemp(name) / "state" for name in ("start", "end"))
+    with serving(start, FakeClock()) as address, Federation(address, create={}) as federation:
+        federation.train("abca")
+        uploads = {name: federation.prepare(name) for name in "bc"}
+    with serving(shutil.copytree(start, end)) as address, Federation(address) as federation:
+        federation.train("bc")
+        federation.wait_for_model(2)
+        federation.assert_invariant()
+        return SimpleNamespace(directory=start, uploads=uploads, digest=federation.digest())
+
+
+@pytest.fixture
+def state_dir(mid_round, tmp_path):
+    """A copy of `mid_round`'s directory."""
+    return shutil.copytree(mid_round.directory, tmp_path / "state")

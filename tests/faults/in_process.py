@@ -1,0 +1,30 @@
+"""The real service in this process, with a clock and settings of the test's choosing."""
+
+import asyncio
+import time
+from contextlib import AsyncExitStack, contextmanager
+
+from fedscaffold._address import Address
+from fedscaffold_service.local import service_loop
+from fedscaffold_service.rpc.server import running_service
+from fedscaffold_service.settings import Settings
+
+
+@contextmanager
+def serving(state_dir, clock=time.time, **fields):
+    """Gives its address."""
+    listen, stack = Address("127.0.0.1", 0), AsyncExitStack()
+    settings = Settings(listen=listen, state_dir=state_dir, **fields)
+    service = _run(stack.enter_async_context(running_service(settings, clock=clock)))
+    try:
+        yield str(service.address)
+    finally:
+        _run(stack.aclose())
+
+
+def blobs_in(state_dir):
+    return sorted((state_dir / "blobs").iterdir())
+
+
+def _run(coroutine):
+    return asyncio.run_coroutine_threadsafe(coroutine, service_loop()).result()

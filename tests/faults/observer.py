@@ -1,0 +1,78 @@
+"""Keeps the reference in step with a real job, and compares the two.
+
+When a round opens or ends, and who is retired, are the service's to decide: they are checked
+against the job's options. Which updates count, and every number, are the reference's.
+"""
+
+import numpy as np
+
+from tests.support.waiting import eventually
+
+
+def assert_close(actual, expected):
+    np.testing.assert_allclose(actual, expected, rtol=1e-9, atol=1e-9)
+
+
+class Observer:
+    def __init__(self, reference, options, clock):
+        self.reference, self.options, self.clock = reference, options, clock
+        self.heard_at = {}
+        self.attempts_seen = 0
+
+    def follow(self, job):
+        """Waits for the job to come to rest, and returns its status."""
+
+        def at_rest():
+            status = job.status()
+            return not status.detail.startswith(("closing", "recomputing")) and status
+
+        status, reference = eventually(at_rest), self.reference
+        key = None if status.round is None else (status.round, status.attempt)
+        if key is None or reference.round is None or reference.round.key != key:
+            for summary in job.history(discarded=True)[self.attempts_seen :]:
+                self._end_round(summary)
+            self._retire(status)
+            if key is not None:
+                reference.open_round(key)
+        return status
+
+    def compare(self, job, status):
+        reference, weights = self.reference, job.weights()
+        assert status.model == reference.model
+        assert_close(weights["w"], reference.x)
+        assert weights["counter"] == reference.counter
+        standings = {name: member.standing for name, member in reference.members.items()}
+        assert {name: member.state for name, member in status.members.items()} == standings
+        assert status.submitted == (len(reference.round.updates) if reference.round else 0)
+        c = reference.round.c if reference.round else reference.mean_variate()
+        assert_close(job.variates()["w"], c)
+        for name, member in reference.enrolled().items():
+            assert_close(job.variates(name)["w"], member.variate)
+            self._check_presence(name, status.members[name].present)
+
+    def _end_round(self, summary):
+        reference = self.reference
+        self.attempts_seen += 1
+        if summary.discarded is not None:
+            assert summary.counted == []
+            assert self.options["manual"] or not self.options["accept_failures"]
+            reference.round = None
+            return
+        assert reference.round.key == (summary.number, summary.attempt)
+        assert summary.counted == sorted(reference.round.updates)
+        assert len(summary.counted) >= (1 if self.options["manual"] else self.options["quorum"])
+        reference.close_round()
+
+    def _retire(self, status):
+        for name, member in self.reference.enrolled().items():
+            if status.members[name].state == "retired":
+                assert member.uncounted_rounds >= self.options["retire_after_rounds"]
+                self.reference.depart(name, "retired")
+
+    def _check_presence(self, name, present):
+        silence = self.clock() - self.heard_at.get(name, -np.inf)
+        timeout = self.options["presence_timeout"]
+        if silence < timeout:
+            assert present, f"{name} went absent early"
+        if silence > 1.3 * timeout:
+            assert not present, f"{name} is still present"
