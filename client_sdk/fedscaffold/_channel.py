@@ -7,9 +7,10 @@ import grpc
 
 from fedscaffold._address import Address
 from fedscaffold._status_codes import to_error
+from fedscaffold._stub import stub
 from fedscaffold._tls import TLS, channel_credentials
 from fedscaffold.errors import FedScaffoldError, ServiceUnavailable, TLSError
-from fedscaffold.v1 import aggregation_pb2_grpc, coordinator_pb2_grpc
+from fedscaffold.v1 import aggregation_pb2, coordinator_pb2
 
 _OPTIONS = (
     # Pings keep proxies from cutting the connection during long training, and expose a silent cut.
@@ -52,8 +53,8 @@ class Channel:
         ]
         self.grpc = self._open(tls)
         self.stubs: dict[str, Any] = {
-            "aggregation": aggregation_pb2_grpc.AggregationServiceStub(self.grpc),  # type: ignore[no-untyped-call]
-            "coordinator": coordinator_pb2_grpc.CoordinatorServiceStub(self.grpc),  # type: ignore[no-untyped-call]
+            "aggregation": stub(self.grpc, aggregation_pb2.DESCRIPTOR),
+            "coordinator": stub(self.grpc, coordinator_pb2.DESCRIPTOR),
         }
 
     def explain(self, failure: grpc.RpcError, *, was_reached: bool) -> FedScaffoldError:

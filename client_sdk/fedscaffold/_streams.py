@@ -2,28 +2,29 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
+
+from google.protobuf.message import Message
 
 from fedscaffold._connection import Connection
 from fedscaffold._manifest import Array, Manifest, Tensors
 from fedscaffold._values import quoted, whole_number
-from fedscaffold._wire import ChunkReader, to_chunks
+from fedscaffold._wire import ChunkReader, chunk_message, to_chunks
 from fedscaffold.errors import FedScaffoldError, InvalidRequest
 from fedscaffold.v1 import aggregation_pb2, tensor_pb2
 
-Request = TypeVar("Request")
 ModelChoice = int | Literal["best"] | None
 
 
 def upload(
-    request: Callable[..., Request], header: object, arrays: Iterable[Array]
-) -> Iterator[Request]:
+    request: Callable[..., Message], header: object, arrays: Iterable[Array]
+) -> Iterator[Message | bytes]:
     """An exception in here would surface as a cancellation, so check everything beforehand."""
     yield request(header=header)
     total = 0
-    for chunk in map(b"".join, to_chunks(arrays)):
-        total += len(chunk)
-        yield request(chunk=chunk)
+    for pieces in to_chunks(arrays):
+        total += sum(map(len, pieces))
+        yield chunk_message(pieces)
     yield request(closing=tensor_pb2.Closing(total_bytes=total))
 
 
@@ -32,9 +33,9 @@ def download(responses: Any) -> Iterator[tuple[Any, ChunkReader]]:
     """Gives the header and a reader of the chunks; a clean exit means that all of it came."""
     try:
         first = next(responses, None)
-        if first is None or first.WhichOneof("part") != "header":
+        if not isinstance(first, Message) or first.WhichOneof("part") != "header":
             raise FedScaffoldError("the download does not start with a header")
-        reader = ChunkReader(response.chunk for response in responses)
+        reader = ChunkReader(r.chunk if isinstance(r, Message) else r for r in responses)
         yield first.header, reader
         reader.finish()
     finally:

@@ -64,7 +64,7 @@ def _chunk_prefix(length: int) -> bytes:
 class ChunkReader:
     """Fills arrays from a download's chunks."""
 
-    def __init__(self, chunks: Iterable[bytes]) -> None:
+    def __init__(self, chunks: Iterable[bytes | memoryview]) -> None:
         self._chunks = iter(chunks)
         self._unread = memoryview(b"")
 
