@@ -21,9 +21,7 @@ _LOSSY_RECOVERY = 100
 
 
 def difference(a: Array, b: Array) -> Array:
-    result = a.astype(np.float64)
-    result -= b
-    return result
+    return np.asarray(np.subtract(a, b, dtype=np.float64))
 
 
 def correction(c: Array, c_i: Array) -> Array:

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from fedscaffold._wire import CHUNK_BYTES, chunk_message, to_chunks
 from fedscaffold_service.jobs.runtime import CORES, Runtime, in_thread
+from fedscaffold_service.tensors.allocator import keep_freed_blocks
 from fedscaffold_service.tensors.download import Download
 from fedscaffold_service.tensors.upload import Data, Upload
 
@@ -52,6 +53,7 @@ class Transfers:
     """More fast transfers at once than the cores can serve would cost memory and save no time."""
 
     def __init__(self, runtime: Runtime) -> None:
+        keep_freed_blocks()
         self._threads = runtime.transfer_threads
         self._blobs_are_local = runtime.store.peers is None
         self._turns = asyncio.Semaphore(2 * CORES)
