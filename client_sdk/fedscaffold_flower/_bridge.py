@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,7 +19,14 @@ from fedscaffold._values import (
     real_number,
     whole_number,
 )
-from fedscaffold.errors import InvalidOption, InvalidRequest, WrongState
+from fedscaffold.errors import (
+    InvalidOption,
+    InvalidRequest,
+    LimitExceeded,
+    MemberEvicted,
+    MemberNotFound,
+    WrongState,
+)
 from fedscaffold_flower._embedded import EmbeddedCoordinator, StateDir
 from fedscaffold_flower._layout import Layout
 from fedscaffold_flower._log import log
@@ -33,7 +41,7 @@ class JobSettings:
     name: str
     address: str | None
     state_dir: StateDir | None
-    token: Token | None
+    token: Token | None = field(repr=False)
     tls: TLS | bool | None
     warm_start: bool
     retire_after_rounds: int
@@ -87,7 +95,11 @@ class Bridge:
 
     def variates(self, connection: str | None = None) -> Tensors:
         """`c`, or the `c_i` of a connection's member."""
-        return self.job.variates(None if connection is None else self.roster.member(connection))
+        if connection is not None:
+            # One that has just departed may be sent anything, since its reply will not count.
+            with suppress(MemberEvicted, MemberNotFound):
+                return self.job.variates(self.roster.member(connection))
+        return self.job.variates()
 
     def correction(self, c: Tensors, connection: str) -> Tensors:
         c_i = self.variates(connection)
@@ -159,7 +171,7 @@ class Bridge:
             if connection not in self.roster:
                 raise InvalidRequest("it is not a member")
             result = Evaluation(loss=loss, examples=examples, metrics=recordable(metrics))
-            self._calls.submit_evaluation(self.roster.member(connection), self.model, result)
+            self._submit_evaluation(self.roster.member(connection), result)
         except CLIENTS_FAULT as error:
             why = printable(str(error))
             log.warning("the evaluation of client %s is left out: %s", quoted(connection), why)
@@ -184,6 +196,13 @@ class Bridge:
         self._options = {}
         self.__dict__.pop("weights", None)
         self._open_job(weights, variates)
+
+    def _submit_evaluation(self, member: str, result: Evaluation) -> None:
+        try:
+            self._calls.submit_evaluation(member, self.model, result)
+        except LimitExceeded as error:
+            log.warning("the history leaves out the metrics of %s: %s", member, error)
+            self._calls.submit_evaluation(member, self.model, replace(result, metrics={}))
 
     def _open_job(self, weights: Tensors, variates: Tensors | None) -> None:
         self.job = self._coordinator.create_job(

@@ -36,7 +36,8 @@ class ClientRound:
         self.weights = weights
         self.correction = correction
         self._layout = layout
-        self._job: str = config[JOB]
+        # A job that is restored from a backup gets a suffix, and is still the same job.
+        self._job: str = config[JOB].partition(".")[0]
         self._update: Update | None = None
         self._has_left = False
 

@@ -41,15 +41,15 @@ class OpenRound:
         members = {connection: roster.member(connection) for connection in connections}
         self._sites: list[str] = []
         missing = [] if site_fraction is None else self._choose_others(site_fraction)
-        self.number = job.open_round(
-            [*members.values(), *self._sites, *missing], _as_json(config) if self._sites else None
-        )
+        self.number = self._open([*members.values(), *self._sites, *missing], config)
         self._opened_at = time.monotonic()
         self._accepted: list[str] = []
         self._answered: set[str] = set()
         self._failed = False
         self._headers: dict[str, pb.RoundHeader] = {}
         for connection, member in members.items():
+            if member not in self._invited:
+                continue
             try:
                 header = calls.fetch(member, header_only=True).header
             except MemberEvicted:
@@ -106,6 +106,18 @@ class OpenRound:
         if not accept_failures and submitted < len(self._accepted) + len(self._sites):
             return None
         return self._accepted if submitted else None
+
+    def _open(self, invited: list[str], config: Mapping[str, Any]) -> int:
+        self._invited = set(invited)
+        try:
+            return self._job.open_round(invited, _as_json(config) if self._sites else None)
+        except (MemberEvicted, MemberNotFound):  # one has departed since it was chosen
+            members = self._job.status().members
+            left = [n for n in invited if n in members and members[n].state == "enrolled"]
+            if len(left) in (0, len(invited)):
+                raise
+            self._sites = [name for name in self._sites if name in left]
+            return self._open(left, config)
 
     def _send(self, header: pb.RoundHeader, update: Update) -> str:
         try:

@@ -17,7 +17,7 @@ from fedscaffold_flower._layout import LAYOUT_KEY
 from fedscaffold_flower._log import log
 from fedscaffold_flower._npy import read_npy
 from fedscaffold_flower._open_round import OpenRound
-from fedscaffold_flower._reply_metrics import JOB, LEAVE, ROUND, named_form, update_of_reply
+from fedscaffold_flower._reply_metrics import FORM, JOB, LEAVE, ROUND, named_form, update_of_reply
 
 
 def read_parameters(parameters: Parameters, refusal: Refusal) -> list[Array]:
@@ -147,6 +147,8 @@ class PackedJobWithKeptVariates(PackedJob):
                 self._kept.not_counted(connection, readers.get(connection))
 
     def _read(self, connection: str, result: FitRes) -> Update:
+        if result.metrics.get(FORM, "variate_delta") != "variate_delta":
+            raise InvalidUpdate("a client that keeps no variate needs variates_on='service'")
         return self._kept.caught_up(connection, self._update(result, "variate_delta"))
 
 

@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import pytest
 
-from fedscaffold import Coordinator, JobExists, ServiceUnavailable
+from fedscaffold import Coordinator, JobExists, ServiceUnavailable, WrongState
 from fedscaffold_flower import Scaffold
 from fedscaffold_service import LocalService
 from tests.flower.in_process import Connection, fit_result, manager_of, numbers, packed, run
@@ -127,3 +127,13 @@ def test_a_script_that_never_closes_its_strategy_exits_and_leaves_no_files(tmp_p
     command = ["env", f"TMPDIR={tmp_path}", sys.executable, "-c", script]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stderr, list(tmp_path.iterdir())) == (0, "", [])
+
+
+def test_a_finished_job_goes_on_only_with_more_rounds(scaffold):
+    scaffold().job.finish()
+    strategy, manager = scaffold(), manager_of(map(KeepingSite, SITES))
+    with pytest.raises(WrongState, match="configure more rounds"):
+        run(strategy, manager, 1)
+    strategy.job.configure(rounds=1)
+    run(strategy, manager, 1)
+    assert len(strategy.job.evaluations()[0].members) == 4

@@ -107,3 +107,13 @@ def test_a_client_evicted_in_mid_round_does_not_end_the_run(stateless):
 
     run(strategy, manager_of([Evicted(SITES[0], "a"), StatelessSite(SITES[1], "b")]), 2)
     assert [summary.counted for summary in strategy.job.history()] == [["flower:b"]] * 2
+
+
+def test_a_client_evicted_just_before_its_round_opens_does_not_end_the_run(stateless):
+    def config(number):
+        strategy.job.evict("flower-a")
+        return {"current_server_round": number}
+
+    strategy = stateless(on_fit_config_fn=config)
+    run(strategy, manager_of(Connection(StatelessSite(SITES[0]), cid) for cid in "ab"), 1)
+    assert strategy.job.history()[0].counted == ["flower-b"]

@@ -157,8 +157,16 @@ def test_metrics_of_every_type_reach_the_callback_and_numbers_reach_the_history(
 
 def test_more_metrics_than_the_service_takes_do_not_cost_the_update(scaffold):
     metrics = {f"metric {index:0100}": 1.0 for index in range(5000)}
-    parameters, _ = scaffold().aggregate_fit(1, [fit_result(2, 2, metrics=metrics)], [])
+    strategy = scaffold()
+    parameters, _ = strategy.aggregate_fit(1, [fit_result(2, 2, metrics=metrics)], [])
     assert numbers(parameters) == [2, 2]
+    assert strategy.aggregate_evaluate(1, [evaluation(3.0, 1, metrics)], []) == (3, {})
+
+
+def test_a_stateless_clients_variate_is_not_mistaken_for_a_change(scaffold, caplog):
+    result = fit_result(1, 1, metrics={"fedscaffold.form": "variate"})
+    assert scaffold().aggregate_fit(1, [result], []) == (None, {})
+    assert "needs variates_on='service'" in caplog.text
 
 
 @pytest.mark.parametrize(("weighted", "expected"), [(True, 4), (False, 3)])
