@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 from torch import optim
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from fedscaffold import InvalidRequest, InvalidUpdate, WrongState
 from fedscaffold.torch import train
@@ -93,6 +94,18 @@ def test_stepping_another_optimizer_is_refused(federation, site):
     model, _ = site
     with pytest.raises(InvalidRequest, match="without a step"), federation.round(*site):
         descend(model, optim.SGD(model.parameters()), 2.0)
+
+
+def test_a_model_that_other_processes_train_too_is_refused(federation, site):
+    model, optimizer = site
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    try:
+        parallel = torch.nn.parallel.DistributedDataParallel(model, init_sync=False)
+        block = federation.round(parallel, optimizer)
+        with pytest.raises(InvalidRequest, match="2 processes"), block:
+            pytest.fail("the block ran")
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def test_a_diverged_update_is_refused_by_name(federation, site):

@@ -145,6 +145,7 @@ class Training:
         optimizer = getattr(given, "original_optimizer", given)
         bound = BoundModel(model, assignment)
         check_optimizer(optimizer, bound.trainable)
+        _check_one_process(model, given)
         if optimizer in _hooked:
             raise WrongState("this optimizer is in another train block already")
         private = _private_steps(given, model, budget)
@@ -207,6 +208,16 @@ def _private_steps(
     from fedscaffold.opacus._private_steps import PrivateSteps
 
     return PrivateSteps(optimizer, model, budget)
+
+
+def _check_one_process(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    parallel = torch.nn.parallel.DistributedDataParallel
+    sizes = [m.process_group.size() for m in model.modules() if isinstance(m, parallel)]
+    if (size := max([getattr(optimizer, "world_size", 1), *sizes])) > 1:  # Opacus's attribute
+        raise InvalidRequest(
+            f"this model is trained by {size} processes, and only this one would get the round's "
+            "weights and correction; train in one process, or make each process a site of its own"
+        )
 
 
 def _on_devices(assignment: Assignment, bound: BoundModel) -> dict[str, torch.Tensor]:
