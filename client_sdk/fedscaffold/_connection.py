@@ -10,13 +10,20 @@ from functools import partial
 from typing import Any, TypeVar
 
 import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from fedscaffold._address import parse_replicas
-from fedscaffold._channel import Channel, HungUp, check_health
+from fedscaffold._channel import Channel, HungUp
 from fedscaffold._tls import TLS, checked_tls
 from fedscaffold._token import Token, read_token
 from fedscaffold._values import checked_timeout
-from fedscaffold.errors import InvalidRequest, ServiceUnavailable, TLSError, WrongState
+from fedscaffold.errors import (
+    InvalidRequest,
+    ServiceUnavailable,
+    StorageError,
+    TLSError,
+    WrongState,
+)
 
 T = TypeVar("T")
 
@@ -119,7 +126,15 @@ class Connection:
 
     def ping(self, timeout: float) -> None:
         """Asks gRPC's health service, which needs no token, giving each replica `timeout`."""
-        self.call(lambda: check_health(self._channel().grpc, timeout))
+
+        def attempt() -> None:
+            channel = self._channel()
+            check = health_pb2_grpc.HealthStub(channel.grpc).Check
+            reply = check(health_pb2.HealthCheckRequest(), timeout=timeout)
+            if reply.status != reply.SERVING:
+                raise StorageError(f"the service at {channel.address} cannot reach its database")
+
+        self.call(attempt)
 
     def close(self) -> None:
         self.closed.set()

@@ -46,7 +46,7 @@ class Invitation:
         if content.get("version") != _VERSION:
             raise InvalidRequest(
                 f"{where} has version {quoted(content.get('version'))}, and this fedscaffold "
-                f"reads version {_VERSION}; upgrade it"
+                f"reads only the number {_VERSION} there; a later one needs an upgrade"
             )
         texts = {name: _text(content, name, where) for name in ("address", "job", "name", "token")}
         return cls(**texts, tls=_tls(content.get("tls"), where))

@@ -1,11 +1,13 @@
 import json
 import socket
 import stat
+from types import SimpleNamespace
 
 import pytest
 import trustme
 
 from fedscaffold import Client, InvalidRequest, Unauthenticated
+from fedscaffold_service.rpc.standard import Health
 from tests.security.deployment import WEIGHTS, Deployment
 from tests.security.stand_ins import dead_port, grpc_server, http_proxy
 
@@ -139,6 +141,17 @@ def test_health_names_a_closed_port_and_an_unknown_name(command, invitation, mon
     monkeypatch.setattr(socket, "getaddrinfo", unknown)
     step, line = failing_step(command("health", invitation))
     assert (step, "not found in DNS" in line) == ("address", True)
+
+
+def test_health_fails_while_a_replica_cannot_reach_its_database(command, invitation, monkeypatch):
+    async def cut_off(self, call):
+        return await check(Health([], SimpleNamespace(is_reachable=lambda: False)), call)
+
+    check = Health.Check
+    monkeypatch.setattr(Health, "Check", cut_off)
+    with Deployment(invitation.parent) as replica:
+        step, line = failing_step(command("health", *replica.flags))
+    assert (step, "cannot reach its database" in line) == ("service", True)
 
 
 def test_health_names_each_tls_failure(command, invitation):

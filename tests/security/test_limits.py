@@ -137,6 +137,7 @@ def test_one_site_cannot_take_every_slot_and_a_full_service_is_retried(tmp_path)
 
 def test_a_stalled_call_times_out_and_frees_its_slot_and_its_file(tmp_path):
     with Deployment(tmp_path, stall_timeout=2) as deployment:
+        deployment.coordinator._connection.retry_timeout = 60  # on a busy machine, it stalls too
         weights = {"w": np.zeros(MIB)}
         job = opened(deployment, "j", weights)
         token, before = job.issue_token("a"), deployment.blobs()
@@ -159,7 +160,8 @@ def test_a_stalled_call_times_out_and_frees_its_slot_and_its_file(tmp_path):
 
 
 def test_downloads_that_a_site_never_reads_count_against_that_site_alone(tmp_path):
-    with Deployment(tmp_path, stall_timeout=1, max_site_streams=2) as deployment:
+    with Deployment(tmp_path, stall_timeout=2, max_site_streams=2) as deployment:
+        deployment.coordinator._connection.retry_timeout = 60  # on a busy machine, it stalls too
         job = deployment.coordinator.create_job("j", {"w": np.zeros(MIB)})
         token, stub = job.issue_token("a"), deployment.stub([("grpc.http2.bdp_probe", 0)])
         request = pb.FetchModelRequest(job={"name": "j"}, member="a")

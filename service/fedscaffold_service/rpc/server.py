@@ -25,6 +25,7 @@ from fedscaffold_service.security.gate import Gate
 from fedscaffold_service.security.server_tls import ServerTLS
 from fedscaffold_service.settings import Settings
 from fedscaffold_service.store.opening import open_store
+from fedscaffold_service.store.peers import Peers
 
 AUDIT_FILE = "audit.jsonl"
 
@@ -88,6 +89,7 @@ async def running_service(
             dispatch,
             AggregationService(registry, audit, metrics),
             CoordinatorService(registry, audit, admission),
+            store.peers,
         )
         address = _bind(server, settings.listen, credentials.tls)
         await registry.all()
@@ -117,6 +119,7 @@ def _add_services(
     dispatch: Dispatch,
     for_sites: AggregationService,
     for_coordinator: CoordinatorService,
+    peers: Peers | None,
 ) -> None:
     aggregation = aggregation_pb2.DESCRIPTOR.services_by_name["AggregationService"]
     coordinator = coordinator_pb2.DESCRIPTOR.services_by_name["CoordinatorService"]
@@ -125,7 +128,7 @@ def _add_services(
         [
             dispatch.handlers(aggregation, for_sites, "named member"),
             dispatch.handlers(coordinator, for_coordinator),
-            dispatch.handlers(standard.HEALTH, standard.Health(names), "public"),
+            dispatch.handlers(standard.HEALTH, standard.Health(names, peers), "public"),
             dispatch.handlers(standard.REFLECTION, standard.Reflection(names), "any caller"),
         ]
     )

@@ -7,6 +7,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from fedscaffold._values import quoted
 from fedscaffold_service.rpc.call import Call, UnknownService
+from fedscaffold_service.store.peers import Peers
 
 HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"]
 REFLECTION = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
@@ -15,13 +16,14 @@ REFLECTION = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
 class Health:
     """It has no Watch, which would let a stranger hold a call open. gRPC's clients allow that."""
 
-    def __init__(self, services: Collection[str]) -> None:
-        self._services = services
+    def __init__(self, services: Collection[str], peers: Peers | None) -> None:
+        self._services, self._peers = services, peers
 
     async def Check(self, call: Call) -> health_pb2.HealthCheckResponse:
         if call.request.service not in ("", *self._services):
             raise UnknownService(f"there is no service {quoted(call.request.service)}")
-        return health_pb2.HealthCheckResponse(status=health_pb2.HealthCheckResponse.SERVING)
+        serving = self._peers is None or self._peers.is_reachable()
+        return health_pb2.HealthCheckResponse(status="SERVING" if serving else "NOT_SERVING")
 
 
 class Reflection:

@@ -13,7 +13,7 @@ from fedscaffold._address import Address
 from fedscaffold._connection import Connection
 from fedscaffold._tls import TLS
 from fedscaffold._token import Token
-from fedscaffold.errors import FedScaffoldError, ServiceUnavailable, TLSError
+from fedscaffold.errors import FedScaffoldError, ServiceUnavailable, StorageError, TLSError
 from fedscaffold.v1 import aggregation_pb2 as pb
 from fedscaffold_service.security.tokens import Site
 
@@ -50,15 +50,16 @@ def _steps(
 
     with closing(Connection(str(address), 0, tls=tls)) as connection:
         failure = _failure_of(lambda: connection.ping(timeout))
+    is_silent = isinstance(failure, ServiceUnavailable) and not isinstance(failure, StorageError)
     if proxy is None:
         yield Step("proxy", True, "none is used")
-    elif isinstance(failure, ServiceUnavailable):
+    elif is_silent:
         yield Step("proxy", False, f"no tunnel through the proxy in {proxy[0]}: {failure}")
     else:
         yield Step("proxy", True, f"the proxy in {proxy[0]} opens a tunnel")
     if isinstance(failure, TLSError):
         yield Step("TLS", False, str(failure))
-    if isinstance(failure, ServiceUnavailable):
+    if is_silent:
         name: Name = "service" if tls is None else "TLS"
         yield Step(name, False, f"the port is open, but gRPC gets no answer: {failure}")
     yield Step("TLS", True, "not used" if tls is None else "the certificate is trusted")
