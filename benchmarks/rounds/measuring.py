@@ -20,7 +20,6 @@ _ENVIRONMENT = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
     "WANDB_MODE": "disabled",
-    "FEDSCAFFOLD_LOG_LEVEL": "warning",
     "GRPC_VERBOSITY": "NONE",
     "OMP_NUM_THREADS": "1",
 }
@@ -45,6 +44,8 @@ class Measurement:
     bytes_down: int
     """Tensor bytes for one site in one round, as is `bytes_up`."""
     bytes_up: int
+    site_growth_bytes: int | None = None
+    """How far an SDK site's resident set rose above its size before the first round."""
 
 
 class Processes:
@@ -66,7 +67,8 @@ class Processes:
         """The address at which sites reach the server."""
         if workload.megabits is None:
             return address
-        return self.start("benchmarks.rounds.throttle", address, workload.megabits).address()
+        shape = (workload.megabits, workload.round_trip)
+        return self.start("benchmarks.rounds.throttle", address, *shape).address()
 
     def __enter__(self) -> Self:
         return self

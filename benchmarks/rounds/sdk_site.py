@@ -12,10 +12,9 @@ from fedscaffold import Client
 def main(address: str, workload: Workload, site: str) -> None:
     with Client(address, job="bench", name=site, compression=workload.compression) as client:
         Path("/proc/self/clear_refs").write_text("5")  # starts the peak again from here
-        before = peak_bytes(os.getpid())
+        print("resident", peak_bytes(os.getpid()), flush=True)
         for round in client.rounds():
             round.submit(round.weights, lr_sum=0.1)
-        print("grew", peak_bytes(os.getpid()) - before)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 
 from benchmarks.rounds.measuring import ROOT, Measurement, Processes, Round
@@ -25,15 +26,19 @@ def fedscaffold(workload: Workload, *, light: bool = False) -> Measurement:
         address = server.address()
         job = _create_job(stack.enter_context(Coordinator(address)), workload)
         arguments = (processes.link(address, workload), workload.to_argument())
+        rounds = (_round(summary, workload) for summary in job.watch() if summary.number)
         if light:
             for first in range(0, workload.sites, _SITES_PER_LIGHT_PROCESS):
                 last = min(first + _SITES_PER_LIGHT_PROCESS, workload.sites)
                 processes.start("benchmarks.rounds.light_sites", *arguments, first, last)
-        else:
-            for site in range(workload.sites):
-                processes.start("benchmarks.rounds.sdk_site", *arguments, site)
-        rounds = (_round(summary, workload) for summary in job.watch() if summary.number)
-        return server.measure(rounds, workload)
+            return server.measure(rounds, workload)
+        site, *_ = [
+            processes.start("benchmarks.rounds.sdk_site", *arguments, number)
+            for number in range(workload.sites)
+        ]
+        measured = server.measure(rounds, workload)
+        growth = site.peak_bytes() - int(site.words("resident")[0])
+        return replace(measured, site_growth_bytes=growth)
 
 
 def _create_job(coordinator: Coordinator, workload: Workload) -> Job:

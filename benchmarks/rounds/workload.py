@@ -21,6 +21,8 @@ class Workload:
     compression: str | None = None
     megabits: float | None = None
     """If set, each site's link is throttled to this many a second, each way."""
+    round_trip: float = 0.0
+    """Seconds that a throttled link adds."""
 
     @property
     def all_rounds(self) -> int:

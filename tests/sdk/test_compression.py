@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from benchmarks.compressed_digits import SGD, Adam, train
 from fedscaffold import Client, InvalidRequest, InvalidUpdate
 from fedscaffold._compression import compress, decompress
 
@@ -88,3 +89,15 @@ def test_an_unknown_compression_is_refused_before_enrolling(federate):
     with pytest.raises(InvalidRequest, match="'bfloat16', 'int8' or None, not 'int4'"):
         Client(sites.address, job=sites.job.name, name="a", compression="int4")
     assert sites.job.status().members == {}
+
+
+@pytest.mark.parametrize(("optimizer", "lr"), [(SGD, 0.05), (Adam, 0.01)])
+def test_training_with_int8_still_reaches_the_optimum(service, job_name, optimizer, lr):
+    """It would not if the raw variates, which do not vanish there, were what was rounded."""
+    curvatures, centres = np.random.default_rng(0).uniform(0.5, 2, (2, 2, 300))
+    sites = [
+        optimizer(lambda w, a=a, b=b: a * (w - b), lr)
+        for a, b in zip(curvatures, centres, strict=True)
+    ]
+    w = train(service.address, job_name, sites, np.zeros(300), 60, compression="int8")
+    assert_allclose(w, np.average(centres, axis=0, weights=curvatures), atol=1e-6)

@@ -1,0 +1,89 @@
+"""How near the demo's digits problem comes to its pooled optimum, with each compression.
+
+Run it with `python -m benchmarks.compressed_digits`.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from itertools import product
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedscaffold import Client, Coordinator, Round
+from fedscaffold_service import LocalService
+from fedscaffold_service.cli.demo.digits import Digits
+
+Array = NDArray[np.float64]
+Gradient = Callable[[Array], Array]
+STEPS = 20
+
+
+class SGD:
+    def __init__(self, gradient: Gradient, lr: float = 0.1) -> None:
+        self._gradient, self._lr = gradient, lr
+
+    def train(self, round: Round) -> None:
+        w = round.weights["w"]
+        for _ in range(STEPS):
+            w -= self._lr * (self._gradient(w) + round.correction["w"])
+        round.submit({"w": w}, lr_sum=STEPS * self._lr)
+
+
+class Adam:
+    def __init__(self, gradient: Gradient, lr: float = 0.001) -> None:
+        self._gradient, self._lr = gradient, lr
+        self._steps, self._mean, self._square = 0, 0.0, 0.0
+
+    def train(self, round: Round) -> None:
+        w, raw = round.weights["w"], []
+        for _ in range(STEPS):
+            raw.append(self._gradient(w))
+            corrected = raw[-1] + round.correction["w"]
+            self._steps += 1
+            self._mean = 0.9 * self._mean + 0.1 * corrected
+            self._square = 0.999 * self._square + 0.001 * corrected**2
+            scale = np.sqrt(self._square / (1 - 0.999**self._steps)) + 1e-8
+            w -= self._lr * self._mean / (1 - 0.9**self._steps) / scale
+        round.submit({"w": w}, variate={"w": np.mean(raw, axis=0)})
+
+
+def train(
+    address: str,
+    job: str,
+    sites: list[SGD | Adam],
+    start: Array,
+    rounds: int,
+    **options: str | None,
+) -> Array:
+    with ExitStack() as stack:
+        made = stack.enter_context(Coordinator(address)).create_job(
+            job, {"w": start}, min_clients=len(sites), rounds=rounds
+        )
+        clients = [
+            stack.enter_context(Client(address, job=job, name=str(number), **options))
+            for number in range(len(sites))
+        ]
+        for _ in range(rounds + 1):
+            for client, site in zip(clients, sites, strict=True):
+                if (round := client.fetch_round()) is not None:
+                    site.train(round)
+        return made.weights()["w"]
+
+
+def main() -> None:
+    digits = Digits.load()
+    optimum = digits.optimum()
+    with LocalService() as service:
+        for optimizer, compression in product((SGD, Adam), (None, "bfloat16", "int8")):
+            name = f"{optimizer.__name__}, {compression}"
+            sites = [optimizer(share.gradient) for share in digits.split()]
+            start = np.zeros_like(optimum)
+            w = train(service.address, name, sites, start, 400, compression=compression)
+            print(
+                f"{name}: {np.linalg.norm(w - optimum) / np.linalg.norm(optimum):.1e}", flush=True
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""The results as a Markdown table and a plot."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+Results = dict[str, list[dict[str, Any]]]
+"""Under each group's title, its runs: a label, and the fields of a `Measurement`."""
+
+_PLOTTED = [
+    ("8 sites, 11.7 million parameters", "round_seconds", 1, "seconds a round"),
+    ("8 sites, 11.7 million parameters", "peak_bytes", 2**20, "the server's peak memory, MiB"),
+    ("4 sites at 100 Mbit/s, 11.7 million parameters", "round_seconds", 1, "seconds a round"),
+    ("Light sites, 11.7 million parameters", "peak_bytes", 2**20, "the server's peak memory, MiB"),
+]
+
+
+def table(results: Results) -> Iterator[str]:
+    yield "| run | round, s | range, s | server CPU, s | peak, MiB | down, MB | up, MB |"
+    yield "|---|--:|--:|--:|--:|--:|--:|"
+    for title, runs in results.items():
+        yield f"| **{title}** | | | | | | |"
+        for run in runs:
+            yield (
+                f"| {run['label']} | {run['round_seconds']:.3g} "
+                f"| {run['fastest_seconds']:.3g} to {run['slowest_seconds']:.3g} "
+                f"| {run['server_cpu_seconds']:.3g} | {run['peak_bytes'] >> 20} "
+                f"| {run['bytes_down'] / 1e6:.3g} | {run['bytes_up'] / 1e6:.3g} |"
+            )
+
+
+def plot(results: Results, path: Path) -> None:
+    figure = Figure(figsize=(11, 6), layout="constrained")
+    for axes, (title, field, unit, label) in zip(figure.subplots(2, 2).flat, _PLOTTED, strict=True):
+        runs = results.get(title, [])
+        is_peer = [run["label"].startswith(("bare", "Flower", "FL4Health")) for run in runs]
+        bars = axes.barh(
+            [run["label"] for run in runs],
+            [run[field] / unit for run in runs],
+            color=["0.65" if peer else "C0" for peer in is_peer],
+        )
+        axes.bar_label(bars, fmt="{:.3g}" if unit == 1 else "{:.0f}", padding=3)
+        axes.set(title=title, xlabel=label)
+        axes.margins(x=0.12)
+        axes.invert_yaxis()
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=100)
