@@ -1,19 +1,21 @@
 """The blob interface over a bucket."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from tempfile import SpooledTemporaryFile
 from typing import IO, Any
 
 from fedscaffold.errors import CorruptData, StorageError
 from fedscaffold_service.cluster.bucket import SMALLEST_PART, Bucket, Multipart
-from fedscaffold_service.cluster.read_ahead import ReadAhead
+from fedscaffold_service.cluster.read_ahead import BUDGET, ReadAhead
 from fedscaffold_service.rules.records import Blob
 from fedscaffold_service.store.files import as_storage_error
 
 _SPOOLED_IN_MEMORY = 256 << 10
 _PARTS_OF_ONE_SIZE = 1000
+_PREFETCHES_AT_ONCE = 16
 
 
 def part_bytes(parts_so_far: int) -> int:
@@ -91,6 +93,14 @@ class BucketBlobs:
             if self.may_have_lost(key):  # no damage, and so no reason to fail the job
                 raise StorageError(f"{missing}, and this replica has been out of touch") from None
             raise
+
+    def prefetch(self, keys: Set[Blob], most_bytes: int) -> None:
+        """Otherwise a small model's close would wait for S3 once for each blob, in turn."""
+        if 0 < len(keys) * most_bytes <= BUDGET // 2:
+            with ThreadPoolExecutor(_PREFETCHES_AT_ONCE, "fedscaffold-prefetch") as threads:
+                fetches = [threads.submit(self._read_ahead.load, key, most_bytes) for key in keys]
+                if any(each.exception() for each in fetches):  # the read proper will report it
+                    threads.shutdown(cancel_futures=True)
 
     def delete(self, key: Blob) -> None:
         self.delete_all([key])

@@ -19,10 +19,14 @@ class Change(Struct, frozen=True):
     woken: set[str]
 
     @classmethod
-    def of(cls, state: JobState) -> Self:
-        record = None if state.record is state.stored_record else state.record
+    def of(cls, state: JobState, before: JobRecord) -> Self:
+        record = None if state.record is before else state.record
         members, invitations, models = ({k: t.get(k) for k in t.stored} for t in state.tables)
         return cls(record, members, invitations, models, state.woken)
+
+    @property
+    def is_empty(self) -> bool:
+        return self.record is None and not (self.members or self.invitations or self.models)
 
     @property
     def is_awaited(self) -> bool:

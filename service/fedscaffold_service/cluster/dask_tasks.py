@@ -13,6 +13,7 @@ from fedscaffold.errors import ServiceUnavailable
 from fedscaffold_service.cluster.blobs import append, spool
 from fedscaffold_service.cluster.bucket import Bucket, Multipart
 from fedscaffold_service.store.frames import framed
+from fedscaffold_service.tensors.reducer import prefetch
 from fedscaffold_service.tensors.reduction import Reduction
 
 
@@ -51,6 +52,8 @@ def reduce_blocks(pickled: bytes, blocks: range) -> Written:
     """Running it twice is harmless: it writes the same bytes to the same parts."""
     # Unpickled here, so that what the task reads ahead goes with it.
     assignment: Assignment = pickle.loads(pickled)
+    if len(blocks) == assignment.reduction.count:
+        prefetch(assignment.reduction)
     squared_drifts = []
     with ExitStack() as stack:
         model = _PartWriter(assignment.bucket, assignment.model, stack)

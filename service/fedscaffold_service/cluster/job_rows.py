@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import sqlalchemy as sa
 
@@ -75,11 +76,13 @@ class SharedJobRows(JobRows):
                 self.woken_elsewhere = self._catch_up(connection, known)
             if known is None or revision != self._revision:
                 known = self._reread(connection, revision)
-            state = known
+            state, before = known, known.record
             yield state
-            # Presence may be lost in a crash, but every replica has to see it.
-            if state.must_store or self._renewed or any(table.stored for table in state.tables):
-                self._keeper.commit(lambda: self._store(connection, state), *state.blob_changes())
+            change = Change.of(state, before)
+            # A crash may lose a lazy change, but every replica has to see it.
+            if state.must_store or self._renewed or not change.is_empty:
+                store = partial(self._store, connection, state, change)
+                self._keeper.commit(store, *state.blob_changes())
                 state.mark_stored()
             else:
                 connection.exec_driver_sql(_NO_NEED_TO_SYNC)
@@ -119,8 +122,7 @@ class SharedJobRows(JobRows):
         self._revision, self._changed_at = revision, made_at or -math.inf
         return state
 
-    def _store(self, connection: sa.Connection, state: JobState) -> None:
-        change = Change.of(state)
+    def _store(self, connection: sa.Connection, state: JobState, change: Change) -> None:
         save_changes(connection, state)
         if not state.deleted:
             self._log(connection, change)

@@ -1,6 +1,7 @@
 """Connections to PostgreSQL, and transactions that mean there what they mean in SQLite."""
 
 import hashlib
+import re
 import uuid
 from collections.abc import Iterator, Set
 from contextlib import contextmanager, nullcontext
@@ -105,20 +106,22 @@ class SharedDatabase(Database):
 
 def _parsed(url: str) -> dict[str, Any]:
     """No message quotes the URL, as libpq's own would."""
-    url = url.strip()
-    scheme, _, rest = url.partition("://")
-    if scheme not in ("postgresql", "postgres"):
+    scheme, _, rest = url.strip().partition("://")
+    if scheme.lower().partition("+")[0] not in ("postgresql", "postgres"):  # SQLAlchemy's +driver
         raise InvalidRequest("--database must be a URL such as postgresql://USER@HOST:5432/NAME")
     advice = "percent-encode any @, /, ?, % or space in it (@ is %40), or use PGPASSWORD"
     # libpq would take part of such a password for the host or the name, and quote that.
     if rest.count("@") > 1 or ("@" in rest and {"/", "?"} & set(rest.partition("@")[0])):
         raise InvalidRequest(f"--database does not show where its password ends: {advice}")
     try:
-        return conninfo_to_dict(url)
+        parameters = conninfo_to_dict(f"postgresql://{rest}")
     except (psycopg.Error, UnicodeError):
         raise InvalidRequest(
             f"--database is malformed, or has an unknown parameter. If it has a password, {advice}"
         ) from None
+    if not re.fullmatch("[0-9,]*", str(parameters.get("port", ""))):
+        raise InvalidRequest("--database has a port that is not a number, or lacks its @HOST")
+    return parameters
 
 
 def _check_server(connection: Connection) -> None:

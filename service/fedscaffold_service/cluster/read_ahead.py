@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from fedscaffold_service.rules.records import Blob
 
-_BUDGET = 128 << 20
+BUDGET = 128 << 20
 _LONGEST_SPAN = 8 << 20
 _SPAN_OVERHEAD = 4096
 # So that an object that an operator has repaired is read again.
@@ -26,15 +26,12 @@ class _Span:
     start: int
     end: int
     expires: float
+    cost: int
     data: Future[bytes] = field(default_factory=Future)
-
-    @property
-    def cost(self) -> int:
-        return self.end - self.start + _SPAN_OVERHEAD
 
 
 class ReadAhead:
-    def __init__(self, fetch: Callable[[Blob, int, int], bytes], budget: int = _BUDGET) -> None:
+    def __init__(self, fetch: Callable[[Blob, int, int], bytes], budget: int = BUDGET) -> None:
         self._fetch, self._budget = fetch, budget
         self._lock = threading.Lock()
         self._of_blob: dict[Blob, list[_Span]] = {}
@@ -46,20 +43,22 @@ class ReadAhead:
     def read(self, key: Blob, offset: int, size: int) -> bytes:
         with self._lock:
             found = self._find(key, offset, size)
-            span = found or self._add(key, offset, size)
+            span = found or self._add(key, offset, self._length(key, offset, size))
             self._mark_used(span, finished=offset + 2 * size > span.end)
-        if found is None:
-            try:
-                span.data.set_result(self._fetch(key, span.start, span.end - span.start))
-            except BaseException as error:
-                self.forget([key])
-                span.data.set_exception(error)
-        data, start = span.data.result(), offset - span.start
-        if start + size >= len(data) and len(data) < span.end - span.start:  # the blob's end
+        data, start = span.data.result() if found else self._fill(span), offset - span.start
+        if start + size >= len(data):
             with self._lock:
-                if span in self._unread:
-                    self._mark_used(span, finished=True)
+                self._mark_used(span, finished=True)
         return data[start : start + size]
+
+    def load(self, key: Blob, size: int) -> None:
+        """Fetches the blob's first bytes, for reads that are to come."""
+        with self._lock:
+            if self._find(key, 0, size):
+                return
+            span = self._add(key, 0, size)
+            self._mark_used(span, finished=True)
+        self._fill(span)
 
     def forget(self, keys: Iterable[Blob]) -> None:
         with self._lock:
@@ -73,7 +72,7 @@ class ReadAhead:
                 return span
         return None
 
-    def _add(self, key: Blob, offset: int, size: int) -> _Span:
+    def _length(self, key: Blob, offset: int, size: int) -> int:
         """The more blobs are being read at once, the less of each it fetches ahead."""
         now = time.monotonic()
         for spans in (self._unread, self._read):
@@ -83,7 +82,11 @@ class ReadAhead:
         for other in self._of_blob.get(key, ()):
             if other.start > offset:
                 length = min(length, other.start - offset)
-        span = _Span(key, offset, offset + size * max(length // size, 1), now + _LIFETIME)
+        return size * max(length // size, 1)
+
+    def _add(self, key: Blob, offset: int, length: int) -> _Span:
+        expires = time.monotonic() + _LIFETIME
+        span = _Span(key, offset, offset + length, expires, length + _SPAN_OVERHEAD)
         self._cost += span.cost
         while self._cost > self._budget and (spans := self._read or self._unread):
             self._remove(next(iter(spans)))
@@ -91,9 +94,27 @@ class ReadAhead:
         self._unread[span] = None
         return span
 
+    def _fill(self, span: _Span) -> bytes:
+        try:
+            data = self._fetch(span.key, span.start, span.end - span.start)
+        except BaseException as error:
+            self.forget([span.key])
+            span.data.set_exception(error)
+            raise
+        span.data.set_result(data)
+        with self._lock:
+            if span in self._unread or span in self._read:
+                past_the_end = span.end - span.start - len(data)
+                span.cost -= past_the_end
+                self._cost -= past_the_end
+        return data
+
     def _mark_used(self, span: _Span, *, finished: bool) -> None:
-        del (self._unread if span in self._unread else self._read)[span]
-        (self._read if finished else self._unread)[span] = None
+        for spans in (self._unread, self._read):
+            if span in spans:
+                del spans[span]
+                (self._read if finished else self._unread)[span] = None
+                return
 
     def _remove(self, span: _Span) -> None:
         del (self._unread if span in self._unread else self._read)[span]

@@ -81,6 +81,9 @@ class Session:
             if self.silence() >= timing.DEAF_AFTER:
                 raise StorageError(str(self._trouble or "the service's database does not answer"))
 
+    def is_reachable(self) -> bool:
+        return self._trouble is None and self.silence() < timing.FROZEN_AFTER
+
     def silence(self) -> float:
         return time.monotonic() - self._beat_at
 

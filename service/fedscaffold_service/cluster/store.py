@@ -41,6 +41,9 @@ class SharedStore(Store):
     def now(self) -> float:
         return self.session.clock.now()
 
+    def is_reachable(self) -> bool:
+        return self.session.is_reachable()
+
     def follow(self, on_change: Callable[[str], None]) -> None:
         self.session.serve()
         self._running.enter_context(closing(Follower(self.database, self._channel, on_change)))

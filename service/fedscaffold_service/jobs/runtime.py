@@ -42,7 +42,9 @@ class Runtime:
         self.clock = clock or (store.peers.now if store.peers else time.time)
         self.stopping = threading.Event()
         self.database_threads = ThreadPoolExecutor(16, "fedscaffold-database")
-        self.transfer_threads = ThreadPoolExecutor(2 * CORES + 2, "fedscaffold-transfer")
+        # A replica's transfers spend most of their time waiting for S3.
+        transfers = (2 * CORES + 2) * (4 if store.peers else 1)
+        self.transfer_threads = ThreadPoolExecutor(transfers, "fedscaffold-transfer")
         self.closing_threads = ThreadPoolExecutor(8, "fedscaffold-closing")
         self._block_threads = ThreadPoolExecutor(CORES, "fedscaffold-block")
         self.reducer = reducer or ExecutorReducer(self._block_threads, 2 * CORES)

@@ -1,6 +1,6 @@
 """The interface to blob storage."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from typing import Protocol
 
 from fedscaffold_service.rules.records import Blob
@@ -24,6 +24,9 @@ class BlobStore(Protocol):
 
     def read(self, key: Blob, offset: int, size: int) -> bytes:
         """Gives fewer bytes past the blob's end, and raises CorruptData if it is missing."""
+
+    def prefetch(self, keys: Set[Blob], most_bytes: int) -> None:
+        """A hint that all of these will be read, and that none is larger. It never raises."""
 
     def delete(self, key: Blob) -> None:
         """A missing blob is no error."""

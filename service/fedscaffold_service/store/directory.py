@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import filelock
@@ -29,6 +29,9 @@ def open_state_directory(path: Path) -> Iterator[Store]:
             # Not `touch`, which closes a file that a reader in this process may have locked.
             if not (path / DATABASE_FILE).exists():
                 os.close(os.open(path / DATABASE_FILE, os.O_CREAT, 0o600))
+            # A killed service may have left a commit unsynced, and the sweep will rely on it.
+            with suppress(FileNotFoundError):
+                sync_directory(path / f"{DATABASE_FILE}-wal")
             sync_directory(path)
             sync_directory(path.parent)
         store = stack.enter_context(closing(Store(open_sqlite(path / DATABASE_FILE), blobs)))

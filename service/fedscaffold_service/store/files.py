@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,6 +71,9 @@ class FileBlobs:
             raise CorruptData(f"blob {key} is missing") from None
         except OSError as error:
             raise StorageError(f"the service cannot read blob {key}: {error.strerror}") from error
+
+    def prefetch(self, keys: Set[Blob], most_bytes: int) -> None:
+        pass
 
     def delete(self, key: Blob) -> None:
         with as_storage_error(f"delete blob {key}"):

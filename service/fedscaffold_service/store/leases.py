@@ -6,6 +6,7 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable, Set
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Self
 
 from fedscaffold.errors import StorageError
@@ -75,7 +76,8 @@ class BlobKeeper:
         self._discard(found - self._named())
 
     def close(self) -> None:
-        self._deleter.submit(int).result()  # a queued sweep may queue deletions of its own
+        with suppress(RuntimeError):  # at the interpreter's exit, its thread has already ended
+            self._deleter.submit(int).result()  # a queued sweep may queue deletions of its own
         self._deleter.shutdown()
 
     def _let_go(self, key: Blob) -> None:

@@ -8,6 +8,9 @@ class Peers(Protocol):
     def now(self) -> float:
         """The time that all replicas go by."""
 
+    def is_reachable(self) -> bool:
+        """Whether the database answered when it was last asked."""
+
     def follow(self, on_change: Callable[[str], None]) -> None:
         """Starts to serve. From a thread, it names each job that another process has changed."""
 

@@ -10,8 +10,10 @@ from typing import Protocol
 
 import numpy as np
 
+from fedscaffold._manifest import FLOAT64
 from fedscaffold.errors import ServiceUnavailable
 from fedscaffold_service.rules.closing import Reduced
+from fedscaffold_service.store.frames import frame_bytes
 from fedscaffold_service.store.leases import Lease
 from fedscaffold_service.tensors.reduction import ReducedBlock, Reduction
 
@@ -21,12 +23,18 @@ class Reducer(Protocol):
         """Returns once the new blobs, which `lease` makes, are on disk."""
 
 
+def prefetch(reduction: Reduction) -> None:
+    most_bytes = sum(frame_bytes(FLOAT64, block.size) for block in reduction.blocks)
+    reduction.stored.blobs.prefetch({key for key in reduction.plan.blobs if key}, most_bytes)
+
+
 @dataclass(frozen=True)
 class ExecutorReducer:
     executor: Executor
     blocks_in_flight: int
 
     def __call__(self, reduction: Reduction, lease: Lease, stopping: threading.Event) -> Reduced:
+        prefetch(reduction)
         model, total = lease.new_blob(), lease.new_blob()
         names = [each.member for each in reduction.plan.counted if each.update.variate]
         squared_drifts = np.zeros(len(names))
