@@ -1,4 +1,8 @@
 import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -20,6 +24,18 @@ def mid_round(tmp_path_factory):
         federation.wait_for_model(2)
         federation.assert_invariant()
         return SimpleNamespace(directory=start, uploads=uploads, digest=federation.digest())
+
+
+@pytest.fixture(scope="session")
+def short_soak():
+    """Runs in the background, from the first test that names it."""
+    soak = Path(__file__).parents[2] / "benchmarks" / "soak.py"
+    short = ["--sites", "5", "--rounds", "150", "--kills", "20", "--seconds", "500"]
+    with subprocess.Popen(
+        [sys.executable, soak, *short], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as process:
+        yield process
+        process.send_signal(signal.SIGINT)
 
 
 @pytest.fixture

@@ -85,7 +85,7 @@ class JobMachine(stateful.RuleBasedStateMachine):
 
     @stateful.invariant()
     def agrees_with_reference(self):
-        self.observer.compare(self.job, self._follow())
+        self.observer.compare(self.job, self.status)
 
     @rule(name=names)
     def site_enrols(self, name):
@@ -115,7 +115,7 @@ class JobMachine(stateful.RuleBasedStateMachine):
             return None
         if self.reference.standing(name) == "evicted":
             return self._refused(self.sites[name].fetch, "MemberEvicted")
-        if self._follow().state == "failed":
+        if self.status.state == "failed":
             self._refused(self.sites[name].fetch, "JobFailed")
             return self._heard(name)
         fetched = self.sites[name].fetch()
@@ -165,11 +165,13 @@ class JobMachine(stateful.RuleBasedStateMachine):
             header.header.ticket.attempt += 1
         messages = [header, *chunks] if flaw == "unclosed" else [header, *chunks, closing]
         self._refused(lambda: self.sites[name].send(messages), "InvalidUpdate")
+        self._follow()
 
     @rule(name=names)
     def site_fails(self, name):
         if ticket := self._fetch(name):
             self.sites[name].fail(ticket)
+            self._follow()
 
     @rule(seconds=st.sampled_from([1, 25, 45, 80]), beating=st.sets(names))
     def time_passes(self, seconds, beating):
@@ -201,12 +203,13 @@ class JobMachine(stateful.RuleBasedStateMachine):
 
     @rule()
     def service_restarts(self):
-        present = [name for name, member in self._follow().members.items() if member.present]
+        present = [name for name, member in self.status.members.items() if member.present]
         self.running.close()
         self.clock.now += 10 * PRESENCE_TIMEOUT
         self._start()
         self.job = self.coordinator.job(self.job_name)
         self.observer.heard_at = dict.fromkeys(present, self.clock())
+        self._follow()
 
     def teardown(self):
         with self.running:
@@ -220,18 +223,18 @@ class JobMachine(stateful.RuleBasedStateMachine):
         live = sorted(EXAMPLES)[-max(self.options["quorum"], 2) :]
         rounds = self.reference.model + 2
         self.job.configure(rounds=rounds, max_attempts=100)
+        self._follow()
         for name in live:
             self.site_enrols(name)
         for _ in range(20):
-            if self._follow().state == "finished":
+            if self.status.state == "finished":
                 break
             self.sites_train(dict.fromkeys(live, (np.ones(2), 1, ("lr_sum", 0.5))))
             if self.options["manual"] and self.reference.round:
                 self.coordinator_ends_round(abort=not self.reference.round.updates)
             self.time_passes(45, set(live))
-        status = self._follow()
-        assert (status.state, status.model) == ("finished", rounds), status.detail
-        self.observer.compare(self.job, status)
+        assert (self.status.state, self.status.model) == ("finished", rounds), self.status.detail
+        self.agrees_with_reference()
 
     def _start(self):
         address = self.running.enter_context(self.start_service(self.clock))
@@ -254,7 +257,8 @@ class JobMachine(stateful.RuleBasedStateMachine):
         self._follow()
 
     def _follow(self):
-        return self.observer.follow(self.job)
+        """After each call that may have changed the job."""
+        self.status = self.observer.follow(self.job)
 
     def _refused(self, call, kind):
         with refused(kind):

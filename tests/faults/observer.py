@@ -28,12 +28,12 @@ class Observer:
 
         status, reference = eventually(at_rest), self.reference
         key = None if status.round is None else (status.round, status.attempt)
-        if key is None or reference.round is None or reference.round.key != key:
-            for summary in job.history(discarded=True)[self.attempts_seen :]:
-                self._end_round(summary)
+        if reference.round is not None and reference.round.key != key:
+            (summary,) = job.history(discarded=True)[self.attempts_seen :]
+            self._end_round(summary)
             self._retire(status)
-            if key is not None:
-                reference.open_round(key)
+        if reference.round is None and key is not None:
+            reference.open_round(key)
         return status
 
     def compare(self, job, status):

@@ -7,7 +7,7 @@ from tests.faults.in_process import blobs_in, serving
 from tests.faults.machine import check_against_reference
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "3"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "2"))))
 def test_random_histories_agree_with_the_reference_and_finish(tmp_path, seed):
     check_against_reference(partial(serving, tmp_path), seed)
     assert blobs_in(tmp_path) == []

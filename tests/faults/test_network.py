@@ -179,6 +179,7 @@ def test_stuck_sites_hold_up_no_other_site_job_heartbeat_or_health_check(tmp_pat
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("short_soak")  # it has the processor while this test waits
 def test_real_keepalives_expose_a_silent_drop_and_keep_an_idle_connection(behind_proxy, threads):
     """Both take the time of the real timers, so they run side by side."""
     dropped = behind_proxy(name="dropped")

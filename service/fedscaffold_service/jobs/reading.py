@@ -65,7 +65,7 @@ async def model(
         if number not in state.models:
             raise ModelNotFound(
                 f"job {job.name!r} no longer keeps model {number}; "
-                f"it keeps {listed(sorted(state.models, reverse=True))}"
+                f"it keeps, from the latest back, {listed(sorted(state.models, reverse=True))}"
             )
         blobs = state.models[number].weights, state.record.frozen
         lease.hold(blobs)

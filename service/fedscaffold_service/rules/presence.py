@@ -43,7 +43,8 @@ def mark_absences(state: JobState, now: float) -> None:
             state.next_absence = min(state.next_absence, absent_at)
             continue
         state.change_member(name, present=False)
-        state.note("absent", f"member {name!r} is absent: {why}", name)
+        if state.record.phase != "finished":
+            state.note("absent", f"member {name!r} is absent: {why}", name)
         if name in state.invitations.group("pending") and not state.options.manual:
             state.change_invitation(name, status="absent", reason=why)
 

@@ -1,0 +1,75 @@
+"""Kills the service at every step from an upload's first write to the clean-up after the close."""
+
+import shutil
+import signal
+from contextlib import suppress
+
+import grpc
+import pytest
+
+from fedscaffold import FedScaffoldError
+from tests.faults.federation import BLOBS_BETWEEN_ROUNDS, Federation
+from tests.faults.in_process import blobs_in, serving
+from tests.faults.power_cut import DoomedService
+from tests.support.waiting import eventually
+
+# What round 2 replaces, and the three updates' weights.
+DELETIONS = BLOBS_BETWEEN_ROUNDS + 3
+
+
+@pytest.fixture(scope="module")
+def steps(mid_round, tmp_path_factory):
+    state_dir = shutil.copytree(mid_round.directory, tmp_path_factory.mktemp("steps") / "state")
+    with DoomedService(state_dir, None) as service, Federation(service.address) as federation:
+        service.arm()
+        for name, upload in mid_round.uploads.items():
+            assert federation.sites[name].send(upload) == "accepted"
+        eventually(lambda: service.steps().count("after deletion") == DELETIONS)
+        return service.steps()
+
+
+def crash_and_go_on(mid_round, state_dir, step, keeps_unsynced):
+    shutil.copytree(mid_round.directory, state_dir)
+    acknowledged = set()
+    with DoomedService(state_dir, step, keeps_unsynced=keeps_unsynced) as service:
+        with Federation(service.address) as federation, suppress(grpc.RpcError):
+            service.arm()
+            for name, upload in mid_round.uploads.items():
+                assert federation.sites[name].send(upload) == "accepted"
+                acknowledged.add(name)
+        service.process.join(60)
+        assert service.process.exitcode == -signal.SIGKILL
+    with serving(state_dir) as address, Federation(address) as federation:
+        for name, upload in mid_round.uploads.items():
+            receipt = federation.sites[name].send(upload)
+            assert receipt in (["duplicate"] if name in acknowledged else ["accepted", "duplicate"])
+        federation.wait_for_model(2)
+        assert federation.digest() == mid_round.digest
+        assert [summary.counted for summary in federation.job.history()] == [["a", "b", "c"]] * 2
+    assert len(blobs_in(state_dir)) == BLOBS_BETWEEN_ROUNDS
+    shutil.rmtree(state_dir)
+
+
+def crash_at_every_step(mid_round, steps, tmp_path, *, keeps_unsynced):
+    for step, label in enumerate(steps):
+        try:
+            crash_and_go_on(mid_round, tmp_path / f"state-{step}", step, keeps_unsynced)
+        except (AssertionError, grpc.RpcError, FedScaffoldError) as error:
+            error.add_note(f"the crash came at step {step}, {label}")
+            raise
+
+
+def test_the_steps_cover_two_uploads_a_close_and_its_clean_up(steps):
+    assert (steps[0], steps[-1]) == ("amid write", "after deletion")
+    assert steps.count("after commit") == 3
+
+
+@pytest.mark.timeout(900)
+def test_a_power_cut_at_any_step_changes_no_bit_and_leaves_no_file(mid_round, steps, tmp_path):
+    crash_at_every_step(mid_round, steps, tmp_path, keeps_unsynced=False)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_kill_at_any_step_changes_no_bit_and_leaves_no_file(mid_round, steps, tmp_path):
+    crash_at_every_step(mid_round, steps, tmp_path, keeps_unsynced=True)
