@@ -8,7 +8,7 @@ from fedscaffold import TLS
 JOB = os.environ.get("DIGITS_JOB", "digits")
 ROUNDS = int(os.environ.get("DIGITS_ROUNDS", "300"))
 
-_credentials = Path(os.environ.get("FEDSCAFFOLD_CREDENTIALS", "credentials"))
+_credentials = Path(os.environ["FEDSCAFFOLD_CREDENTIALS"])
 ACCESS = {
     "address": os.environ.get("FEDSCAFFOLD_ADDRESS", "127.0.0.1:50051"),
     "token": _credentials / "admin.token",

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from tests.compose.stack import Stack
@@ -9,10 +11,17 @@ def stack(tmp_path_factory):
     stack = Stack(tmp_path_factory.mktemp("compose"))
     try:
         stack.compose("up", "--detach", "--build", "--wait")
-        stack.compose("cp", "service:/credentials", stack.credentials)
+        stack.compose("cp", "service:/credentials/.", stack.credentials)
         yield stack
     finally:
         stack.remove()
+
+
+@pytest.fixture(scope="session")
+def profile_images(stack):
+    """Built side by side, since each build keeps one core busy."""
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(stack.compose, ["build", "build"], ["invitations", "flower-server"]))
 
 
 @pytest.fixture(scope="session")
@@ -25,5 +34,5 @@ def admin(stack):
 def pytest_runtest_makereport(item):
     report = yield
     if report.failed and (stack := item.funcargs.get("stack")):
-        report.sections.append(("containers", stack.logs("--tail", 30)))
+        report.sections.append(("containers", stack.logs("--tail", 15)))
     return report

@@ -35,8 +35,7 @@ def interrupt_site_3(stack, job, verb):
 
 
 @pytest.fixture(scope="module")
-def undisturbed(stack, admin):
-    stack.compose("build", "invitations")
+def undisturbed(stack, admin, profile_images):
     return final_model(stack, start_demo(stack, admin, "undisturbed"))
 
 

@@ -1,13 +1,16 @@
 import json
+import subprocess
+import sys
 
 import grpc
+import numpy as np
 import pytest
 
 from fedscaffold import TLS, Client, Coordinator
 from fedscaffold.errors import TLSError, Unauthenticated
 from fedscaffold.v1 import aggregation_pb2 as pb
 from fedscaffold.v1.aggregation_pb2_grpc import AggregationServiceStub
-from tests.compose.stack import docker
+from tests.compose.stack import Stack, docker
 from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
@@ -27,6 +30,7 @@ def test_the_service_is_healthy_small_and_confined(stack):
     assert stack.inspect("service")["State"]["Health"]["Status"] == "healthy"
     seen = json.loads(stack.compose("exec", "-T", "service", "python", "-c", LOOK_AROUND).stdout)
     assert seen == {"uid": 10001, "heavy": [], "writable": ["/state"]}
+    assert (stack.credentials / "admin.token").stat().st_mode & 0o077 == 0
 
 
 def test_the_image_holds_no_credentials_and_will_not_serve_without(stack):
@@ -80,13 +84,34 @@ def test_sigterm_lets_an_upload_finish_and_the_credentials_last(stack, admin):
     assert job.close_round().counted == ["a"]
 
 
-def test_backup_restore_and_check_work_through_compose(stack, admin):
-    admin.create_job("saved", {"w": 5.0})
+def test_an_invited_site_finds_its_job_restored_on_a_new_machine(stack, tmp_path):
+    """It follows docs/deployment.md."""
+
+    def command(*arguments):
+        access = ["--address", stack.address, "--credentials", stack.credentials]
+        program = [sys.executable, "-m", "fedscaffold_service", *arguments, *access]
+        subprocess.run(program, check=True, cwd=tmp_path)
+
+    np.savez(tmp_path / "model.npz", w=np.array([5.0]))
+    command("job", "create", "saved", "model.npz")
+    command("member", "invite", "saved", "a", "--site-address", "fl.example.org:50051")
     inside = ["exec", "-T", "service", "fedscaffold"]
-    backup = stack.compose(*inside, "backup", "-", "--job", "saved", text=False).stdout
-    admin.job("saved").delete()
-    stack.compose("stop", "service")
-    stack.compose("run", "--rm", "-T", "service", "restore", "-", input=backup, text=False)
-    stack.compose("up", "--detach")
-    assert admin.job("saved").weights()["w"] == 5
-    assert "found no fault" in stack.compose(*inside, "check").stdout
+    backup = stack.compose(*inside, "backup", "-", text=False).stdout
+    credentials = subprocess.check_output(["tar", "-c", "-C", stack.credentials, "."])
+
+    new = Stack(tmp_path)
+    try:
+        unpack = ["--entrypoint", "tar", "init", "-x", "-C", "/credentials"]
+        new.compose("run", "--rm", "-T", *unpack, input=credentials, text=False)
+        new.compose("run", "--rm", "-T", "service", "restore", "-", input=backup, text=False)
+        new.compose("up", "--detach")
+        with Client.from_file(tmp_path / "saved-a.json", address=new.address) as site:
+            assert site.weights()["w"] == 5
+        assert "found no fault" in new.compose(*inside, "check").stdout
+
+        new.compose("run", "--rm", "-T", "init", "token", "rotate-admin")
+        new.compose("cp", "service:/credentials/.", new.credentials)
+        tokens = {(each.credentials / "admin.token").read_text() for each in (stack, new)}
+        assert len(tokens) == 2
+    finally:
+        new.remove()
