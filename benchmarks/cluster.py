@@ -131,7 +131,7 @@ def row(run: Run, totals: Counter[str]) -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sites", type=int, default=6)
-    parser.add_argument("--parameters", type=int, default=11_700_000)
+    parser.add_argument("--parameters", type=int, default=4_000_000)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--setups", nargs="+", choices=SETUPS, default=list(SETUPS))
     parser.add_argument("--timing", action="store_true", help="wall time; needs a quiet machine")

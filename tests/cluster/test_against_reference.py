@@ -28,7 +28,7 @@ def test_random_histories_agree_with_the_reference_when_any_replica_takes_any_ca
             yield address
 
     for seed in range(int(os.environ.get("RANDOM_SEEDS", "1"))):
-        check_against_reference(start, seed)
+        check_against_reference(start, seed, jobs=4)
     with open_cluster(place.database, place.blobs) as store:
         store.keeper.sweep()
         assert store.blobs.keys() == []

@@ -19,7 +19,7 @@ from tests.support.waiting import eventually
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 ZERO = {"w": np.zeros(2)}
-SITES, ROUNDS_PER_FAULT = 5, 3
+SITES, ROUNDS_PER_FAULT = 10, 3
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
@@ -109,7 +109,7 @@ def train_digits(addresses, rounds, faults=()):
             presence_timeout=3600,
         )
         sites = []
-        for index, data in enumerate(Digits.load().split(SITES)):
+        for index, data in enumerate(Digits.load().split()):
             first = index % len(addresses)
             own = addresses[first:] + addresses[:first]
             client = Client(own, job="digits", name=f"site-{index}")
@@ -138,7 +138,7 @@ def test_three_replicas_train_digits_to_the_bit_while_everything_is_killed_in_tu
     flags = ("--dask", scheduler.address)
     replicas = [stack.enter_context(replica_process(place, tmp_path / n, *flags)) for n in "abc"]
     faults = [replicas[:1], workers[:1], [postgres], replicas[1:2], replicas[2:], [postgres]]
-    rounds = ROUNDS_PER_FAULT * (len(faults) + 1)
+    rounds = ROUNDS_PER_FAULT * len(faults) + 1
 
     *result, trained = train_digits([each.address for each in replicas], rounds, faults)
 

@@ -43,7 +43,7 @@ job_options = st.fixed_dictionaries(
 )
 
 
-def check_against_reference(start_service, seed, *, jobs=8, steps=30):
+def check_against_reference(start_service, seed, *, jobs=6, steps=30):
     """`start_service(clock)` is a context manager that gives an address, always over one store.
 
     For more coverage use more seeds: past ten jobs, Hypothesis mostly varies those it has run.

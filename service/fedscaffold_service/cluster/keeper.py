@@ -112,7 +112,7 @@ class SharedKeeper(BlobKeeper):
     def _run(self) -> None:
         last_trouble = ""
         while not self._stopping.wait(timing.BEAT):
-            if self._session.silence() > timing.DEAF_AFTER:
+            if not self._session.is_reachable():
                 continue
             try:
                 self._give_up_on_the_gone()
