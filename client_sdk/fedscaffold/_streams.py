@@ -33,9 +33,9 @@ def download(responses: Any) -> Iterator[tuple[Any, ChunkReader]]:
     """Gives the header and a reader of the chunks; a clean exit means that all of it came."""
     try:
         first = next(responses, None)
-        if not isinstance(first, Message) or first.WhichOneof("part") != "header":
+        if first is None or isinstance(first, memoryview) or first.WhichOneof("part") != "header":
             raise FedScaffoldError("the download does not start with a header")
-        reader = ChunkReader(r.chunk if isinstance(r, Message) else r for r in responses)
+        reader = ChunkReader(r if isinstance(r, memoryview) else r.chunk for r in responses)
         yield first.header, reader
         reader.finish()
     finally:
