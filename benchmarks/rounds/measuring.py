@@ -20,6 +20,7 @@ _ENVIRONMENT = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
     "WANDB_MODE": "disabled",
+    "FEDSCAFFOLD_LOG_LEVEL": "error",
     "GRPC_VERBOSITY": "NONE",
     "OMP_NUM_THREADS": "1",
 }

@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from types import TracebackType
@@ -98,8 +99,19 @@ class Client:
         Raises:
             JobFailed: The job has stopped short of its last round.
         """
-        # No local name keeps the last round's tensors alive during the next download.
-        return iter(partial(self._next_round, evaluate, math.inf), None)
+        last: weakref.ref[Round] | None = None
+
+        def make_room() -> None:  # the loop's variable holds a round through the next download
+            if last is not None and (round := last()) is not None:
+                round._let_go()
+
+        def following() -> Round | None:
+            nonlocal last
+            round = self._next_round(evaluate, math.inf, make_room)
+            last = None if round is None else weakref.ref(round)
+            return round
+
+        return iter(following, None)
 
     def fetch_round(self, timeout: float | None = None) -> Round | None:
         """The next round, or None when the job is over. Raises TimeoutError after `timeout`."""
@@ -143,11 +155,18 @@ class Client:
     def __repr__(self) -> str:
         return f"<Client {self.name!r} of job {self.job!r} at {self._calls.connection.address}>"
 
-    def _next_round(self, evaluate: Evaluate | None, deadline: float) -> Round | None:
+    def _next_round(
+        self,
+        evaluate: Evaluate | None,
+        deadline: float,
+        make_room: Callable[[], None] | None = None,
+    ) -> Round | None:
         self._give_up("the site moved on without submitting", math.inf)
         evaluates = evaluate is not None
         while not self._has_left:
-            work = self._calls.fetch(self.name, evaluates=evaluates, deadline=deadline)
+            work = self._calls.fetch(
+                self.name, evaluates=evaluates, deadline=deadline, make_room=make_room
+            )
             self._heartbeat.keep_up_with(work.header.heartbeat_seconds)
             if work.header.task == pb.TASK_DONE:
                 break

@@ -11,6 +11,7 @@ from fedscaffold._records import PrivacySpent, Receipt
 from fedscaffold._site import Work
 from fedscaffold._update import Update
 from fedscaffold._values import config_from_json
+from fedscaffold.errors import WrongState
 
 if TYPE_CHECKING:
     from fedscaffold._client import Client
@@ -26,7 +27,6 @@ class Round:
         total: The job's `rounds`, or None.
         config: The job's `config`, with what `open_round` added.
         weights: Every tensor of the model. They are the site's to change, except frozen ones.
-        correction: `c − c_i` for each trainable tensor.
     """
 
     def __init__(self, client: "Client", work: Work) -> None:
@@ -35,10 +35,17 @@ class Round:
         self.total: int | None = header.total_rounds if header.HasField("total_rounds") else None
         self.config: dict[str, Any] = config_from_json(header.config_json)
         self.weights: Tensors = work.weights
-        self.correction: Tensors = work.correction
+        self._correction: Tensors | None = work.correction
         self._client = client
         self._header = header
         self._origin = work.origin
+
+    @property
+    def correction(self) -> Tensors:
+        """`c − c_i` for each trainable tensor, until `Client.rounds` fetches the next round."""
+        if self._correction is None:
+            raise WrongState(f"round {self.number} let go of its correction when the next came")
+        return self._correction
 
     def submit(
         self,
@@ -81,6 +88,9 @@ class Round:
         """Gives the round up, so that it does not wait for this site. The history shows why."""
         self._client._calls.report_failure(self._header.ticket, str(reason))
         self._client._settle(self._header)
+
+    def _let_go(self) -> None:
+        self._correction = self._origin = None
 
     def __repr__(self) -> str:
         return f"<Round {self.number} of job {self._client.job!r}>"

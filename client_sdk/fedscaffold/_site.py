@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -78,8 +78,12 @@ class SiteCalls:
         evaluates: bool = False,
         header_only: bool = False,
         deadline: float = math.inf,
+        make_room: Callable[[], None] | None = None,
     ) -> Work:
-        """One long poll, which waits no later than `deadline` for work to start."""
+        """One long poll, which waits no later than `deadline` for work to start.
+
+        `make_room` is called before a round's tensors are read.
+        """
         # Tensors with the same bytes share a digest, so it is held only when all of them are.
         lacking = {spec.digest for spec in self.manifest.frozen if spec.name not in self._held}
         held_digests = {spec.digest for spec in self.manifest.frozen} - lacking
@@ -96,6 +100,8 @@ class SiteCalls:
             with download(self._stub.FetchRound(request)) as (header, reader):
                 if header_only or header.task not in (pb.TASK_TRAIN, pb.TASK_EVALUATE):
                     return Work(header)
+                if make_room and header.task == pb.TASK_TRAIN:
+                    make_room()
                 weights = self._read_weights(reader, held_digests)
                 correction, origin = self._read_correction(reader, header), None
                 if self._compression and header.task == pb.TASK_TRAIN:

@@ -3,10 +3,11 @@
 import logging
 import subprocess
 import sys
+import weakref
 
 import pytest
 
-from fedscaffold import Client, Coordinator, InvalidRequest, JobNotFound
+from fedscaffold import Client, Coordinator, InvalidRequest, JobNotFound, WrongState
 from tests.support.federation import filled
 
 
@@ -32,6 +33,25 @@ def test_an_exception_reports_a_failure_without_its_message(federate):
     with pytest.raises(KeyError), sites["a"]:
         raise KeyError("a patient's name")
     assert only_participant(sites) == ("failed", "KeyError")
+
+
+@pytest.mark.parametrize("compression", [None, "int8"])
+def test_the_loop_frees_a_correction_when_the_next_comes(
+    service, coordinator, job_name, compression
+):
+    coordinator.create_job(job_name, {"w": [0.0]}, rounds=2, min_clients=1)
+    with Client(service.address, job=job_name, name="a", compression=compression) as client:
+        rounds = client.rounds()
+        first = next(rounds)
+        correction = weakref.ref(first.correction["w"])
+        first.submit(first.weights, lr_sum=1)
+        last = next(rounds)
+        assert correction() is None
+        with pytest.raises(WrongState, match="round 1 let go of its correction"):
+            _ = first.correction
+        assert first.submit(first.weights, lr_sum=1).status == "duplicate"
+        last.submit(last.weights, lr_sum=1)
+        assert (list(rounds), last.correction["w"]) == ([], 0)
 
 
 def test_leaving_ends_the_loop_and_retires_the_member(federate):

@@ -1,8 +1,10 @@
 """Streams tensors between the network and the store, a few large transfers at a time."""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from itertools import islice
 from typing import TypeVar
 
 from fedscaffold._wire import CHUNK_BYTES, chunk_message, to_chunks
@@ -20,6 +22,7 @@ Sink = Callable[[bytes], Awaitable[None]]
 _SMALL_BYTES = 64 << 10
 _GRACE_SECONDS = 0.25
 _FAST_BYTES_PER_SECOND = 25e6
+_LONGEST_STRIDE = 4
 
 
 class _Turn:
@@ -28,6 +31,14 @@ class _Turn:
     def __init__(self, release: Callable[[], None] | None) -> None:
         self._release = release
         self._allowance = _GRACE_SECONDS
+        self._moved = 0
+
+    @property
+    def stride(self) -> int:
+        """Chunks for each switch of threads. Only a peer that has kept up is worth their memory."""
+        if self._release is None:
+            return 1
+        return min(1 + self._moved // (2 * CHUNK_BYTES), _LONGEST_STRIDE)
 
     async def on_network(self, waiting: Awaitable[T]) -> T:
         if self._release is None:
@@ -41,6 +52,7 @@ class _Turn:
             self._allowance = timer.when() - loop.time()
 
     def credit(self, nbytes: int) -> None:
+        self._moved += nbytes
         self._allowance = min(self._allowance + nbytes / _FAST_BYTES_PER_SECOND, 2 * _GRACE_SECONDS)
 
     def give_up(self) -> None:
@@ -63,7 +75,7 @@ class Transfers:
             while (chunk := await turn.on_network(source())) is not None:
                 upload.add(chunk)
                 turn.credit(len(chunk))
-                if upload.waiting >= CHUNK_BYTES:
+                if upload.waiting >= turn.stride * CHUNK_BYTES:
                     await in_thread(self._threads, upload.digest)
             return await in_thread(self._threads, upload.finish)
 
@@ -74,8 +86,13 @@ class Transfers:
                 await sink(message)
             return
         async with self._turn(download.nbytes) as turn:
+            ready: deque[bytes] = deque()
             for _ in range(0, download.nbytes, CHUNK_BYTES):
-                await turn.on_network(sink(await in_thread(self._threads, messages.__next__)))
+                if not ready:
+                    ready = await in_thread(
+                        self._threads, lambda: deque(islice(messages, turn.stride))
+                    )
+                await turn.on_network(sink(ready.popleft()))
                 turn.credit(CHUNK_BYTES)
 
     @asynccontextmanager
