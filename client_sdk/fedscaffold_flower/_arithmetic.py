@@ -21,8 +21,8 @@ class Arithmetic(ABC):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        for name in vars(cls).keys() & vars(Arithmetic).keys():
-            if name == "aggregate" or name.startswith("compute_"):
+        for name, method in vars(Arithmetic).items():
+            if name.startswith(("aggregate", "compute_")) and getattr(cls, name) is not method:
                 warnings.warn(
                     f"{cls.__name__}.{name} has no effect on training: the service aggregates",
                     stacklevel=3,

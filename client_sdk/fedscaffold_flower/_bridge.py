@@ -25,7 +25,6 @@ from fedscaffold.errors import (
     LimitExceeded,
     MemberEvicted,
     MemberNotFound,
-    WrongState,
 )
 from fedscaffold_flower._embedded import EmbeddedCoordinator, StateDir
 from fedscaffold_flower._layout import Layout
@@ -79,6 +78,7 @@ class Bridge:
                 settings.address, token=settings.token, tls=settings.tls
             )
         self._options: dict[str, Any] = {}
+        self._has_warned = False
         self.round: OpenRound | None = None
         try:
             self._open_job(weights, variates)
@@ -114,6 +114,16 @@ class Bridge:
         if options != self._options:
             self.job.configure(**options)
             self._options = options
+
+    def warn_of_ignored_weights(self) -> None:
+        """A wrapper that changes the model between rounds, as by adding noise, has no effect."""
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "the weights passed to the strategy are ignored: clients train from job %r's own, "
+                "without any change or noise that was added after the aggregation",
+                self.job.name,
+            )
 
     def number(self, server_round: int) -> int:
         """Flower counts from 1 in every run. This goes on from where the job stood."""
@@ -159,15 +169,15 @@ class Bridge:
     def file_evaluation(
         self, connection: str, loss: Any, examples: Any, metrics: Mapping[str, Any]
     ) -> bool:
-        """Puts a client's result into the job's history, if it has a loss. False if malformed."""
+        """Puts a member's result into the job's history, if it has a loss. False if malformed."""
         try:
             examples = whole_number(examples, "its number of examples", 1, MAX_EXAMPLES)
             if loss is None:
                 return True
             if not math.isfinite(real_number(loss, "its loss")):
                 raise InvalidRequest(f"its loss is {loss}")
-            if connection not in self.roster.connected:  # a result that nobody asked for
-                self.roster.seat([*self.roster.connected, connection])
+            if connection not in self.roster.connected:
+                return True  # nobody asked for it, and to enrol its client would move c
             if connection not in self.roster:
                 raise InvalidRequest("it is not a member")
             result = Evaluation(loss=loss, examples=examples, metrics=recordable(metrics))
@@ -184,18 +194,6 @@ class Bridge:
                 self.job.record_metrics(self.model, numbers)
         except CLIENTS_FAULT as error:
             log.warning("the history leaves out the metrics of model %d: %s", self.model, error)
-
-    def start_over(self, weights: Tensors, variates: Tensors) -> None:
-        """Replaces model 0 and the initial variates of a job that nobody has joined."""
-        if self.job.status().members:
-            raise WrongState(
-                f"job {self.job.name!r} has started, so its weights and variates cannot be "
-                "assigned; give them to a new strategy with another job name"
-            )
-        self.job.delete()
-        self._options = {}
-        self.__dict__.pop("weights", None)
-        self._open_job(weights, variates)
 
     def _submit_evaluation(self, member: str, result: Evaluation) -> None:
         try:

@@ -66,8 +66,11 @@ class OpenRound:
 
     def submit(self, connection: str, read: Callable[[], Update | None]) -> None:
         """`read` gives a reply's update, or None for a client that leaves, or refuses the reply."""
-        if connection not in self._headers or connection in self._answered:
+        if connection not in self._headers:
             log.warning("ignoring a result that client %s was not asked for", quoted(connection))
+            return
+        if connection in self._answered:
+            log.warning("ignoring a second result from client %s", quoted(connection))
             return
         header = self._headers[connection]
         try:

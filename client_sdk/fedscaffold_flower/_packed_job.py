@@ -19,6 +19,9 @@ from fedscaffold_flower._npy import read_npy
 from fedscaffold_flower._open_round import OpenRound
 from fedscaffold_flower._reply_metrics import FORM, JOB, LEAVE, ROUND, named_form, update_of_reply
 
+# By name, since Flower exports neither class and the second needs Ray.
+_FORGETFUL_PROXIES = ("GridClientProxy", "RayActorClientProxy")
+
 
 def read_parameters(parameters: Parameters, refusal: Refusal) -> list[Array]:
     if not hasattr(parameters, "tensors"):
@@ -78,7 +81,7 @@ class PackedJob:
         # NumPy code drifts between float32 and float64, and Flower's strategies let it.
         with np.errstate(over="ignore"):  # the service refuses the resulting infinity by name
             for name, x in self.bridge.weights.items():
-                if x.dtype in FLOATS and weights[name].dtype in FLOATS:
+                if x.dtype in FLOATS and weights[name].dtype.kind == "f":
                     weights[name] = weights[name].astype(x.dtype, copy=False)
         forms = {form: variates} if form else {}
         return update_of_reply(weights, forms, result.num_examples, result.metrics)
@@ -121,12 +124,12 @@ class PackedJobWithKeptVariates(PackedJob):
         }
 
     def check_transport(self, clients: Sequence[ClientProxy]) -> None:
-        if not self._has_warned and any(hasattr(client, "grid") for client in clients):
+        if not self._has_warned and any(type(c).__name__ in _FORGETFUL_PROXIES for c in clients):
             self._has_warned = True
             log.warning(
-                "a SuperNode makes a new client for each message, so a variate that the client "
-                "keeps outside context.state is lost and training falls back to FedAvg; "
-                "use variates_on='service'"
+                "a SuperNode or a simulation makes a new client for each message, so a variate "
+                "that the client keeps outside context.state is lost and training falls back to "
+                "FedAvg; use variates_on='service'"
             )
 
     def answered(self, connection: str) -> None:

@@ -25,7 +25,7 @@ from fedscaffold._token import Token
 from fedscaffold._values import positive_number, quoted, whole_number
 from fedscaffold.errors import InvalidOption, InvalidRequest
 from fedscaffold_flower import _client_pool
-from fedscaffold_flower._bridge import Bridge, JobSettings, checked_fraction
+from fedscaffold_flower._bridge import JobSettings, checked_fraction
 from fedscaffold_flower._embedded import StateDir
 from fedscaffold_flower._layout import checked_indices, layout_of_list
 from fedscaffold_flower._packed_job import PackedJob, PackedJobWithKeptVariates, read_parameters
@@ -78,7 +78,8 @@ class Scaffold(StrategyState, FedAvg):
             raise InvalidOption(
                 f"variates_on must be 'clients' or 'service', not {quoted(variates_on)}"
             )
-        settings = JobSettings(
+        self._packing = _PACKINGS[variates_on]
+        self._settings = JobSettings(
             name=job,
             address=address,
             state_dir=state_dir,
@@ -109,25 +110,22 @@ class Scaffold(StrategyState, FedAvg):
         self.weighted_aggregation = False
         self._ask_names = ask_names
 
-        weights = read_parameters(initial_parameters, InvalidRequest)
+        self._assigned_weights = weights = read_parameters(initial_parameters, InvalidRequest)
         if trainable is not None:
             trainable = checked_indices(trainable, weights)
             if initial_control_variates is None:
                 zeros = [np.zeros_like(weights[index]) for index in trainable]
                 initial_control_variates = ndarrays_to_parameters(zeros)
         packed_variates = self.initialize_control_variates(initial_control_variates, model)
-        self._assigned_variates = None
-        variates = read_parameters(packed_variates, InvalidRequest)
-        layout = layout_of_list(weights, variates, model, trainable)
-        self._bridge = Bridge(
-            settings, layout, layout.name_weights(weights), layout.name_variates(variates)
-        )
-        self._packed = _PACKINGS[variates_on](self._bridge)
-        self._apply_attributes()
-        self.initial_parameters = self._packed.parameters()
+        self._assigned_variates = variates = read_parameters(packed_variates, InvalidRequest)
+        self._lay_out(layout_of_list(weights, variates, model, trainable))
+        self._offers_initial_parameters = True
+        # A job that nobody else can see or have stored waits until it is needed.
+        if address is not None or state_dir is not None:
+            self._apply_attributes()
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(job={self.job.name!r})"
+        return f"{type(self).__name__}(job={self._settings.name!r})"
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters:
         """The job's latest weights, and then `c`."""
@@ -141,13 +139,13 @@ class Scaffold(StrategyState, FedAvg):
     ) -> list[tuple[ClientProxy, FitIns]]:
         """Opens a round. The model comes from the service, and not from `parameters`."""
         fraction = None if self._bridge.warming else self.fraction_fit
-        return self._configure_fit(server_round, client_manager, fraction)
+        return self._configure_fit(server_round, parameters, client_manager, fraction)
 
     def configure_fit_all(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
         """Opens a round for every connected client, whatever `fraction_fit` is."""
-        return self._configure_fit(server_round, client_manager, None)
+        return self._configure_fit(server_round, parameters, client_manager, None)
 
     def aggregate_fit(
         self,
@@ -156,6 +154,7 @@ class Scaffold(StrategyState, FedAvg):
         failures: list[tuple[ClientProxy, FitRes] | BaseException],
     ) -> tuple[Parameters | None, Config]:
         """The new weights and `c`, or None if the round is discarded, and the clients' metrics."""
+        self._refuse_assigned()
         replies = self._by_connection(results)
         round = self._bridge.round
         if unprompted := round is None:
@@ -214,7 +213,10 @@ class Scaffold(StrategyState, FedAvg):
             (result.num_examples if self.weighted_eval_losses else 1, float(result.loss))
             for result in valid
         )
-        return loss, _aggregated(self.evaluate_metrics_aggregation_fn, valid)
+        metrics = _aggregated(self.evaluate_metrics_aggregation_fn, valid)
+        if any(connection not in self._bridge.roster.connected for connection, _ in replies):
+            self._bridge.record_metrics({**metrics, "loss": loss})  # no member to file them under
+        return loss, metrics
 
     def evaluate(self, server_round: int, parameters: Parameters) -> tuple[float, Config] | None:
         """Calls `evaluate_fn` with the weights and then the variates, and records its result."""
@@ -224,7 +226,11 @@ class Scaffold(StrategyState, FedAvg):
         return result
 
     def _configure_fit(
-        self, server_round: int, manager: ClientManager, fraction: float | None
+        self,
+        server_round: int,
+        parameters: Parameters,
+        manager: ClientManager,
+        fraction: float | None,
     ) -> list[tuple[ClientProxy, FitIns]]:
         self._apply_attributes()
         self._bridge.abandon_round()
@@ -235,10 +241,11 @@ class Scaffold(StrategyState, FedAvg):
         config = _config(self.on_fit_config_fn, number)
         round = self._bridge.open_round(clients, 1.0 if fraction is None else fraction, config)
         config = self._packed.config(config, number)
-        return [
-            (clients[connection], FitIns(packed, dict(config)))
-            for connection, packed in self._packed.for_fit(round).items()
-        ]
+        to_send, count = self._packed.for_fit(round), len(self._layout.names)
+        passed = getattr(parameters, "tensors", [])[:count]
+        if to_send and next(iter(to_send.values())).tensors[:count] != passed:
+            self._bridge.warn_of_ignored_weights()
+        return [(clients[each], FitIns(packed, dict(config))) for each, packed in to_send.items()]
 
     def _choose(
         self, manager: ClientManager, fraction: float | None, at_least: int, number: int
@@ -263,7 +270,7 @@ class Scaffold(StrategyState, FedAvg):
         return replies
 
     def _apply_attributes(self) -> None:
-        self._store_assigned()
+        self._refuse_assigned()
         self._bridge.configure(
             server_learning_rate=self.learning_rate, weighted_eval_losses=self.weighted_eval_losses
         )

@@ -1,4 +1,7 @@
-"""The attributes by which FL4Health's strategy shows its state. Here the service holds that."""
+"""The attributes by which FL4Health's strategy shows its state.
+
+They are plain lists until the job is opened from them. From then on the service holds the state.
+"""
 
 from typing import TYPE_CHECKING, Self
 
@@ -7,20 +10,26 @@ from flwr.common import NDArrays, Parameters, ndarrays_to_parameters
 
 from fedscaffold import Job
 from fedscaffold._manifest import wide_dtype
-from fedscaffold.errors import InvalidRequest
+from fedscaffold.errors import InvalidRequest, WrongState
 from fedscaffold_flower._arithmetic import Arithmetic
-from fedscaffold_flower._bridge import Bridge
-from fedscaffold_flower._layout import layout_of_model
-from fedscaffold_flower._packed_job import read_parameters
+from fedscaffold_flower._bridge import Bridge, JobSettings
+from fedscaffold_flower._layout import Layout, layout_of_list, layout_of_model
+from fedscaffold_flower._packed_job import PackedJob, read_parameters
 
 if TYPE_CHECKING:
     from torch import nn
 
 
 class StrategyState(Arithmetic):
-    _bridge: Bridge
+    _settings: JobSettings
+    _packing: type[PackedJob]
+    _layout: Layout
+    _shapes: tuple[list[tuple[int, ...]], ...]
+    """Those of the weights and of the variates for which `_layout` was made."""
+    _opened: PackedJob | None = None
     _assigned_weights: NDArrays | None = None
     _assigned_variates: NDArrays | None = None
+    _offers_initial_parameters = False
 
     @property
     def job(self) -> Job:
@@ -29,10 +38,10 @@ class StrategyState(Arithmetic):
 
     @property
     def server_model_weights(self) -> NDArrays:
-        """A copy of `x`. It can be assigned until the first round."""
+        """`x`. Once the job exists this is a copy, and training refuses another."""
         if self._assigned_weights is not None:
             return self._assigned_weights
-        return [x.copy() for x in self._bridge.layout.list_weights(self._bridge.weights)]
+        return [x.copy() for x in self._layout.list_weights(self._bridge.weights)]
 
     @server_model_weights.setter
     def server_model_weights(self, weights: NDArrays) -> None:
@@ -40,15 +49,31 @@ class StrategyState(Arithmetic):
 
     @property
     def server_control_variates(self) -> NDArrays:
-        """A copy of `c`. It can be assigned until the first round."""
+        """`c`. Once the job exists this is a copy, and training refuses another."""
         if self._assigned_variates is not None:
             return self._assigned_variates
-        c = self._bridge.in_variate_dtypes(self._bridge.variates())
-        return self._bridge.layout.list_variates(c)
+        return self._layout.list_variates(self._bridge.in_variate_dtypes(self._bridge.variates()))
 
     @server_control_variates.setter
     def server_control_variates(self, variates: NDArrays) -> None:
         self._assigned_variates = [np.array(c) for c in variates]
+
+    @property
+    def initial_parameters(self) -> Parameters | None:
+        """The weights and then `c`, or None once Flower has taken them."""
+        if not self._offers_initial_parameters:
+            return None
+        return ndarrays_to_parameters([*self.server_model_weights, *self.server_control_variates])
+
+    @initial_parameters.setter
+    def initial_parameters(self, parameters: Parameters | None) -> None:
+        self._offers_initial_parameters = parameters is not None
+        if parameters is not None:
+            arrays = read_parameters(parameters, InvalidRequest)
+            count = len(self.server_model_weights) or len(arrays)
+            self.server_model_weights = arrays[:count]
+            if arrays[count:]:
+                self.server_control_variates = arrays[count:]
 
     def initialize_control_variates(
         self, initial_control_variates: Parameters | None, model: "nn.Module | None"
@@ -68,7 +93,8 @@ class StrategyState(Arithmetic):
 
     def close(self) -> None:
         """Stops the embedded service, which otherwise runs until the strategy is collected."""
-        self._bridge.close()
+        if self._opened is not None:
+            self._opened.bridge.close()
 
     def __enter__(self) -> Self:
         return self
@@ -76,21 +102,44 @@ class StrategyState(Arithmetic):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @property
+    def _bridge(self) -> Bridge:
+        return self._packed.bridge
+
+    @property
+    def _packed(self) -> PackedJob:
+        if self._opened is None:
+            weights, variates = self.server_model_weights, self.server_control_variates
+            if self._current_shapes() != self._shapes:
+                self._lay_out(layout_of_list(weights, variates, None, None))
+            named = self._layout.name_weights(weights), self._layout.name_variates(variates)
+            self._opened = self._packing(Bridge(self._settings, self._layout, *named))
+            self._assigned_weights = self._assigned_variates = None
+        return self._opened
+
+    def _lay_out(self, layout: Layout) -> None:
+        self._layout, self._shapes = layout, self._current_shapes()
+
+    def _current_shapes(self) -> tuple[list[tuple[int, ...]], ...]:
+        lists = self.server_model_weights, self.server_control_variates
+        return tuple([np.shape(array) for array in each] for each in lists)
+
     def _buffer_indices(self) -> set[int]:
-        layout = self._bridge.layout
+        layout, shapes = self._layout, [np.shape(x) for x in self.server_model_weights]
+        if not layout.trainable or shapes != self._shapes[0]:  # the layout is of placeholders
+            return set()
         buffers = set(layout.buffers)
         return {i for i, name in enumerate(layout.names) if layout.tied.get(name, name) in buffers}
 
-    def _store_assigned(self) -> None:
-        """What was assigned must reach the service or raise, and never be ignored."""
-        if self._assigned_weights is None and self._assigned_variates is None:
+    def _refuse_assigned(self) -> None:
+        """What is assigned once the job exists must not be ignored in silence."""
+        if self._opened is None or self._assigned_weights is self._assigned_variates is None:
             return
-        layout = self._bridge.layout
         assigned = [*self.server_model_weights, *self.server_control_variates]
         self._assigned_weights = self._assigned_variates = None
-        current = [*self.server_model_weights, *self.server_control_variates]
-        if [a.shape for a in assigned] != [a.shape for a in current]:
-            raise InvalidRequest("the weights or variates assigned do not have the model's shapes")
-        assigned = [new.astype(old.dtype) for new, old in zip(assigned, current, strict=True)]
-        if not all(map(np.array_equal, assigned, current)):
-            self._bridge.start_over(*layout.unpack(assigned, variates=True))
+        stored = [*self.server_model_weights, *self.server_control_variates]
+        if len(assigned) != len(stored) or not all(map(np.array_equal, assigned, stored)):
+            raise WrongState(
+                f"job {self.job.name!r} exists, so its weights and variates cannot be assigned; "
+                "pass them to a new strategy, with another job name"
+            )

@@ -130,6 +130,10 @@ class Scaffold(Strategy):
         number = bridge.number(server_round)
         round = bridge.open_round(nodes, fraction, {**config, "server-round": number})
         shared, c = self._content(number, config), bridge.variates()
+        if any(
+            name in arrays and arrays[name].data != x.data for name, x in shared[ARRAYS].items()
+        ):
+            bridge.warn_of_ignored_weights()
         return [
             Message(
                 RecordDict({**shared, CORRECTION: to_record(bridge.correction(c, node))}),
@@ -166,18 +170,18 @@ class Scaffold(Strategy):
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
-        valid, lossless = [], False
+        valid, unfiled = [], False
         for node, content in _node_pool.contents_by_node(replies).items():
             metrics = _records.metrics_in(content)
             examples = metrics.pop(EXAMPLES, None)
             loss = metrics.pop("loss", metrics.get("eval_loss"))
             if self._bridge.file_evaluation(node, loss, examples, metrics):
                 valid.append(content)
-                lossless |= loss is None
+                unfiled |= loss is None or node not in self._bridge.roster
         if not self.accept_failures and len(valid) < self._evaluators:
             return None
         means = _mean(self.evaluate_metrics_aggr_fn, valid)
-        if means and lossless:  # the history files no member's result without a loss
+        if means and unfiled:  # the history files only a member's result, and only with a loss
             self._bridge.record_metrics(means)
         return means
 

@@ -51,8 +51,10 @@ def test_lists_that_do_not_match_are_refused(scaffold, other, message):
 
 
 def test_overriding_the_aggregation_warns_that_it_has_no_effect():
-    with pytest.warns(UserWarning, match="Median.aggregate has no effect"):
+    class Median:
+        def aggregate(self, params):
+            return list(np.median(params, axis=0))
 
-        class Median(Scaffold):
-            def aggregate(self, params):
-                return list(np.median(params, axis=0))
+    for bases, body in [((Scaffold,), {"aggregate": Median.aggregate}), ((Median, Scaffold), {})]:
+        with pytest.warns(UserWarning, match="Robust.aggregate has no effect"):
+            type("Robust", bases, body)

@@ -61,6 +61,14 @@ def test_sampled_nodes_reach_the_optimum_despite_lost_replies(message_scaffold):
     assert [len(summary.counted) for summary in strategy.job.history()[:3]] == [2, 1, 3]
 
 
+def test_weights_changed_between_rounds_are_ignored_with_a_warning(message_scaffold, caplog):
+    strategy, grid = message_scaffold(fraction_evaluate=0), quadratic_grid()
+    strategy.start(grid, record(w=0), num_rounds=2)
+    assert "are ignored" not in caplog.text
+    strategy.configure_train(3, record(w=9), ConfigRecord(), grid)
+    assert "the weights passed to the strategy are ignored" in caplog.text
+
+
 def test_a_restarted_strategy_goes_on_to_the_same_bits(message_scaffold, job_name):
     arguments = {"fraction_evaluate": 0, "ask_names": True, "warm_start": True}
     unbroken = message_scaffold(job=f"{job_name}-unbroken", **arguments)

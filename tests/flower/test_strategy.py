@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 from flwr.common import FitRes, Parameters
@@ -141,7 +143,8 @@ def test_a_malformed_result_is_that_clients_failure(scaffold, caplog, parameters
 def test_dtypes_are_those_of_the_initial_parameters(scaffold):
     counter = np.array(2**53 + 1)
     strategy = scaffold(initial_parameters=packed(np.zeros(3, np.float32), np.array(0)))
-    strategy.aggregate_fit(1, [fit_result(0.5, counter, 1), fit_result(1.5, counter, 1)], [])
+    big_endian = np.full(3, 1.5, ">f8")
+    strategy.aggregate_fit(1, [fit_result(0.5, counter, 1), fit_result(big_endian, counter, 1)], [])
     assert [x.dtype for x in strategy.server_model_weights] == [np.float32, np.int64]
     assert numbers(strategy.server_model_weights) == [1, 2**53 + 1]
 
@@ -157,10 +160,12 @@ def test_metrics_of_every_type_reach_the_callback_and_numbers_reach_the_history(
 
 def test_more_metrics_than_the_service_takes_do_not_cost_the_update(scaffold):
     metrics = {f"metric {index:0100}": 1.0 for index in range(5000)}
-    strategy = scaffold()
-    parameters, _ = strategy.aggregate_fit(1, [fit_result(2, 2, metrics=metrics)], [])
+    strategy, client = scaffold(), Connection()
+    parameters, _ = strategy.aggregate_fit(
+        1, [fit_result(2, 2, metrics=metrics, connection=client)], []
+    )
     assert numbers(parameters) == [2, 2]
-    assert strategy.aggregate_evaluate(1, [evaluation(3.0, 1, metrics)], []) == (3, {})
+    assert strategy.aggregate_evaluate(1, [evaluation(3.0, 1, metrics, client)], []) == (3, {})
 
 
 def test_a_stateless_clients_variate_is_not_mistaken_for_a_change(scaffold, caplog):
@@ -217,21 +222,71 @@ def test_flowers_server_evaluates_on_fraction_evaluate(scaffold, kind, fraction,
     assert [(e.model, pytest.approx(e.loss)) for e in filed] == history.losses_distributed
 
 
-def test_state_assigned_before_the_first_round_is_where_training_starts(scaffold):
-    strategy = scaffold(learning_rate=0.25)
+def test_an_evaluation_that_nobody_asked_for_is_recorded_and_leaves_c_alone(scaffold):
+    strategy = scaffold()
+    strategy.aggregate_fit(1, [fit_result(1, 1), fit_result(1, 1)], [])
+    strategy.aggregate_evaluate(1, [evaluation(loss, 1) for loss in (1.0, 2.0, 6.0)], [])
+    assert [(each.model, each.loss) for each in strategy.job.evaluations()] == [(1, 3)]
+    assert numbers(strategy.server_control_variates) == [1]
+
+
+def assign_the_lists(strategy):
     strategy.server_model_weights = [np.full(3, 6.0)]
     strategy.server_control_variates = [np.full(3, 1.0)]
-    assert numbers(strategy.compute_updated_weights([np.full(3, 46.0)])) == [16]
-    assert numbers(strategy.aggregate_fit(1, [fit_result(46, 2)], [])[0]) == [16, 3]
 
 
-def test_state_assigned_later_is_refused_and_not_ignored(scaffold):
+def edit_in_place(strategy):
+    strategy.server_model_weights[0] += 6
+    strategy.server_control_variates[0][:] = 1
+
+
+def assign_initial_parameters(strategy):
+    strategy.initial_parameters = packed(6, 1)
+
+
+@pytest.mark.parametrize(
+    ("given", "change"),
+    [
+        (packed(0), assign_the_lists),
+        (packed(), assign_the_lists),
+        (packed(0, 0, shape=(2, 2)), assign_the_lists),
+        (packed(0), edit_in_place),
+        (packed(0), assign_initial_parameters),
+    ],
+)
+def test_state_assigned_before_the_job_exists_is_where_training_starts(given, change):
+    arguments = {"initial_parameters": given, "initial_control_variates": given}
+    with Scaffold(**arguments, learning_rate=0.25) as strategy:
+        change(strategy)
+        assert numbers(strategy.initial_parameters) == [6, 1]
+        assert numbers(strategy.compute_updated_weights([np.full(3, 46.0)])) == [16]
+        assert numbers(strategy.aggregate_fit(1, [fit_result(46, 2)], [])[0]) == [16, 3]
+
+
+@pytest.mark.parametrize("change", [assign_the_lists, assign_initial_parameters])
+def test_state_assigned_once_the_job_exists_is_refused_and_not_ignored(scaffold, change):
     strategy = scaffold()
-    strategy.aggregate_fit(1, [fit_result(1, 1)], [])
-    strategy.server_model_weights = [np.full(3, 6.0)]
-    with pytest.raises(WrongState, match="has started"):
-        strategy.configure_fit(2, packed(0, 0), connections(2))
-    assert numbers(strategy.server_model_weights) == [1]
+    strategy.job.configure(max_update_norm=5)
+    change(strategy)
+    with pytest.raises(WrongState, match="cannot be assigned"):
+        strategy.configure_fit(1, packed(0, 0), connections(2))
+    assert numbers(strategy.server_model_weights) == [0]
+    assert strategy.job.status().options.max_update_norm == 5
+
+
+def test_a_bare_strategy_starts_no_service_for_its_arithmetic(monkeypatch):
+    monkeypatch.setattr("fedscaffold_service.LocalService", None)
+    strategy = copy.deepcopy(Scaffold(initial_parameters=packed(6), trainable=[0]))
+    assert numbers(strategy.compute_updated_control_variates([np.ones(3)])) == [1]
+
+
+def test_weights_changed_between_rounds_are_ignored_with_one_warning(scaffold, caplog):
+    strategy, manager = scaffold(), manager_of(map(KeepingSite, SITES))
+    run(strategy, manager, 2)
+    assert "are ignored" not in caplog.text
+    for number in (3, 4):
+        strategy.configure_fit(number, packed(9, 9), manager)
+    assert caplog.text.count("the weights passed to the strategy are ignored") == 1
 
 
 def test_a_subclass_can_choose_the_initial_variates(on_service):
