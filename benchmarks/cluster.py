@@ -19,6 +19,7 @@ import psutil
 
 from benchmarks.cluster_relay import Relay
 from fedscaffold import Client, Coordinator
+from tests.cluster.replicas import replica_process
 from tests.cluster.servers import DaskScheduler, DaskWorker, Place, Postgres, Seaweed
 from tests.support.processes import ServiceProcess
 
@@ -46,20 +47,20 @@ class Run:
         self.relays: dict[str, Relay] = {}
 
     def start(self, replicas: int, dask: bool, postgres: Postgres, seaweed: Seaweed) -> None:
-        flags: tuple[str, ...] = ()
-        environment = {}
-        if replicas:
-            flags = Place(postgres.new_database(), seaweed.new_prefix()).flags
-            endpoint = f"http://{self._reached('S3', f'127.0.0.1:{seaweed.port}')}"
-            environment = {"AWS_ENDPOINT_URL_S3": endpoint}
-            self.others |= {"PostgreSQL": [postgres.process.pid], "S3": [seaweed.process.pid]}
+        if not replicas:
+            self.services.append(self.stack.enter_context(ServiceProcess(self.directory / "state")))
+            return
+        place, flags = Place(postgres.new_database(), seaweed.new_prefix()), []
+        s3 = self._reached("S3", f"127.0.0.1:{seaweed.port}")
+        os.environ["AWS_ENDPOINT_URL_S3"] = f"http://{s3}"
+        self.others |= {"PostgreSQL": [postgres.process.pid], "S3": [seaweed.process.pid]}
         if dask:
             scheduler = self.stack.enter_context(DaskScheduler())
             workers = [self.stack.enter_context(DaskWorker(scheduler)) for _ in range(2)]
             self.others["Dask"] = [each.process.pid for each in (scheduler, *workers)]
-            flags += ("--dask", scheduler.address)
-        for number in range(replicas or 1):
-            service = ServiceProcess(self.directory / str(number), *flags, env=environment)
+            flags = ["--dask", scheduler.address]
+        for number in range(replicas):
+            service = replica_process(place, self.directory / str(number), *flags)
             self.services.append(self.stack.enter_context(service))
 
     def measure(self) -> Counter[str]:

@@ -29,6 +29,8 @@ def replica_process(place, state_dir, *flags, **changes):
 
 def _main(seconds, skew=0, hang_in_close=False):
     vars(timing).update(seconds)
+    at = sys.argv.index("--state-dir")  # every ServiceProcess gets one, and a replica refuses it
+    del sys.argv[at : at + 2]
     true_time, reduce = time.time, ExecutorReducer.__call__
     time.time = lambda: true_time() + skew
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from fedscaffold import Client, Coordinator, errors
+from fedscaffold_service.jobs.transactions import Transactions
 from fedscaffold_service.security.protection import Protection
 from fedscaffold_service.tensors.reducer import ExecutorReducer
 from tests.cluster.replicas import replica
@@ -82,13 +83,26 @@ def test_a_name_that_one_replica_has_reused_means_the_new_job_on_the_other(start
     assert other.jobs() == []
 
 
-def test_a_token_revoked_on_one_replica_ends_a_call_that_waits_on_the_other(start, stack):
+def test_a_token_revoked_on_one_replica_ends_a_call_that_waits_on_the_other(
+    start, stack, monkeypatch
+):
+    found_no_work, until = threading.Event(), Transactions.until
+
+    def observed(transactions, operation, **options):
+        def attempt(state, now):
+            if (answer := operation(state, now)) is None and options.get("member") == "a":
+                found_no_work.set()
+            return answer
+
+        return until(transactions, attempt, **options)
+
+    monkeypatch.setattr(Transactions, "until", observed)
     one, other = start(protection=Protection(admin_token=(admin := secrets.token_urlsafe())))
     job = stack.enter_context(Coordinator(one, token=admin)).create_job("job", ZERO)
     client = stack.enter_context(Client(other, job="job", name="a", token=job.issue_token("a")))
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(client.fetch_round, 25)
-        job.status()
+        assert found_no_work.wait(20)
         job.revoke_token("a")
         assert isinstance(waiting.exception(), errors.Unauthenticated)
 

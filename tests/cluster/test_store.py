@@ -5,8 +5,8 @@ import pytest
 
 from fedscaffold.errors import StorageError
 from fedscaffold_service.cluster.store import open_cluster
+from tests.cluster.replicas import replica_process
 from tests.store.samples import VALUES, add_job, contents, read_blob
-from tests.support.processes import ServiceProcess
 
 pytestmark = pytest.mark.slow
 
@@ -78,8 +78,9 @@ def test_wrong_credentials_are_named_and_not_quoted(postgres, place):
     assert "hunter" not in message
 
 
-def test_a_wrong_key_for_the_bucket_is_named_and_not_quoted(place, tmp_path):
+def test_a_wrong_key_for_the_bucket_is_named_and_not_quoted(place, tmp_path, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "hunter")
     with pytest.raises(RuntimeError, match="SignatureDoesNotMatch") as caught:
-        ServiceProcess(tmp_path / "state", *place.flags, env={"AWS_SECRET_ACCESS_KEY": "hunter"})
+        replica_process(place, tmp_path / "state")
     assert "hunter" not in str(caught.value)
     assert "Traceback" not in str(caught.value)

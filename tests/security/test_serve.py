@@ -132,3 +132,13 @@ def test_the_reference_has_every_setting_and_no_other():
 
 def test_the_security_pages_examples_run(tmp_path):
     run_examples("docs/security.md", tmp_path, service=False)
+
+
+def test_a_typed_state_directory_outranks_a_clusters_variables(settings_of, monkeypatch):
+    monkeypatch.setenv("FEDSCAFFOLD_DATABASE", "postgresql://service@database.test/jobs")
+    monkeypatch.setenv("FEDSCAFFOLD_BLOBS", "s3://bucket")
+    monkeypatch.setenv("FEDSCAFFOLD_STATE_DIR", "unused")
+    assert settings_of().blobs == "s3://bucket"
+    single = settings_of("--state-dir", "single")
+    assert (single.state_dir, single.database, single.blobs) == (Path("single"), None, None)
+    assert "either" in settings_of("--state-dir", "single", "--blobs", "s3://bucket")

@@ -10,6 +10,7 @@ from typing import Annotated
 from fedscaffold._address import DEFAULT_ADDRESS, Address
 from fedscaffold_service.cli.option_groups import setting, with_groups
 from fedscaffold_service.cli.serve_options import LimitOptions, SecurityOptions
+from fedscaffold_service.cli.store_options import StoreOptions
 from fedscaffold_service.monitoring.logs import configure_logging
 from fedscaffold_service.settings import Settings
 
@@ -31,24 +32,12 @@ class LogLevel(enum.StrEnum):
 
 @with_groups
 def serve(
+    where: StoreOptions,
     security: SecurityOptions,
     limits: LimitOptions,
     listen: Annotated[
         str, setting("--listen", "HOST:PORT", "Port 0 picks a free one.")
     ] = DEFAULT_ADDRESS,
-    state_dir: Annotated[Path, setting("--state-dir", "DIR", "Where the jobs are kept.")] = Path(
-        "fedscaffold-state"
-    ),
-    database: Annotated[
-        str | None,
-        setting(
-            "--database", "URL", "postgresql://USER@HOST/NAME, to run as one of several replicas."
-        ),
-    ] = None,
-    blobs: Annotated[
-        str | None,
-        setting("--blobs", "URL", "s3://BUCKET/PREFIX, where replicas keep the tensors."),
-    ] = None,
     dask: Annotated[
         str | None,
         setting("--dask", "HOST:PORT", "A Dask scheduler, whose workers close the rounds."),
@@ -67,9 +56,10 @@ def serve(
     ] = LogLevel.INFO,
 ) -> None:
     """Run the aggregation service until SIGTERM or Ctrl-C."""
+    database, blobs = where.cluster()
     settings = Settings(
         listen=Address.parse(listen, listening=True),
-        state_dir=state_dir,
+        state_dir=where.state_dir,
         database=database,
         blobs=blobs,
         dask=dask,
@@ -91,6 +81,9 @@ async def _serve(settings: Settings) -> None:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with running_service(settings, drain_seconds=_DRAIN_SECONDS) as service:
         _log.info("started with %s", settings.protection, extra={"event": "started"})
+        _log.info(
+            "jobs are kept in %s", settings.blobs or settings.state_dir.expanduser().resolve()
+        )
         if service.metrics_address is not None:
             _log.info("metrics are at http://%s/metrics", service.metrics_address)
         print(f"listening on {service.address}", flush=True)

@@ -1,4 +1,4 @@
-"""The options with which a command opens the store itself, rather than calling the service."""
+"""The options that say where the jobs are kept, for `serve` and the commands that open a store."""
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -33,16 +33,21 @@ class StoreOptions:
         None
     )
 
+    def cluster(self) -> tuple[str | None, str | None]:
+        """The database and the blobs, or neither if the state directory is meant."""
+        # Whoever moves a job may well have the cluster's variables set, and type --state-dir.
+        if not self._was_typed("state_dir"):
+            return self.database, self.blobs
+        if self._was_typed("database") or self._was_typed("blobs"):
+            raise InvalidRequest("give either --state-dir, or --database and --blobs")
+        return None, None
+
     def opened(self, *, to_fill: bool = False) -> AbstractContextManager["Store"]:
         from fedscaffold_service.maintenance import location
         from fedscaffold_service.store.opening import open_shared_store
 
-        # Whoever moves a job may well have the cluster's variables set, and type --state-dir.
-        if self._was_typed("state_dir"):
-            if self._was_typed("database") or self._was_typed("blobs"):
-                raise InvalidRequest("give either --state-dir, or --database and --blobs")
-        elif self.database or self.blobs:
-            return open_shared_store(self.database, self.blobs, prepare=to_fill)
+        if any(cluster := self.cluster()):
+            return open_shared_store(*cluster, prepare=to_fill)
         opener = location.directory_to_fill if to_fill else location.directory_to_read
         return opener(self.state_dir)
 

@@ -52,7 +52,7 @@ def prepare(connection: Connection) -> str:
 
 
 def check_prepared(connection: Connection, format_version: int) -> None:
-    if _is_new(connection):
+    if not format_version or _is_new(connection):
         raise StorageError("no replica has ever used this database; check its name")
     if format_version < FORMAT_VERSION:
         raise StorageError(
