@@ -65,6 +65,7 @@ def test_metrics_count_what_happened(tmp_path):
     name = 'a "job"\\'
     with Deployment(tmp_path) as deployment:
         metric = deployment.metric
+        assert (metric("refusals_total"), metric("updates_total", receipt="stale")) == (0, 0)
         job = deployment.coordinator.create_job(name, WEIGHTS, manual=True)
         client = deployment.client(job, "a")
         job.enroll("b")
@@ -81,6 +82,7 @@ def test_metrics_count_what_happened(tmp_path):
             deployment.new_coordinator("wrong").jobs()
 
         eventually(lambda: metric("calls_total", method="ListJobs", code="UNAUTHENTICATED") == 1)
+        eventually(lambda: metric("refusals_total") == 1)
         assert [metric("updates_total", receipt=r) for r in ("accepted", "duplicate")] == [1, 1]
         assert metric("received_bytes_total") == 2 * 24  # the initial model, and one update
         assert metric("job_model", job_name=name) == 1

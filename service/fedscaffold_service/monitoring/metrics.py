@@ -33,7 +33,11 @@ class Metrics:
         self._calls = counter("calls", "Calls that have ended.", "method", "code")
         self._received = counter("received_bytes", "Bytes of tensors received.")
         self._sent = counter("sent_bytes", "Bytes of replies sent.")
+        # A series that is born at 1 shows no increase, so those that alerts watch start at 0.
+        self._refusals = counter("refusals", "Calls refused for their credentials.")
         self.updates = counter("updates", "Updates that got a receipt.", "receipt")
+        for receipt in ("accepted", "duplicate", "stale"):
+            self.updates.labels(receipt)
         self._seconds = prometheus.Histogram(
             "fedscaffold_call_seconds",
             "The length of calls, waiting included.",
@@ -48,6 +52,7 @@ class Metrics:
     def count_call(self, method: str, code: str, seconds: float, received: int, sent: int) -> None:
         self._calls.labels(method, code).inc()
         self._seconds.labels(method).observe(seconds)
+        self._refusals.inc(code in ("UNAUTHENTICATED", "PERMISSION_DENIED"))
         self._received.inc(received)
         self._sent.inc(sent)
 
