@@ -44,3 +44,12 @@ def test_the_state_directory_may_come_from_the_environment(cli, tmp_path, monkey
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("FEDSCAFFOLD_STATE_DIR", "~/state")
     assert "Checked 1 job," in cli("check")
+
+
+def test_root_does_not_restore_into_the_directory_of_a_service_that_is_not_root(
+    cli, empty, monkeypatch
+):
+    os.chown(empty, os.geteuid() or 10001, -1)
+    monkeypatch.setattr(os, "geteuid", lambda: 0)
+    assert "run this as that user" in cli.error("restore", "file", "--state-dir", empty)
+    assert os.listdir(empty) == []

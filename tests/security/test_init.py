@@ -1,4 +1,5 @@
 import ipaddress
+import os
 import stat
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -110,3 +111,20 @@ def test_a_host_that_is_no_name_is_refused_before_anything_is_written(command, t
     outcome = command("init", "--credentials", tmp_path / "keys", "--host", host)
     assert (outcome.status, list(tmp_path.iterdir())) == (1, [])
     assert "not a DNS name" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("server.crt", ["init", "--host", "b.test"]), ("admin.token", ["token", "rotate-admin"])],
+)
+def test_a_replaced_file_keeps_its_owner_its_mode_and_its_link(command, made, name, arguments):
+    target = (made / name).rename(made.parent / name)
+    (made / name).symlink_to(target)
+    owner = (10001, 10002) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
+    os.chown(target, *owner)
+    target.chmod(0o640)
+    before = target.read_bytes()
+    assert command(*arguments, "--credentials", made).status == 0
+    after = target.stat()
+    assert (after.st_uid, after.st_gid, stat.S_IMODE(after.st_mode)) == (*owner, 0o640)
+    assert target.read_bytes() != before

@@ -182,3 +182,10 @@ def test_health_goes_through_a_proxy_and_names_one_that_fails(
         monkeypatch.setenv("https_proxy", url)
         assert command("health", invitation).status == 0
     assert set(requests) == {"service.test:443"}
+
+
+def test_a_token_given_for_an_invitation_is_not_repeated(command, deployment, job_name):
+    job = deployment.coordinator.create_job(job_name, WEIGHTS)
+    for token in (deployment.admin_token, job.issue_token("a")):
+        outcome = command("health", token)
+        assert (outcome.status, token[-43:] in outcome.out + outcome.err) == (1, False)

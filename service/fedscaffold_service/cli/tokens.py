@@ -12,7 +12,7 @@ from fedscaffold_service.cli.init import DEFAULT_DIRECTORY
 from fedscaffold_service.cli.option_groups import setting
 from fedscaffold_service.cli.output import say
 from fedscaffold_service.security.directory import CredentialsDirectory
-from fedscaffold_service.security.private_file import private_file
+from fedscaffold_service.security.private_file import renew
 from fedscaffold_service.security.tokens import new_admin_token
 
 app = typer.Typer(help="Issue, revoke and rotate tokens.", no_args_is_help=True)
@@ -46,6 +46,5 @@ def rotate_admin(
     path = CredentialsDirectory.existing(credentials).admin_token
     if not path.exists():
         raise InvalidRequest(f"there is no {path} to replace; `fedscaffold init` makes it")
-    with private_file(path.resolve()) as file:
-        file.write(f"{new_admin_token()}\n".encode())
+    renew(path, f"{new_admin_token()}\n".encode())
     say(f"Wrote a new admin token to {path}.")

@@ -1,5 +1,6 @@
 """Opens a store that is already there. A mistyped path is never made."""
 
+import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -31,6 +32,11 @@ def directory_to_fill(path: Path) -> Iterator[Store]:
     if not path.is_dir():
         raise InvalidRequest(
             f"there is no directory {str(path)!r}; for a new state directory, make it first"
+        )
+    if os.geteuid() == 0 and (owner := path.stat().st_uid):
+        raise InvalidRequest(
+            f"{str(path)!r} belongs to user {owner}, who could not read what root restores; "
+            "run this as that user"
         )
     # A new file system has the one, and an interrupted start leaves the others.
     expected = {"lost+found", "lock", BLOB_DIRECTORY}

@@ -1,11 +1,14 @@
 """Writes a secret so that nobody else can ever read it, and a crash leaves no half of it."""
 
 import os
+import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
+
+from fedscaffold.errors import InvalidRequest
 
 
 @contextmanager
@@ -24,3 +27,17 @@ def private_file(path: Path, *, replace: bool = True) -> Iterator[IO[bytes]]:
             (os.replace if replace else os.link)(draft, path)
     finally:
         Path(draft).unlink(missing_ok=True)
+
+
+def renew(path: Path, content: bytes) -> None:
+    """Keeps the owner and mode, or a renewal by root would leave the service unable to read it."""
+    target = path.resolve()
+    with private_file(target) as file:
+        file.write(content)
+        with suppress(FileNotFoundError):
+            old = target.stat()
+            try:
+                os.fchown(file.fileno(), old.st_uid, old.st_gid)
+            except PermissionError:
+                raise InvalidRequest(f"only root can replace {path} and keep its owner") from None
+            os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))

@@ -12,7 +12,7 @@ from fedscaffold.errors import InvalidRequest
 from fedscaffold_service.security import certificates
 from fedscaffold_service.security.certificates import Authority, Key, to_pem
 from fedscaffold_service.security.directory import CredentialsDirectory
-from fedscaffold_service.security.private_file import private_file
+from fedscaffold_service.security.private_file import private_file, renew
 from fedscaffold_service.security.tokens import new_admin_token
 
 # The health check and the operator's commands come from the service's own machine.
@@ -28,14 +28,14 @@ def provision(directory: CredentialsDirectory, hosts: Iterable[str]) -> list[Pat
         (directory.path / ".gitignore").write_text("*\n")
     written: list[Path] = []
 
-    def write(path: Path, content: bytes, *, replace: bool) -> None:
-        with private_file(path, replace=replace) as file:
+    def create(path: Path, content: bytes) -> None:
+        with private_file(path, replace=False) as file:
             file.write(content)
         written.append(path)
 
     def key_at(path: Path) -> Key:
         if not path.exists():
-            write(path, to_pem(certificates.new_key()), replace=False)
+            create(path, to_pem(certificates.new_key()))
         return _read_key(path)
 
     def keep_current(
@@ -51,7 +51,8 @@ def provision(directory: CredentialsDirectory, hosts: Iterable[str]) -> list[Pat
                 return
         authority = read_authority(directory)
         certificate = sign(authority, key_at(key_path), list(dict.fromkeys(names)))
-        write(path, to_pem(certificate), replace=True)
+        renew(path, to_pem(certificate))
+        written.append(path)
 
     if not directory.ca.exists():
         if directory.server_certificate.exists() and not directory.ca_key.exists():
@@ -60,7 +61,7 @@ def provision(directory: CredentialsDirectory, hosts: Iterable[str]) -> list[Pat
                 "restore them, or use an empty directory"
             )
         ca = certificates.self_signed(key_at(directory.ca_key))
-        write(directory.ca, to_pem(ca), replace=False)
+        create(directory.ca, to_pem(ca))
     keep_current(directory.server_certificate, directory.server_key, wanted, Authority.sign_server)
     keep_current(
         directory.admin_certificate,
@@ -69,7 +70,7 @@ def provision(directory: CredentialsDirectory, hosts: Iterable[str]) -> list[Pat
         lambda authority, key, _: authority.sign_client(key),
     )
     if not directory.admin_token.exists():
-        write(directory.admin_token, f"{new_admin_token()}\n".encode(), replace=False)
+        create(directory.admin_token, f"{new_admin_token()}\n".encode())
     return written
 
 
