@@ -1,11 +1,16 @@
+import itertools
 import json
 import struct
+from contextlib import suppress
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
+
+from fedscaffold import InvalidRequest
+from fedscaffold_service.cli.model_files import read_model
 
 TENSORS = {
     **{name: np.arange(6).reshape(2, 3).astype(name) for name in ("f8", "f4", "f2", "i4", "u1")},
@@ -99,6 +104,7 @@ BAD_FILES = [
     ("cut.npz", truncated_npz, "not a whole .npz"),
     ("none.npz", np.savez, "no tensor"),
     ("pickle.npz", lambda path: np.savez(path, w=np.array([Trap()])), "'w' in pickle.npz"),
+    ("dict.npz", lambda path: np.savez(path, TENSORS), "np.savez(file, **tensors)"),
     ("text.npz", lambda path: np.savez(path, w=np.array(["a"])), "'w' has dtype"),
     ("nan.npz", lambda path: np.savez(path, w=[np.nan]), "'w'"),
     ("bfloat16.npz", lambda path: np.savez(path, **BFLOAT16), "save it as safetensors"),
@@ -112,3 +118,19 @@ def test_a_bad_file_is_refused_with_its_cause(cli, coordinator, job_name, name, 
     assert cause in cli.error("job", "create", job_name, name)
     assert job_name not in [job.name for job in coordinator.jobs()]
     assert not Path("unpickled").exists()
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_a_flipped_bit_in_an_npz_is_refused_or_changes_no_tensor(tmp_path, save):
+    # "a" is longer than zipfile reads ahead, and one bit turns the name "b" into "c".
+    tensors = {"a": np.arange(1300.0).reshape(13, 100), "b": np.ones(2, "f4"), "c": np.array(3)}
+    path = tmp_path / "model.npz"
+    save(path, **tensors)
+    whole = path.read_bytes()
+    headers_and_directory = [*range(130), *range(whole.index(b"PK\x01\x02"), len(whole))]
+    for position, bit in itertools.product(headers_and_directory, (1, 64, 128)):
+        damaged = bytearray(whole)
+        damaged[position] ^= bit
+        path.write_bytes(damaged)
+        with suppress(InvalidRequest):
+            assert described(read_model(path).tensors) == described(tensors), (position, bit)

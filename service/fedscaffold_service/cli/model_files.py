@@ -2,9 +2,11 @@
 
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from tokenize import TokenError
 
 import ml_dtypes
 import numpy as np
@@ -13,6 +15,8 @@ import safetensors.numpy
 from fedscaffold._manifest import Tensors
 from fedscaffold._values import listed, quoted
 from fedscaffold.errors import FedScaffoldError, InvalidRequest
+
+_DIRECTORY_RECORD = b"PK\x01\x02"
 
 
 @dataclass(frozen=True)
@@ -76,23 +80,39 @@ def _write_safetensors(tensors: Tensors, path: Path) -> None:
 def _read_npz(path: Path) -> Model:
     try:
         with zipfile.ZipFile(path) as archive:
+            _check_whole(archive)
             return Model(
                 {
                     entry.removesuffix(".npy"): _read_npz_entry(archive, entry, path)
                     for entry in archive.namelist()
                 }
             )
-    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, UnicodeError) as error:
         raise InvalidRequest(f"{path} is not a whole .npz file: {error}") from None
 
 
+def _check_whole(archive: zipfile.ZipFile) -> None:
+    """Finds the damage that zipfile and NumPy would read past."""
+    names = Counter(entry.removesuffix(".npy") for entry in archive.namelist())
+    if repeated := [name for name, count in names.items() if count > 1]:
+        raise zipfile.BadZipFile(f"it lists {listed(repeated)} more than once")
+    # A wrong length makes one record of the directory swallow the next ones.
+    if any(_DIRECTORY_RECORD in entry.extra + entry.comment for entry in archive.infolist()):
+        raise zipfile.BadZipFile("its list of tensors is damaged")
+    # A checksum is tested at its entry's end, which NumPy never reaches if the shape is damaged.
+    if (entry := archive.testzip()) is not None:
+        raise zipfile.BadZipFile(f"{quoted(entry.removesuffix('.npy'))} is damaged")
+
+
 def _read_npz_entry(archive: zipfile.ZipFile, entry: str, path: Path) -> np.ndarray:
-    where = f"{quoted(entry.removesuffix('.npy'))} in {path}"
+    name = entry.removesuffix(".npy")
+    where = f"{quoted(name)} in {path}"
     with archive.open(entry) as file:
         try:
             array: np.ndarray = np.lib.format.read_array(file, allow_pickle=False)
-        except ValueError as error:
-            raise InvalidRequest(f"{where} is not an array of numbers: {error}") from None
+        except (ValueError, SyntaxError, TokenError) as error:
+            hint = "; save a dict with np.savez(file, **tensors)" if name == "arr_0" else ""
+            raise InvalidRequest(f"{where} is not an array of numbers: {error}{hint}") from None
     if array.dtype == np.dtype("V2"):
         raise InvalidRequest(
             f"{where} has lost its dtype, as bfloat16 does in .npz; save it as safetensors"
