@@ -5,8 +5,10 @@ import subprocess
 import sys
 
 import pytest
+import typer.main
 
 import fedscaffold
+from fedscaffold_service.cli import app
 
 
 def test_version_is_the_packages(cli):
@@ -17,6 +19,18 @@ def test_no_command_shows_the_help(cli):
     result = cli.run()
     assert "Usage: fedscaffold" in result.out + result.err
     assert "error" not in result.err
+
+
+def test_help_cuts_no_flag_short_in_80_columns(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    groups = [([], typer.main.get_command(app))]
+    for words, command in groups:
+        text = cli(*words, "--help")
+        flags = [flag for each in command.params for flag in each.opts]
+        assert [flag for flag in flags if flag.startswith("--") and flag not in text] == []
+        groups += [
+            ([*words, name], each) for name, each in getattr(command, "commands", {}).items()
+        ]
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,17 @@ def test_configure_resumes_a_failed_job(cli, coordinator, job_name, site):
     assert job.status().state in ("waiting", "running")
 
 
+def test_configure_says_what_a_resumed_job_waits_for(cli, coordinator, job_name, site):
+    job = coordinator.create_job(job_name, {"w": 0.0}, rounds=1, min_clients=1)
+    with site("a") as client:
+        for round in client.rounds():
+            round.submit(round.weights, lr_sum=1)
+    job.wait(60)
+    assert "finished at model 1" in cli("job", "configure", job_name)
+    said = cli("job", "configure", job_name, "--rounds", 2, "--min-clients", 2)
+    assert "waiting for members before round 2" in said
+
+
 def test_finish_ends_the_job(cli, job):
     assert "model 0" in cli("job", "finish", job.name)
     assert job.wait(60).state == "finished"

@@ -37,6 +37,14 @@ def test_status_names_who_is_awaited_with_ages_and_epsilons(cli, job, site):
     assert as_json["members"]["private"]["privacy"] == {"epsilon": 3.75, "delta": 1e-5}
 
 
+def test_status_says_when_keep_best_names_a_metric_that_nobody_reports(cli, job):
+    job.configure(keep_best=("auc", "max"))
+    job.record_metrics(0, {"AUC": 0.5})
+    assert "none: no kept model has the metric 'auc'" in cli("job", "status", job.name)
+    job.record_metrics(0, {"auc": 0.5})
+    assert "best model   0\n" in cli("job", "status", job.name)
+
+
 def test_list_shows_each_job(cli, coordinator, job_name, site):
     coordinator.create_job(job_name, {"w": 0.0}, rounds=9, algorithm="fedavg")
     site("a")

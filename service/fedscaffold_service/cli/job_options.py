@@ -86,7 +86,9 @@ def _config(text: str) -> dict[str, Any]:
 
 def _parameter(name: str) -> inspect.Parameter:
     kind, placeholder, text = _FLAGS[name]
-    option = typer.Option(metavar=placeholder, help=text, show_default=False)
+    # In one table, the column of --no- forms would cut long flags short at 80 characters.
+    panel = "Job switches" if kind is bool else "Job options"
+    option = typer.Option(metavar=placeholder, help=text, show_default=False, rich_help_panel=panel)
     return inspect.Parameter(
         name,
         inspect.Parameter.KEYWORD_ONLY,

@@ -11,6 +11,7 @@ from fedscaffold_service.cli.connecting import connected
 from fedscaffold_service.cli.exits import FAILED
 from fedscaffold_service.cli.job_options import default_option, given_options, with_option_flags
 from fedscaffold_service.cli.output import say
+from fedscaffold_service.cli.status import state_line
 
 
 @connected
@@ -34,16 +35,7 @@ def configure(
         raise InvalidOption(f"--{both[0].replace('_', '-')} is both set and reset")
     job = coordinator.job(name)
     job.configure(**options, **defaults)
-    say(f"Job {job.name} is configured, and {_STATES[job.status().state]}.")
-
-
-_STATES = {
-    "waiting": "waits for its first round",
-    "running": "is running",
-    "evaluating": "is evaluating its final model",
-    "finished": "stays finished",
-    "failed": "has failed again",
-}
+    say(f"Job {job.name} is configured; {state_line(job.status())}.")
 
 
 @connected

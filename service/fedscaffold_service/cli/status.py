@@ -75,6 +75,8 @@ def _facts(status: JobStatus) -> Iterator[tuple[str, str]]:
     yield "kept models", _ranges(status.kept_models)
     if status.best_model is not None:
         yield "best model", str(status.best_model)
+    elif status.options.keep_best is not None:
+        yield "best model", f"none: no kept model has the metric {status.options.keep_best[0]!r}"
     yield "options", _changed_options(status.options) or "the defaults"
 
 
