@@ -55,10 +55,11 @@ def test_warm_lost_repeated_and_failed_rounds_count(federation, ledger):
     site = PrivateSite()
     budget = site.budget(ledger)
     site.round(federation, budget)
-    round = federation.open()
-    for status in ("accepted", "duplicate"):
-        with train(round, site.model, site.optimizer, privacy=budget) as run:
+    for status in ("stale", "accepted"):
+        with train(federation.open(), site.model, site.optimizer, privacy=budget) as run:
             site.epoch()
+            if status == "stale":
+                job.abort_round()
         assert run.receipt.status == status
     job.abort_round()
 

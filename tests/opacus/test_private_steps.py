@@ -182,3 +182,43 @@ def test_stepping_the_inner_optimizer_is_refused(federation, tmp_path, budgeted)
     site.optimizer = site.optimizer.original_optimizer
     with pytest.raises(InvalidRequest, match="without clipping or noise"), block:
         site.epoch(BALANCED)
+
+
+@pytest.mark.parametrize("layer", [0, 1])
+def test_a_step_of_a_second_optimizer_does_not_leave(federation, layer):
+    model = nn.Sequential(network(), network())
+    job = federation.start(model, local=["1.*"])
+    site = PrivateSite(model)
+    second = optim.SGD(site.model._module[layer].parameters())
+
+    def step_both():
+        site.epoch(BALANCED)
+        site.model(BALANCED[0][0].to(DEVICE)).sum().backward()
+        second.step()
+
+    block = federation.round(site.model, site.optimizer)
+    with pytest.raises(InvalidRequest, match=f"'{layer}.bias' changed outside"), block:
+        step_both()
+    assert job.status().submitted == 0
+
+
+def test_ghost_clipping_with_the_plain_loss_is_refused(federation):
+    job = federation.start(network())
+    site = PrivateSite(grad_sample_mode="ghost")
+    site.criterion = nn.CrossEntropyLoss()
+    with pytest.raises(InvalidRequest, match="not clipped"):
+        site.round(federation, None, BALANCED)
+    assert job.status().submitted == 0
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_batch_that_a_round_breaks_off_does_not_join_the_next_rounds(federation, mode):
+    """An example in both would weigh twice the clipping bound, under one dose of noise."""
+    job = federation.start(network())
+    site = PrivateSite(noise_multiplier=0, poisson_sampling=False, **clipping(mode, 1.0))
+    with BatchMemoryManager(
+        data_loader=site.loader, max_physical_batch_size=2, optimizer=site.optimizer
+    ) as batches:
+        site.round(federation, None, [next(iter(batches))])
+    assert site.round(federation, None, BALANCED).steps == 1
+    assert_filled(job.weights(), 0)

@@ -130,3 +130,42 @@ def test_plain_sgd_and_fedavg_upload_no_variate(federation):
     federation.start(model, algorithm="fedavg")
     federation.join()
     assert copies_uploaded(momentum=0.9) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_clamping_the_weights_of_plain_sgd_leaves_the_variate_right(federation, dtype):
+    model = Slope("vw", dtype)
+    job = federation.start_corrected(model)
+    optimizer = optim.SGD(model.parameters(), lr=0.1)
+    with federation.round(model, optimizer):
+        for _ in range(3):
+            descend(model, optimizer, 2.0)
+            model.w.data[-1].clamp_(min=-0.1)
+    np.testing.assert_allclose(job.weights()["w"], [-0.9, -0.9, -0.1], rtol=1e-6)
+    assert_filled(job.variates("a"), 2, 1e-6)
+
+
+@pytest.mark.parametrize("last", [True, False])
+def test_a_second_optimizer_gets_a_warning_and_leaves_the_variate_right(federation, last):
+    model = Slope("vw")
+    job = federation.start_corrected(model)
+    given, second = optim.SGD(model.parameters(), lr=0.1), optim.Adam([model.w])
+    warned = pytest.warns(UserWarning, match="^'w' also changed outside the steps")
+    with warned as caught, federation.round(model, given):
+        for optimizer in (given, second) if last else (second, given):
+            model.zero_grad()
+            descend(model, optimizer, 2.0)
+    assert caught[0].filename.endswith("federation.py")
+    assert_filled(job.variates("a"), 2)
+
+
+def test_rounding_alone_never_costs_plain_sgd_a_variate(federation):
+    model = torch.nn.Sequential(torch.nn.Linear(300, 300), torch.nn.LayerNorm(300))
+    federation.start_corrected(model)
+    optimizer = optim.SGD(model.parameters(), lr=0.01, weight_decay=0.01)
+    with federation.round(model, optimizer):
+        for x in torch.randn(50, 300):
+            optimizer.zero_grad()
+            model(x)[0].square().backward()
+            optimizer.step()
+    assert federation.summary.bytes_up == sum(p.nbytes for p in model.parameters())

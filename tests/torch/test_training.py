@@ -136,3 +136,13 @@ def test_a_missing_extra_is_named(extra):
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "MissingExtra" in result.stderr
     assert f".[{extra}]" in result.stderr
+
+
+def test_a_block_for_each_epoch_is_refused(federation):
+    model = Slope()
+    federation.start(model)
+    optimizer, round = optim.SGD(model.parameters()), federation.open()
+    with train(round, model, optimizer):
+        descend(model, optimizer, 2.0)
+    with pytest.raises(WrongState, match="all of a round's epochs in one train block"):
+        train(round, model, optimizer)

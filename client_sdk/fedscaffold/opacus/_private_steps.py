@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import torch
-from opacus.optimizers import DPOptimizer
+from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping
 
 from fedscaffold._records import PrivacySpent
 from fedscaffold._values import listed
 from fedscaffold.errors import InvalidRequest
 from fedscaffold.opacus._budget import Budget
+from fedscaffold.opacus._ghost_clipping import refusing_unclipped
 from fedscaffold.opacus._ledger import step_count
 from fedscaffold.opacus._randomness import secret_generator, secret_sampling
 from fedscaffold.torch._names import named_tensors
@@ -32,8 +33,8 @@ class PrivateSteps:
                 f"not a {type(optimizer).__name__}"
             )
         noised = {id(parameter) for parameter in optimizer.params}
-        tensors = named_tensors(model)
-        if bare := [n for n, t in tensors.items() if t.requires_grad and id(t) not in noised]:
+        self.parameters = {name: t for name, t in named_tensors(model).items() if t.requires_grad}
+        if bare := [name for name, p in self.parameters.items() if id(p) not in noised]:
             raise InvalidRequest(
                 f"the DPOptimizer must also hold {listed(bare)}: a local parameter that is "
                 "trained without noise carries the data into every other gradient"
@@ -65,13 +66,11 @@ class PrivateSteps:
             # With this, a GradScaler shows itself by setting found_inf.
             optimizer._step_supports_amp_scaling = True
             stack.callback(delattr, optimizer, "_step_supports_amp_scaling")
-            try:
+            if isinstance(optimizer, DPOptimizerFastGradientClipping):
+                stack.enter_context(refusing_unclipped(optimizer))
+            stack.callback(self._drop_unfinished_batch)
+            with suppress(_BudgetSpent):
                 yield
-            except _BudgetSpent:
-                self._drop_unfinished_batch()
-            except BaseException:
-                self._drop_unfinished_batch()
-                raise
 
     def admit(self) -> None:
         """Runs when Opacus has noised and counted a step, and the weights have not moved yet."""
@@ -98,12 +97,19 @@ class PrivateSteps:
             raise _BudgetSpent
         self._counted += 1
 
-    def release(self, changed_buffers: list[str]) -> PrivacySpent | None:
+    def release(
+        self, changed_buffers: list[str], changed_outside: list[str]
+    ) -> PrivacySpent | None:
         """What the update reports, if it may leave the site."""
         if changed_buffers:
             raise InvalidRequest(
                 f"the buffers {listed(changed_buffers)} changed without noise, so this update "
                 "is not private; make them constant, or local if no gradient depends on them"
+            )
+        if changed_outside:
+            raise InvalidRequest(
+                f"{listed(changed_outside)} changed outside the DPOptimizer's steps, and so "
+                "without noise; this update may not be private"
             )
         spent = None if self._budget is None else self._budget.spent
         return spent if spent is not None and math.isfinite(spent.epsilon) else None

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
+from weakref import WeakSet
 
 from fedscaffold._manifest import Tensors
 from fedscaffold._records import Receipt
 from fedscaffold._round import Round
 from fedscaffold._update import Update
-from fedscaffold.errors import InvalidRequest
+from fedscaffold.errors import InvalidRequest, WrongState
+
+_submitted: WeakSet[Round] = WeakSet()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,13 +46,18 @@ def assignment_of(round: Round | HasAssignment) -> Assignment:
         raise InvalidRequest(
             f"train takes a round from client.rounds() first, not a {type(round).__name__}"
         )
+    if round in _submitted:
+        raise WrongState(
+            f"round {round.number} has its update already, and would ignore this one; "
+            "put all of a round's epochs in one train block"
+        )
     client, header = round._client, round._header
     manifest = client._calls.manifest
     # A job restored from a backup adds a suffix, and is still the same job.
     instance = header.ticket.instance.partition(".")[0]
 
     def submit(update: Update) -> Receipt:
-        return round.submit(
+        receipt = round.submit(
             update.weights,
             lr_sum=update.lr_sum,
             variate=update.variate,
@@ -57,6 +65,8 @@ def assignment_of(round: Round | HasAssignment) -> Assignment:
             metrics=update.metrics,
             privacy=update.privacy,
         )
+        _submitted.add(round)
+        return receipt
 
     return Assignment(
         weights=round.weights,

@@ -9,6 +9,7 @@ import torch
 from fedscaffold._values import listed
 from fedscaffold.errors import InvalidRequest, WrongState
 from fedscaffold.torch._gradient_record import GradientRecord
+from fedscaffold.torch._outside_changes import OutsideChanges
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -47,6 +48,7 @@ class StepHooks:
         record: GradientRecord | None,
         max_grad_norm: float | None,
         admit: Callable[[], None] | None,
+        outside: OutsideChanges,
     ) -> None:
         """`admit` runs first in each step, and raises to forbid it."""
         self.steps = 0
@@ -57,6 +59,7 @@ class StepHooks:
         self._record = record
         self._max_grad_norm = max_grad_norm
         self._admit = admit
+        self._outside = outside
         # A subclass that calls super().step() can fire the hooks twice, one pair inside the other.
         self._depth = 0
         self._corrected = False
@@ -83,6 +86,7 @@ class StepHooks:
         self._depth += 1
         if self._depth > 1:
             return args, kwargs
+        self._outside.before_step()
         self._corrected = False
         # A closure computes the gradients after this hook.
         if kwargs.get("closure") is not None:
@@ -96,6 +100,7 @@ class StepHooks:
         self._depth -= 1
         if self._depth:
             return
+        self._outside.after_step()
         for parameter in self._filled:
             parameter.grad = None
         self._filled.clear()
@@ -121,8 +126,6 @@ class StepHooks:
         if not self._unscale():
             return
         self.steps += 1
-        if self._record is not None:
-            self._record.begin_step()
         for group in self._optimizer.param_groups:
             names = [self._names[id(p)] for p in group["params"] if id(p) in self._names]
             if not names:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import TracebackType
@@ -19,6 +20,7 @@ from fedscaffold.torch._arrays import to_tensor
 from fedscaffold.torch._assignment import Assignment, HasAssignment, assignment_of
 from fedscaffold.torch._bound_model import BoundModel
 from fedscaffold.torch._gradient_record import GradientRecord
+from fedscaffold.torch._outside_changes import OutsideChanges
 from fedscaffold.torch._site_state import SiteState
 from fedscaffold.torch._step_hooks import StepHooks, check_optimizer
 
@@ -163,7 +165,11 @@ class Training:
                 optimizer, bound.trainable, assignment.weights, correction, clipped=clipped
             )
         admit = None if private is None else private.admit
-        hooks = StepHooks(optimizer, bound.trainable, correction, record, max_grad_norm, admit)
+        # A local parameter needs no correction, but it does need noise.
+        outside = OutsideChanges(bound.trainable if private is None else private.parameters)
+        hooks = StepHooks(
+            optimizer, bound.trainable, correction, record, max_grad_norm, admit, outside
+        )
         self._hooks = hooks
         with ExitStack() as stack:
             _hooked.add(optimizer)
@@ -181,10 +187,16 @@ class Training:
                 _log.warning("the privacy budget is spent, so this site leaves the job")
                 assignment.leave()
                 return
-            spent = private.release(bound.changed(bound.buffers))
+            spent = private.release(bound.changed(bound.buffers), outside.names())
         if not hooks.steps:
             _check_unmoved(bound)
-        lr_sum, variate = (None, None) if record is None else record.form()
+        elif changed := outside.names():
+            warnings.warn(
+                f"{listed(changed)} also changed outside the steps of the optimizer that train "
+                "was given; any training done that way lacks the correction",
+                stacklevel=4,  # the user's with statement
+            )
+        lr_sum, variate = (None, None) if record is None else record.form(hooks.steps)
         self.receipt = assignment.submit(
             Update(
                 weights=bound.trained_weights(),
