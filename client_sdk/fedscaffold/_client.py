@@ -84,6 +84,8 @@ class Client:
         self._heartbeat = Heartbeat(
             partial(self._calls.heartbeat, self.name), reply.heartbeat_seconds
         )
+        # Every round would otherwise wait for a client that a notebook has dropped.
+        weakref.finalize(self, self._heartbeat.stop)
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], **options: Any) -> Self:
@@ -168,6 +170,8 @@ class Client:
                 self.name, evaluates=evaluates, deadline=deadline, make_room=make_room
             )
             self._heartbeat.keep_up_with(work.header.heartbeat_seconds)
+            # A job that is given more rounds must not wait for a site whose loop has ended.
+            self._heartbeat.is_paused = work.header.task == pb.TASK_DONE
             if work.header.task == pb.TASK_DONE:
                 break
             if work.header.task == pb.TASK_TRAIN:
@@ -184,7 +188,10 @@ class Client:
     def _evaluate(self, evaluate: Evaluate | None, work: Work) -> None:
         model = work.header.model
         if evaluate is not None and model != self._evaluated_model:
-            result = evaluate(work.weights)
+            try:
+                result = evaluate(work.weights)
+            except StopIteration as error:  # it would end the loop as if the job had finished
+                raise RuntimeError("evaluate raised StopIteration") from error
             if result is not None:
                 self._calls.submit_evaluation(self.name, model, result)
             self._evaluated_model = model
@@ -200,6 +207,10 @@ class Client:
 
 
 def _reason_for(error: BaseException) -> str:
-    """Only our own messages leave the site: any other may quote a patient's record."""
+    """Only the service's own words go back to it: any others may quote a patient's record."""
     name = type(error).__name__
-    return f"{name}: {error}" if isinstance(error, FedScaffoldError) else name
+    return (
+        f"{name}: {error}"
+        if isinstance(error, FedScaffoldError) and error._is_the_services
+        else name
+    )

@@ -4,12 +4,14 @@ import dataclasses
 import logging
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import Self, Unpack
 
 from numpy.typing import ArrayLike
 
 from fedscaffold._connection import Connection
 from fedscaffold._job import Job
+from fedscaffold._manifest import Manifest
 from fedscaffold._options import (
     AllOptions,
     JobOptions,
@@ -21,7 +23,7 @@ from fedscaffold._streams import upload
 from fedscaffold._tensors import as_arrays, describe, variates_in_order
 from fedscaffold._tls import TLS
 from fedscaffold._token import Token
-from fedscaffold._values import checked_name, quoted
+from fedscaffold._values import checked_name, listed, quoted
 from fedscaffold.errors import InvalidRequest
 from fedscaffold.v1 import coordinator_pb2 as pb
 from fedscaffold.v1.aggregation_pb2 import JobRef
@@ -76,7 +78,7 @@ class Coordinator:
         wanted = with_options(JobOptions(), options)
         tensors = as_arrays(weights, "weights", InvalidRequest)
         manifest = describe(tensors, buffers, frozen, {} if tied is None else tied)
-        manifest = dataclasses.replace(manifest, local=_patterns(local))
+        manifest = dataclasses.replace(manifest, local=_local_patterns(local, manifest))
         arrays = [tensors[spec.name] for spec in manifest.tensors]
         if initial_variates is not None:
             arrays += variates_in_order(
@@ -123,9 +125,12 @@ class Coordinator:
         return Job(self._connection, JobRef(name=status.name, instance=status.instance))
 
 
-def _patterns(local: Iterable[str]) -> tuple[str, ...]:
-    if isinstance(local, Iterable) and not isinstance(local, str):
-        local = tuple(local)
-        if all(isinstance(pattern, str) for pattern in local):
-            return local
-    raise InvalidRequest(f"local must be a list of patterns, not {quoted(local)}")
+def _local_patterns(local: Iterable[str], manifest: Manifest) -> tuple[str, ...]:
+    is_list = isinstance(local, Iterable) and not isinstance(local, str)
+    patterns = tuple(local) if is_list else ()
+    if not is_list or not all(isinstance(pattern, str) for pattern in patterns):
+        raise InvalidRequest(f"local must be a list of patterns, not {quoted(patterns or local)}")
+    names = [*(spec.name for spec in manifest.tensors), *manifest.tied]
+    if shared := [name for name in names if any(fnmatchcase(name, each) for each in patterns)]:
+        raise InvalidRequest(f"{listed(shared)} cannot be both local and in the job's weights")
+    return patterns

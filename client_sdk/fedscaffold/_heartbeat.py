@@ -15,6 +15,7 @@ class Heartbeat:
     def __init__(self, beat: Callable[[], float], seconds: float) -> None:
         self._beat = beat
         self._seconds = seconds
+        self.is_paused = False
         self._stopped = False
         self._woken = threading.Event()
         threading.Thread(target=self._run, name="fedscaffold-heartbeat", daemon=True).start()
@@ -35,6 +36,8 @@ class Heartbeat:
             self._woken.clear()
             if self._stopped:
                 return
+            if self.is_paused:
+                continue
             try:
                 self._seconds = self._beat()
             except FedScaffoldError as error:

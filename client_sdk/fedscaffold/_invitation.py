@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from fedscaffold.errors import InvalidRequest
 _FORMAT, _VERSION = "fedscaffold-invitation", 1
 _PEM_FIELDS = ("ca", "certificate", "key")
 _MAX_BYTES = 1 << 20
+_TOKEN = re.compile(r"fedscaffold-(site|admin)\.([\w-]+\.)*[\w-]{43}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +41,8 @@ class Invitation:
     def read(cls, path: str | os.PathLike[str]) -> "Invitation":
         if str(path).lstrip().startswith("{"):
             raise InvalidRequest("give the path of the invitation, not its content")
+        if _TOKEN.fullmatch(str(path).strip()):
+            raise InvalidRequest("give the path of the invitation, not a token")
         where = f"the invitation {quoted(os.fspath(path))}"
         content = _load(Path(path).expanduser(), where)
         if not isinstance(content, dict) or content.get("format") != _FORMAT:

@@ -39,6 +39,7 @@ class Round:
         self._client = client
         self._header = header
         self._origin = work.origin
+        self._sends = 0
 
     @property
     def correction(self) -> Tensors:
@@ -78,16 +79,26 @@ class Round:
             metrics=metrics,
             privacy=privacy,
         )
-        receipt = self._client._calls.submit(self._header, update, self._origin)
+        receipt = self._client._calls.submit(self._header, update, self._origin, self._count_send)
         self._client._settle(self._header)
         if receipt.status == "stale":
             _log.warning("round %d ended without this update, so it was not counted", self.number)
+        elif receipt.status == "duplicate" and self._sends == 1:
+            _log.warning(
+                "another process has already submitted round %d as %r, so this update was not "
+                "counted; each site needs a name of its own",
+                self.number,
+                self._client.name,
+            )
         return receipt
 
     def fail(self, reason: str) -> None:
         """Gives the round up, so that it does not wait for this site. The history shows why."""
         self._client._calls.report_failure(self._header.ticket, str(reason))
         self._client._settle(self._header)
+
+    def _count_send(self) -> None:
+        self._sends += 1
 
     def _let_go(self) -> None:
         self._correction = self._origin = None

@@ -111,17 +111,24 @@ class SiteCalls:
         return self.connection.call(attempt, deadline=deadline)
 
     def submit(
-        self, round_header: pb.RoundHeader, update: Update, origin: Origin | None = None
+        self,
+        round_header: pb.RoundHeader,
+        update: Update,
+        origin: Origin | None = None,
+        on_send: Callable[[], None] = lambda: None,
     ) -> Receipt:
         header, arrays = update.encode(self.manifest, self._held, round_header.corrected)
         header.job.CopyFrom(self.job)
         header.member = round_header.ticket.member
         header.ticket.CopyFrom(round_header.ticket)
         payload = arrays if origin is None else origin.compressed(self.manifest, header, arrays)
-        reply = self.connection.call(
-            lambda: self._stub.SubmitUpdate(upload(pb.SubmitUpdateRequest, header, payload))
-        )
-        return RECEIPTS[reply.status]
+
+        def attempt() -> Receipt:
+            on_send()
+            reply = self._stub.SubmitUpdate(upload(pb.SubmitUpdateRequest, header, payload))
+            return RECEIPTS[reply.status]
+
+        return self.connection.call(attempt)
 
     def submit_evaluation(self, member: str, model: int, result: Evaluation) -> Receipt:
         if not isinstance(result, Evaluation):

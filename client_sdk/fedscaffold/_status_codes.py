@@ -44,7 +44,9 @@ def to_error(failure: grpc.RpcError, address: str) -> errors.FedScaffoldError:
     code, details = failure.code(), printable(failure.details() or "")
     trailers = dict(failure.trailing_metadata() or ())  # type: ignore[arg-type,var-annotated]
     if kind := _BY_NAME.get(trailers.get(ERROR_TRAILER, "")):
-        return kind(details)
+        refusal = kind(details)
+        refusal._is_the_services = True
+        return refusal
     # A proxy that resets a stream is reported as INTERNAL.
     if code in _RETRIED or (code == grpc.StatusCode.INTERNAL and "RST_STREAM" in details):
         return errors.ServiceUnavailable(f"cannot reach the service at {address}: {details}")

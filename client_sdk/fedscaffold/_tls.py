@@ -101,7 +101,7 @@ def _read(source: Pem, what: str) -> bytes:
     if isinstance(source, bytes):
         return source
     if not isinstance(source, str | os.PathLike) or "-----" in str(source) or "\n" in str(source):
-        raise InvalidRequest(f"{what} must be a path, or the PEM as bytes: use text.encode()")
+        raise InvalidRequest(f"{what} must be a path or, in Python, the PEM as bytes")
     try:
         return Path(source).expanduser().read_bytes()
     except OSError as error:

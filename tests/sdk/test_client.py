@@ -1,14 +1,16 @@
 """What a site's loop does on its own."""
 
 import logging
+import math
 import subprocess
 import sys
 import weakref
 
 import pytest
 
-from fedscaffold import Client, Coordinator, InvalidRequest, JobNotFound, WrongState
+from fedscaffold import Client, Coordinator, InvalidRequest, InvalidUpdate, JobNotFound, WrongState
 from tests.support.federation import filled
+from tests.support.waiting import eventually
 
 
 def only_participant(sites):
@@ -52,6 +54,57 @@ def test_the_loop_frees_a_correction_when_the_next_comes(
         assert first.submit(first.weights, lr_sum=1).status == "duplicate"
         last.submit(last.weights, lr_sum=1)
         assert (list(rounds), last.correction["w"]) == ([], 0)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "reason"),
+    [
+        ({"weights": filled(0), "metrics": {"labels": ["Jane Doe"]}}, "InvalidUpdate"),
+        ({"weights": filled(math.nan)}, "InvalidUpdate: tensor 'w' holds NaN or infinity"),
+    ],
+)
+def test_only_the_services_own_message_is_reported_to_it(federate, mistake, reason):
+    sites = federate().join("a")
+    sites.job.open_round()
+    with pytest.raises(InvalidUpdate), sites["a"]:
+        sites.fetch("a").submit(**mistake, lr_sum=1)
+    assert only_participant(sites) == ("failed", reason)
+
+
+def test_a_spent_iterator_in_evaluate_does_not_pass_for_the_jobs_end(federate):
+    sites = federate(manual=False, min_clients=1)
+    with pytest.raises(RuntimeError, match="evaluate raised StopIteration"):
+        list(sites["a"].rounds(evaluate=lambda weights: next(iter(()))))
+
+
+def test_a_second_process_under_one_name_is_told(federate, service, caplog):
+    sites = federate().join("a")
+    sites.job.open_round()
+    with Client(service.address, job=sites.job.name, name="a") as twin:
+        first, second = sites.fetch("a"), twin.fetch_round()
+        for _ in range(2):
+            first.submit(filled(1), lr_sum=1)
+        assert "another process" not in caplog.text
+        assert second.submit(filled(2), lr_sum=1).status == "duplicate"
+    assert "another process has already submitted round 1 as 'a'" in caplog.text
+
+
+def test_a_client_that_was_dropped_or_whose_loop_ended_goes_absent(federate, service):
+    sites = federate(manual=False, min_clients=1, rounds=1, presence_timeout=0.4)
+    sites.answer("ended")
+    assert sites.fetch("ended") is None
+    Client(service.address, job=sites.job.name, name="dropped")
+    eventually(lambda: [m.state for m in sites.job.status().members.values()] == ["absent"] * 2)
+
+
+def test_a_local_tensor_cannot_be_in_the_job(coordinator, job_name):
+    with pytest.raises(InvalidRequest, match=r"'head\.w' cannot be both local and in the job"):
+        coordinator.create_job(job_name, {"w": [0.0], "head.w": [0.0]}, local=["head.*"])
+
+
+def test_a_token_given_for_an_invitation_is_not_quoted():
+    with pytest.raises(InvalidRequest, match=r"^give the path of the invitation, not a token$"):
+        Client.from_file("fedscaffold-site.am9i.YQ." + "x" * 43)
 
 
 def test_leaving_ends_the_loop_and_retires_the_member(federate):

@@ -71,22 +71,18 @@ def plan(state: JobState) -> Plan | None:
         for name in sorted(state.invitations.group("submitted"))
         if (update := state.invitations[name].update) is not None
     )
-    after = {
-        member.name: (state.weight_of(member), member.variate, member.variate_magnitude)
-        for member in membership.variate_holders(state)
-    }
-    for each in counted:
-        after[each.member] = (each.weight, each.update.variate, each.update.variate_magnitude)
-    largest = max((weight * magnitude for weight, _, magnitude in after.values()), default=0.0)
+    uncounted = membership.held_weight(state) - sum(each.weight for each in counted if each.variate)
+    largest = max((each.weight * each.update.variate_magnitude for each in counted), default=0.0)
+    peak, addends = max(largest, record.variate_peak), None
     # When every holder is counted, a sum from nothing costs no more than one by differences.
-    recompute = (
-        record.total_is_stale
-        or len(after) == len(counted)
-        or needs_recomputing(largest, record.variate_peak)
-    )
-    addends = None
-    if recompute:
-        addends = tuple((n, w, blob) for n, (w, blob, _) in sorted(after.items()) if blob)
+    afresh = record.total_is_stale or not uncounted
+    # One counted variate near the peak spares a look at all the others.
+    if afresh or needs_recomputing(largest, record.variate_peak):
+        after = _variates_after(state, counted)
+        largest = max((weight * size for weight, _, size in after.values()), default=0.0)
+        if afresh or needs_recomputing(largest, record.variate_peak):
+            peak = largest
+            addends = tuple((n, w, blob) for n, (w, blob, _) in sorted(after.items()) if blob)
     weight = membership.total_weight(state)
     return Plan(
         round=record.round,
@@ -94,10 +90,23 @@ def plan(state: JobState) -> Plan | None:
         counted=counted,
         total=record.variate_total,
         addends=addends,
-        peak=largest if recompute else max(largest, record.variate_peak),
+        peak=peak,
         weight=weight,
-        initial_weight=weight - sum(w for w, _, _ in after.values()),
+        initial_weight=weight - uncounted - sum(each.weight for each in counted),
     )
+
+
+def _variates_after(
+    state: JobState, counted: tuple[Contribution, ...]
+) -> dict[str, tuple[int, Blob | None, float]]:
+    """Each holder's weight, variate and its magnitude, once the round has closed."""
+    after = {
+        member.name: (state.weight_of(member), member.variate, member.variate_magnitude)
+        for member in membership.variate_holders(state)
+    }
+    for each in counted:
+        after[each.member] = (each.weight, each.update.variate, each.update.variate_magnitude)
+    return after
 
 
 def commit(state: JobState, done: Plan, reduced: Reduced, best: int | None, now: float) -> None:

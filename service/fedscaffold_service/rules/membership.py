@@ -96,16 +96,17 @@ def variate_holders(state: JobState) -> list[Member]:
 
 
 def total_weight(state: JobState) -> int:
-    groups = (state.members.group("present"), state.members.group("absent"))
-    if state.options.weighting == "uniform":
-        return sum(map(len, groups))
-    return sum(state.weight_of(state.members[name]) for group in groups for name in group)
+    return state.members.sums["weight"]
+
+
+def held_weight(state: JobState) -> int:
+    """That of the `variate_holders`."""
+    return state.members.sums["held_weight"]
 
 
 def server_variate(state: JobState) -> ServerVariate:
     """`c` between rounds, provided that the stored total is not stale."""
-    record, weight = state.record, total_weight(state)
-    held = sum(map(state.weight_of, variate_holders(state)))
+    record, weight, held = state.record, total_weight(state), held_weight(state)
     return ServerVariate(record.variate_total, record.initial_variates, weight - held, weight)
 
 

@@ -42,7 +42,12 @@ class JobState:
         models: Iterable[KeptModel] = (),
     ) -> None:
         self.record = self.stored_record = record
-        self.members = Table({m.name: m for m in members}, _member_group)
+        self.members = Table(
+            {m.name: m for m in members},
+            _member_group,
+            weight=lambda m: self.weight_of(m) if m.standing == "enrolled" else 0,
+            held_weight=lambda m: self.weight_of(m) if m.variate is not None else 0,
+        )
         self.invitations = Table({i.member: i for i in invitations}, lambda i: i.status)
         self.models = Table({m.number: m for m in models})
         self.new_history: list[Attempt] = []

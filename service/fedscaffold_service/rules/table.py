@@ -9,16 +9,21 @@ Row = TypeVar("Row")
 
 
 class Table(Mapping[Key, Row]):
-    """Keeps its keys grouped by `group_of`, so that no rule scans every row for each update."""
+    """Groups its keys by `group_of` and sums its `measures`, so that no rule scans every row."""
 
     def __init__(
-        self, rows: Mapping[Key, Row], group_of: Callable[[Row], str] = lambda row: ""
+        self,
+        rows: Mapping[Key, Row],
+        group_of: Callable[[Row], str] = lambda row: "",
+        **measures: Callable[[Row], int],
     ) -> None:
         self._rows = dict(rows)
         self._group_of = group_of
         self._groups: defaultdict[str, set[Key]] = defaultdict(set)
+        self._measures = measures
+        self.sums = dict.fromkeys(measures, 0)
         for key, row in rows.items():
-            self._groups[group_of(row)].add(key)
+            self._index(key, row)
         self.stored: dict[Key, Row | None] = {}
         """For each changed key, the row that the store still has."""
         self.must_store = False
@@ -30,7 +35,7 @@ class Table(Mapping[Key, Row]):
         """`lazily` is for what a crash may lose. It is stored with the next change that matters."""
         self._take_out(key)
         self._rows[key] = row
-        self._groups[self._group_of(row)].add(key)
+        self._index(key, row)
         self.must_store |= not lazily
 
     def remove(self, key: Key) -> None:
@@ -53,8 +58,15 @@ class Table(Mapping[Key, Row]):
     def __len__(self) -> int:
         return len(self._rows)
 
+    def _index(self, key: Key, row: Row) -> None:
+        self._groups[self._group_of(row)].add(key)
+        for name, measure in self._measures.items():
+            self.sums[name] += measure(row)
+
     def _take_out(self, key: Key) -> None:
         row = self._rows.pop(key, None)
         self.stored.setdefault(key, row)
         if row is not None:
             self._groups[self._group_of(row)].discard(key)
+            for name, measure in self._measures.items():
+                self.sums[name] -= measure(row)

@@ -50,7 +50,9 @@ class Database:
             if not sa.inspect(connection).has_table("alembic_version"):
                 return 0
             revision = str(connection.scalar(sa.text("SELECT version_num FROM alembic_version")))
-        if not revision.isdecimal() or int(revision) > FORMAT_VERSION:
+        if not revision.isdecimal():
+            raise StorageError("the database is another program's; give fedscaffold an empty one")
+        if int(revision) > FORMAT_VERSION:
             raise StorageError(
                 f"the store has format version {revision}, and this fedscaffold reads up to "
                 f"{FORMAT_VERSION}; upgrade fedscaffold"
