@@ -94,7 +94,7 @@ def test_a_client_that_was_dropped_or_whose_loop_ended_goes_absent(federate, ser
     sites.answer("ended")
     assert sites.fetch("ended") is None
     Client(service.address, job=sites.job.name, name="dropped")
-    eventually(lambda: [m.state for m in sites.job.status().members.values()] == ["absent"] * 2)
+    eventually(lambda: [m.present for m in sites.job.status().members.values()] == [False] * 2)
 
 
 def test_a_local_tensor_cannot_be_in_the_job(coordinator, job_name):
