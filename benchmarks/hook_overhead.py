@@ -5,7 +5,6 @@ time outside one, which is far steadier than the difference of two whole steps.
 """
 
 import argparse
-import statistics
 import time
 from collections.abc import Callable
 
@@ -52,7 +51,7 @@ def resnet18() -> nn.Module:
     )
 
 
-def median_seconds(action: Callable[[], object], repeats: int, device: torch.device) -> float:
+def least_seconds(action: Callable[[], object], repeats: int, device: torch.device) -> float:
     def clock() -> float:
         if device.type == "cpu":
             return time.thread_time()
@@ -60,11 +59,11 @@ def median_seconds(action: Callable[[], object], repeats: int, device: torch.dev
         return time.perf_counter()
 
     times = []
-    for _ in range(repeats + 1):
+    for _ in range(repeats):
         started = clock()
         action()
         times.append(clock() - started)
-    return statistics.median(times[1:])
+    return min(times)
 
 
 def peak_bytes(action: Callable[[], object], device: torch.device) -> int:
@@ -84,35 +83,38 @@ def peak_bytes(action: Callable[[], object], device: torch.device) -> int:
     return peak
 
 
-def measure(name: str, address: str, args: argparse.Namespace) -> str:
-    device = torch.device(args.device)
-    model = resnet18().to(device)
-    optimizer = OPTIMIZERS[name](model.parameters())
-    images = torch.randn(args.batch, 3, args.size, args.size, device=device)
-    labels = torch.randint(1000, (args.batch,), device=device)
+def backward(model: nn.Module, rows: int, args: argparse.Namespace) -> None:
+    images = torch.randn(rows, 3, args.size, args.size, device=args.device)
+    labels = torch.randint(1000, (rows,), device=args.device)
+    model.zero_grad()
+    nn.functional.cross_entropy(model(images), labels).backward()
 
-    def step(rows: int = args.batch) -> None:
-        optimizer.zero_grad()
-        nn.functional.cross_entropy(model(images[:rows]), labels[:rows]).backward()
-        optimizer.step()
+
+def measure(
+    name: str, model: nn.Module, passes: float, address: str, args: argparse.Namespace
+) -> str:
+    """`passes` is the time of the forward and backward pass, which no optimizer changes."""
+    device = torch.device(args.device)
+    optimizer = OPTIMIZERS[name](model.parameters())
 
     def short_round() -> None:
-        step(2)  # a small batch, so that activations do not hide the copies
-        step(2)
+        for _ in range(2):
+            backward(model, 2, args)  # a small batch, so that activations do not hide the copies
+            optimizer.step()
 
     def short_round_in_block() -> None:
         with fedscaffold.torch.train(round, model, optimizer):
             short_round()
 
-    whole = median_seconds(step, args.steps, device)
-    bare = median_seconds(optimizer.step, 5 * args.steps, device)
+    backward(model, 2, args)
+    bare = least_seconds(optimizer.step, 5 * args.steps, device)
     with Coordinator(address) as coordinator:
         job = fedscaffold.torch.create_job(coordinator, name, model, manual=True)
         with Client(address, job=name, name="site") as client:
             job.open_round()
             with fedscaffold.torch.train(client.fetch_round(), model, optimizer):
-                step(2)
-                hooked = median_seconds(optimizer.step, 5 * args.steps, device)
+                backward(model, 2, args)
+                hooked = least_seconds(optimizer.step, 5 * args.steps, device)
             job.abort_round()
             job.open_round()
             round = client.fetch_round()
@@ -125,7 +127,7 @@ def measure(name: str, address: str, args: argparse.Namespace) -> str:
     if device.type == "cpu":  # there the block uses the downloaded correction where it lies
         extra += sum(array.nbytes for array in round.correction.values())
     copies = extra / sum(parameter.nbytes for parameter in model.parameters())
-    hook = hooked - bare
+    whole, hook = passes + bare, hooked - bare
     times = f"{1e3 * whole:.0f} ms | {1e3 * hook:.1f} ms | {hook / whole:.1%}"
     return f"| {name} | {times} | {copies:.2f} |"
 
@@ -138,12 +140,15 @@ def main() -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args()
     torch.set_num_threads(1)
-    parameters = sum(parameter.numel() for parameter in resnet18().parameters())
+    device = torch.device(args.device)
+    model = resnet18().to(device)
+    passes = least_seconds(lambda: backward(model, args.batch, args), args.steps, device)
+    parameters = sum(parameter.numel() for parameter in model.parameters())
     print(f"{parameters:,} parameters, batch {args.batch}, {args.size} pixels, {args.device}")
     print("| optimizer | step | hook | share | extra copies |\n|---|---|---|---|---|")
     with LocalService() as service:
         for name in OPTIMIZERS:
-            print(measure(name, service.address, args), flush=True)
+            print(measure(name, model, passes, service.address, args), flush=True)
 
 
 if __name__ == "__main__":

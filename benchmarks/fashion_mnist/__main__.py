@@ -25,13 +25,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=task.DEBIAN_DIRECTORY)
     parser.add_argument("--results", type=Path, default=Path(__file__).with_name("results.jsonl"))
-    parser.add_argument("--only", default="*", help="a pattern such as 'two-labels/scaffold'")
+    parser.add_argument("--only", nargs="+", default=["*"], help="patterns such as '*/private'")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--rounds", type=int, help="in place of each setting's own")
     parser.add_argument("--compression", choices=["bfloat16", "int8"], help="of the uploads")
     parser.add_argument("--plot", type=Path, help="where to draw the results")
     args = parser.parse_args()
-    settings = [setting for setting in SETTINGS if fnmatchcase(setting.name, args.only)]
+    settings = [s for s in SETTINGS if any(fnmatchcase(s.name, only) for only in args.only)]
     if not settings:
         parser.error(f"--only matches none of {', '.join(setting.name for setting in SETTINGS)}")
     torch.set_num_threads(1)

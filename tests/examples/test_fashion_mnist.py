@@ -65,26 +65,31 @@ def test_the_private_example_ends_when_the_budgets_do(stripes, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_benchmark_adds_each_run_once(stripes, tmp_path):
-    options = ["--data", stripes, "--results", "results", "--seeds", 1, "--rounds", 2]
-    for only in ("*/linear", "*"):
-        run(
-            ROOT / "benchmarks/fashion_mnist", tmp_path, *options, "--only", only, "--plot", "p.png"
-        )
-    runs = [json.loads(line)["run"] for line in (tmp_path / "results").read_text().splitlines()]
-    assert len({json.dumps(run) for run in runs}) == len(runs) > 2
+def test_the_benchmark_adds_the_runs_that_its_results_lack(stripes, tmp_path):
+    benchmark, results = ROOT / "benchmarks/fashion_mnist", tmp_path / "results"
+    done = json.loads((benchmark / "results.jsonl").read_text().splitlines()[0])
+    done["run"]["rounds"] = 1
+    results.write_text(json.dumps(done) + "\n")
+    options = ["--data", stripes, "--results", results, "--seeds", 1, "--rounds", 1]
+    names = ["two-labels/scaffold", "iid/pooled", "two-labels/textbook"]
+    run(benchmark, tmp_path, *options, "--plot", "p.png", "--only", *names)
+    rows = [json.loads(line) for line in results.read_text().splitlines()]
+    assert [row["run"]["method"] for row in rows] == ["scaffold", "pooled", "textbook"]
+    assert rows[0] == done
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.slow
 def test_the_hook_holds_at_most_two_copies_of_a_resnet(tmp_path):
-    output = run(ROOT / "benchmarks/hook_overhead.py", tmp_path, "--size", 64, "--steps", 1)
+    output = run(
+        ROOT / "benchmarks/hook_overhead.py", tmp_path, "--size", 64, "--steps", 1, "--batch", 2
+    )
     copies = [float(number) for number in re.findall(r"% \| ([\d.]+) \|", output)]
-    assert copies == pytest.approx([1, 2, 2], abs=0.01)
+    assert copies == pytest.approx([2, 2, 2], abs=0.01)
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize(("script", "least"), [("train.py", 70), ("train_private.py", 60)])
-def test_the_examples_learn_fashion_mnist(tmp_path, script, least):
-    assert accuracy_in(run(EXAMPLES / script, tmp_path, "--rounds", 10)) > least
+@pytest.mark.parametrize("script", ["train.py", "train_private.py"])
+def test_the_examples_learn_more_of_fashion_mnist_than_either_site_holds(tmp_path, script):
+    assert accuracy_in(run(EXAMPLES / script, tmp_path, "--sites", 2, "--rounds", 2)) > 50

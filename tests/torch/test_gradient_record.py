@@ -169,3 +169,17 @@ def test_rounding_alone_never_costs_plain_sgd_a_variate(federation):
             model(x)[0].square().backward()
             optimizer.step()
     assert federation.summary.bytes_up == sum(p.nbytes for p in model.parameters())
+
+
+def test_plain_sgd_takes_scalar_empty_and_channels_last_parameters(federation):
+    model = Slope("")
+    model.scalar = torch.nn.Parameter(torch.zeros(()))
+    model.empty = torch.nn.Parameter(torch.zeros(0, 3))
+    kernel = torch.zeros(128, 64, 3, 3).to(memory_format=torch.channels_last)
+    model.kernel = torch.nn.Parameter(kernel)
+    job = federation.start_corrected(model)
+    optimizer = optim.SGD(model.parameters(), lr=0.1)
+    with federation.round(model, optimizer):
+        descend(model, optimizer, 2.0)
+    assert federation.summary.bytes_up == kernel.nbytes + 4
+    assert_filled(job.variates("a"), 2, 1e-5)

@@ -92,7 +92,7 @@ class GradientRecord:
         error = size = 0.0
         pieces = -(-parameter.numel() // _PIECE)
         for x, y, total, correction in zip(
-            *(torch.atleast_1d(tensor).chunk(pieces) for tensor in tensors), strict=True
+            *(tensor.view(tensor.shape or (1,)).chunk(pieces) for tensor in tensors), strict=True
         ):
             terms = x.to(y.device), -y, -total * bool(lr_sum), -lr_sum * correction
             error = max(error, float(torch.stack(terms).sum(0).abs().max()))
