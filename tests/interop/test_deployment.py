@@ -75,19 +75,17 @@ def scaffold_in_numpy(rounds):
     return x
 
 
-def test_the_example_trains_and_a_second_run_resumes_it(flwr, tmp_path):
-    state, output = tmp_path / "state", ""
-    for rounds in (1, 2):
-        config = f'rounds={rounds} state-dir="{state}"'
-        output += flwr("run", ROOT / "examples/flower", "t", "--stream", "--run-config", config)
+def test_the_example_trains(flwr, tmp_path):
+    state = tmp_path / "state"
+    # Each message costs a new process, so tests/flower/test_example.py evaluates and resumes.
+    config = f'rounds=2 fraction-evaluate=0.0 state-dir="{state}"'
+    output = flwr("run", ROOT / "examples/flower", "t", "--stream", "--run-config", config)
     # `flwr run` exits with 0 even when the app has crashed.
     runs = json.loads(flwr("list", "t", "--format", "json"))["runs"]
-    assert [run["status"] for run in runs] == ["finished:completed"] * 2, output
-    assert "resuming job 'digits' after its round 1" in output
+    assert [run["status"] for run in runs] == ["finished:completed"], output
     with LocalService(state) as service, Coordinator(service.address) as coordinator:
         job = coordinator.job("digits")
         assert [each.counted for each in job.history()] == [["flower:site-0", "flower:site-1"]] * 2
-        assert [(each.model, each.examples) for each in job.evaluations()] == [(1, 1797), (2, 1797)]
         weights = job.weights()
     trained = np.column_stack([weights["weight"], weights["bias"]])
     assert trained == pytest.approx(scaffold_in_numpy(2), abs=1e-5)

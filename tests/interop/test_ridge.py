@@ -10,20 +10,20 @@ from tests.interop.compare import STATELESS, Run, distances
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 
-HALF = "--fraction 0.5"
-
 
 @pytest.mark.parametrize(
     ("run", "site_faults"),
     [
         pytest.param(
-            Run(f"{HALF} --die-before 60", "--restart-in 30"),
+            Run("--warm-start --fraction 0.5 --die-before 20", "--restart-in 8"),
             1,
-            id="half sampled, a site restarts, and the server is killed and restarts",
+            id="warm start, half sampled, a site restarts, and the server is killed and restarts",
         ),
-        pytest.param(Run(f"{HALF} --warm-start"), 0, id="warm start"),
         pytest.param(
-            Run(f"{HALF} {STATELESS.server}", STATELESS.sites), 3, id="lost updates, on the service"
+            # Three sites a round need no more rounds than ten.
+            Run(f"--fraction 0.3 {STATELESS.server}", STATELESS.sites),
+            3,
+            id="lost updates, on the service",
         ),
     ],
 )

@@ -18,6 +18,7 @@ def main(grid: Grid, context: Context) -> None:
         job="digits",
         state_dir=str(config["state-dir"]),
         min_available_nodes=int(config["sites"]),
+        fraction_evaluate=float(config["fraction-evaluate"]),
         ask_names=True,
     ) as strategy:
         done = strategy.open_job(initial).status().model
