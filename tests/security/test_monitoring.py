@@ -109,4 +109,4 @@ def test_the_page_lists_every_metric_and_no_other(deployment):
     table = page[page.index("| metric |") : page.index("Every replica")]
     listed = re.findall(r"`(\w+)`", "".join(re.findall(r"^\|[^|]*", table, re.MULTILINE)))
     documented = {f"fedscaffold_{name.removesuffix('_total')}" for name in listed}
-    assert documented == {name for name in served if not name.endswith("_created")}
+    assert documented == served

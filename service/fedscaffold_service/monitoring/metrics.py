@@ -58,6 +58,7 @@ class Metrics:
 
     @contextmanager
     def served_at(self, listen: Address) -> Iterator[Address]:
+        prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         try:
             server, _ = prometheus.start_http_server(listen.port, listen.host, self._registry)
         except OSError as error:
