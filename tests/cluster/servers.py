@@ -172,6 +172,7 @@ class Seaweed(Server):
             *("server", "-s3", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"),
             *(f"-{name}={port}" for name, port in zip(names, self.ports, strict=True)),
             *("-master.telemetry=false", "-master.volumeSizeLimitMB=1024", "-volume.max=100"),
+            "-master.peers=none",  # or it would wait for an election
             *("-s3.port.iceberg=0", "-volume.minFreeSpace=100MiB"),
             *(f"-{part}.localSocket={self.directory}/{part}.sock" for part in ("filer", "s3")),
         ]
