@@ -149,10 +149,11 @@ def _network(setting: Setting) -> nn.Module:
         return task.network()
     if setting.network == "linear":
         return nn.Sequential(nn.Flatten(), nn.Linear(28 * 28, 10))
+    activation = nn.Tanh if setting.network == "tanh-lenet" else nn.ReLU
     lenet = nn.Sequential(
-        *(nn.Conv2d(1, 6, 5), nn.MaxPool2d(2), nn.ReLU()),
-        *(nn.Conv2d(6, 16, 5), nn.MaxPool2d(2), nn.ReLU(), nn.Flatten()),
-        *(nn.Linear(256, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 10)),
+        *(nn.Conv2d(1, 6, 5), nn.MaxPool2d(2), activation()),
+        *(nn.Conv2d(6, 16, 5), nn.MaxPool2d(2), activation(), nn.Flatten()),
+        *(nn.Linear(256, 120), activation(), nn.Linear(120, 84), activation(), nn.Linear(84, 10)),
     )
     return lenet.to(memory_format=torch.channels_last)
 

@@ -22,7 +22,7 @@ class Setting:
     batch: int = 32
     lr: float = 0.01
     sites_per_round: int = SITES
-    network: Literal["lenet", "small", "linear"] = "lenet"
+    network: Literal["lenet", "tanh-lenet", "small", "linear"] = "lenet"
     epsilon: float | None = None
 
     @property
@@ -40,11 +40,11 @@ SETTINGS = [
         Setting("two-labels", method, "private", network="small", rounds=10, batch=60, epsilon=3)
         for method in _BOTH
     ),
+    *(Setting("one-label", method, "tanh", network="tanh-lenet") for method in _BOTH),
     *(Setting("one-label", method, "linear", network="linear") for method in _BOTH),
+    Setting("two-labels", "textbook"),
     *(
-        Setting("two-labels", method, "sampled", network="small", sites_per_round=3)
+        Setting("one-label", method, "short-rounds", rounds=160, steps=5, lr=0.002)
         for method in _BOTH
     ),
-    Setting("two-labels", "textbook"),
-    *(Setting("one-label", method, "short-rounds", rounds=160, steps=5) for method in _BOTH),
 ]
