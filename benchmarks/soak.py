@@ -86,7 +86,7 @@ class Soak:
                 f"{each.round:5}  {each.memory / MIB:10.1f}  {each.open_files:10}  "
                 f"{each.blobs / MIB:9.2f}  {each.database / MIB:12.1f}"
             )
-        first, last = self.footprints[0], self.footprints[-1]
+        first, *_, last_at_work, last = self.footprints
         # At rest: a variate for each site, their total and three models, with room for the tally.
         blob_room = (self.sites + 4) * 8 * (SIZE + self.sites + 2)
         holds = {
@@ -97,7 +97,7 @@ class Soak:
             "c is not the mean of the variates": invariant < 1e-12,
             "the model is not at the optimum": distance < 1e-9,
             "memory grew": last.memory - first.memory < 20 * MIB,
-            "open files grew": last.open_files - first.open_files < self.sites + 10,
+            "open files grew": last_at_work.open_files - first.open_files < self.sites,
             "blobs were left behind": self.fleet.footprint(last.round).blobs <= blob_room,
         }
         return [problem for problem, held in holds.items() if not held]

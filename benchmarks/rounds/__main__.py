@@ -2,12 +2,27 @@ import argparse
 import json
 import os
 import platform
+import re
 from dataclasses import asdict
+from importlib.metadata import version
 from pathlib import Path
+
+import psutil
 
 from benchmarks.rounds import report
 from benchmarks.rounds.plan import GROUPS
 from benchmarks.rounds.systems import SYSTEMS
+
+
+def _machine() -> dict[str, object]:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return {
+        "cpu": model[1] if model else platform.machine(),
+        "cores": os.cpu_count(),
+        "memory_bytes": psutil.virtual_memory().total,
+        "python": platform.python_version(),
+        **{package: version(package) for package in ("fedscaffold", "flwr", "grpcio", "numpy")},
+    }
 
 
 def main() -> None:
@@ -17,7 +32,7 @@ def main() -> None:
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     results: report.Results = {}
-    machine = {"cores": os.cpu_count(), "python": platform.python_version()}
+    machine = _machine()
     for title, runs in (GROUPS[name] for name in options.only):
         for run in runs:
             measured = SYSTEMS[run.system](run.workload)

@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator
 
 import grpc
+import numpy as np
 
 from benchmarks.rounds.workload import Workload, chunk_sizes, pattern
 
@@ -51,5 +52,6 @@ def site(address: str, workload: Workload) -> None:
 
 
 if __name__ == "__main__":
+    np.empty(8 << 20, np.uint8)  # keeps freed chunks in the allocator, as our service does
     role, given = sys.argv[1], Workload.from_argument(sys.argv[2])
     asyncio.run(serve(given)) if role == "server" else site(role, given)

@@ -1,6 +1,7 @@
 """Many sites in one process, each on its own connection.
 
-They speak the real protocol, but drop what they download and upload the initial model.
+They speak the real protocol, but send no heartbeats, drop what they download and upload the
+initial model.
 """
 
 import asyncio

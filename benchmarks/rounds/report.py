@@ -12,28 +12,32 @@ Results = dict[str, list[dict[str, Any]]]
 _PLOTTED = [
     ("8 sites, 11.7 million parameters", "round_seconds", 1, "seconds a round"),
     ("8 sites, 11.7 million parameters", "peak_bytes", 2**20, "the server's peak memory, MiB"),
+    ("8 sites, 11.7 million parameters", "server_cpu_seconds", 1, "the server's CPU seconds"),
+    ("8 sites, 11.7 million parameters", "bytes_up", 1e6, "a site's upload, MB"),
     ("4 sites at 100 Mbit/s, 11.7 million parameters", "round_seconds", 1, "seconds a round"),
     ("Light sites, 11.7 million parameters", "peak_bytes", 2**20, "the server's peak memory, MiB"),
 ]
 
 
 def table(results: Results) -> Iterator[str]:
-    yield "| run | round, s | range, s | server CPU, s | peak, MiB | down, MB | up, MB |"
-    yield "|---|--:|--:|--:|--:|--:|--:|"
+    yield "| run | round, s | range, s | CPU, s | peak, MiB | down, MB | up, MB | site, MiB |"
+    yield "|---" + 7 * "|--:" + "|"
     for title, runs in results.items():
-        yield f"| **{title}** | | | | | | |"
+        yield f"| **{title}** |" + 7 * " |"
         for run in runs:
+            site = run["site_growth_bytes"]
             yield (
                 f"| {run['label']} | {run['round_seconds']:.3g} "
                 f"| {run['fastest_seconds']:.3g} to {run['slowest_seconds']:.3g} "
                 f"| {run['server_cpu_seconds']:.3g} | {run['peak_bytes'] >> 20} "
-                f"| {run['bytes_down'] / 1e6:.3g} | {run['bytes_up'] / 1e6:.3g} |"
+                f"| {run['bytes_down'] / 1e6:.3g} | {run['bytes_up'] / 1e6:.3g} "
+                f"| {'' if site is None else site >> 20} |"
             )
 
 
 def plot(results: Results, path: Path) -> None:
-    figure = Figure(figsize=(11, 6), layout="constrained")
-    for axes, (title, field, unit, label) in zip(figure.subplots(2, 2).flat, _PLOTTED, strict=True):
+    figure = Figure(figsize=(11, 8.5), layout="constrained")
+    for axes, (title, field, unit, label) in zip(figure.subplots(3, 2).flat, _PLOTTED, strict=True):
         runs = results.get(title, [])
         is_peer = [run["label"].startswith(("bare", "Flower", "FL4Health")) for run in runs]
         bars = axes.barh(

@@ -14,6 +14,9 @@ def main(address: str, workload: Workload, site: str) -> None:
         Path("/proc/self/clear_refs").write_text("5")  # starts the peak again from here
         print("resident", peak_bytes(os.getpid()), flush=True)
         for round in client.rounds():
+            if workload.compression:  # a step of zero would have denormal scales
+                for weights in round.weights.values():
+                    weights *= 0.999
             round.submit(round.weights, lr_sum=0.1)
 
 

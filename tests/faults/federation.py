@@ -18,7 +18,7 @@ BLOBS_BETWEEN_ROUNDS = 5
 class Federation:
     """Its sites' updates depend only on what they fetch, so every run gives the same bits."""
 
-    def __init__(self, address, *, create=None, name="job"):
+    def __init__(self, address, *, create=None, name="job", members=FORMS):
         """`create` holds the options of a new job. Without it, the job exists."""
         self._stack = ExitStack()
         coordinator = self._stack.enter_context(Coordinator(address, retry_timeout=0))
@@ -28,7 +28,7 @@ class Federation:
             options = {"min_clients": 3, "quorum": 3, "keep_models": 1} | create
             coordinator.create_job(name, weights, buffers=["mean"], **options)
         self.job = coordinator.job(name)
-        self.sites = {member: Puppet(channel, name, member).enrol() for member in FORMS}
+        self.sites = {member: Puppet(channel, name, member).enrol() for member in members}
 
     def prepare(self, name):
         """Fetches the member's round, and gives the messages of its update."""
@@ -55,9 +55,9 @@ class Federation:
         self.wait_for_model(2)
         assert self.digest() == mid_round.digest
 
-    def digest(self):
-        """Of the model and of every variate."""
-        tensors = [self.job.weights(), *map(self.job.variates, [None, *FORMS])]
+    def digest(self, members=FORMS):
+        """Of the model, of c and of the members' variates."""
+        tensors = [self.job.weights(), *map(self.job.variates, [None, *members])]
         arrays = (array for each in tensors for array in each.values())
         return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
 

@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 from tests.faults.puppet import kind_of
 
+MEMORY_CAP = 150 << 20
+"""Above the peak of the idle service."""
 SEEDED = hypothesis.settings(
     derandomize=True,
     database=None,

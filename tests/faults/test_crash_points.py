@@ -73,3 +73,42 @@ def test_a_power_cut_at_any_step_changes_no_bit_and_leaves_no_file(mid_round, st
 @pytest.mark.timeout(900)
 def test_a_kill_at_any_step_changes_no_bit_and_leaves_no_file(mid_round, steps, tmp_path):
     crash_at_every_step(mid_round, steps, tmp_path, keeps_unsynced=True)
+
+
+def close_without_c_and_evict_it(address, mid_round, arm=lambda: None):
+    """The close moves the variates' total by differences, and the eviction has it recomputed."""
+    with Federation(address, members="b") as federation:
+        arm()
+        assert federation.sites["b"].send(mid_round.uploads["b"]) in ("accepted", "duplicate")
+        federation.wait_for_model(2)
+        if federation.job.status().members["c"].state == "enrolled":
+            federation.assert_invariant("abc")
+        federation.job.evict("c")
+        federation.assert_invariant("ab")
+        return federation.digest("ab")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_power_cut_in_a_partial_close_or_an_eviction_changes_no_bit(
+    mid_round, state_dir, tmp_path
+):
+    with serving(state_dir) as address, Federation(address) as federation:
+        federation.job.configure(quorum=2, rounds=2)
+        federation.sites["c"].fail(mid_round.uploads["c"][0].header.ticket)
+    with DoomedService(shutil.copytree(state_dir, tmp_path / "undisturbed"), None) as service:
+        digest = close_without_c_and_evict_it(service.address, mid_round, service.arm)
+        # The model, two totals, three variates and two updates' weights.
+        eventually(lambda: service.steps().count("after deletion") == 8)
+        steps = service.steps()
+    for step, label in enumerate(steps):
+        crashed = shutil.copytree(state_dir, tmp_path / f"state-{step}")
+        with DoomedService(crashed, step, keeps_unsynced=False) as service:
+            with suppress(grpc.RpcError, FedScaffoldError):
+                close_without_c_and_evict_it(service.address, mid_round, service.arm)
+            service.process.join(60)
+            assert service.process.exitcode == -signal.SIGKILL, (step, label)
+        with serving(crashed) as address:
+            assert close_without_c_and_evict_it(address, mid_round) == digest, (step, label)
+        assert len(blobs_in(crashed)) == BLOBS_BETWEEN_ROUNDS - 1, (step, label)
+        shutil.rmtree(crashed)

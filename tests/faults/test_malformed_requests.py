@@ -16,11 +16,9 @@ from fedscaffold._compression import compressed_bytes
 from fedscaffold.v1 import aggregation_pb2 as pb
 from fedscaffold.v1 import coordinator_pb2, tensor_pb2
 from tests.faults.puppet import CALL_SECONDS, Puppet, open_channel, refused
-from tests.faults.strategies import SEEDED, assert_precise, messages
+from tests.faults.strategies import MEMORY_CAP, SEEDED, assert_precise, messages
 from tests.support.processes import ServiceProcess
 
-MEMORY_CAP = 150 << 20
-"""Above the peak of the idle service."""
 COORDINATOR = coordinator_pb2.DESCRIPTOR.services_by_name["CoordinatorService"]
 AGGREGATION = pb.DESCRIPTOR.services_by_name["AggregationService"]
 METHODS = {m.name: m for service in (COORDINATOR, AGGREGATION) for m in service.methods}

@@ -14,9 +14,10 @@ from hypothesis import strategies as st
 from fedscaffold import Coordinator
 from fedscaffold.v1 import aggregation_pb2 as pb
 from fedscaffold.v1 import tensor_pb2
-from tests.faults.in_process import blobs_in, serving
+from tests.faults.in_process import blobs_in
 from tests.faults.puppet import CALL_SECONDS, Puppet, open_channel, refused
-from tests.faults.strategies import SEEDED, assert_precise
+from tests.faults.strategies import MEMORY_CAP, SEEDED, assert_precise
+from tests.support.processes import ServiceProcess
 from tests.support.waiting import eventually
 
 WEIGHTS = {
@@ -35,12 +36,13 @@ tensor_numbers = st.integers(0, len(WEIGHTS) - 1)
 @pytest.fixture(scope="module")
 def arena(tmp_path_factory):
     """Round 1 is open for a and b, in two jobs. At the end, a's sound update must still count."""
-    state_dir = tmp_path_factory.mktemp("state")
+    state_dir = tmp_path_factory.mktemp("uploads") / "state"
     with (
-        serving(state_dir) as address,
-        Coordinator(address) as coordinator,
-        open_channel(address) as channel,
+        ServiceProcess(state_dir) as service,
+        Coordinator(service.address) as coordinator,
+        open_channel(service.address) as channel,
     ):
+        idle_memory = service.peak_memory()
         jobs, sites = {}, {}
         for name in ("job", "other"):
             jobs[name] = coordinator.create_job(name, WEIGHTS, buffers=["mean"], manual=True)
@@ -53,6 +55,7 @@ def arena(tmp_path_factory):
             return site.upload(tickets["job", "a"], weights, variate=variate, chunk_bytes=64)
 
         yield SimpleNamespace(site=site, sound=sound, tickets=tickets, channel=channel)
+        assert service.peak_memory() - idle_memory < MEMORY_CAP
         eventually(lambda: blobs_in(state_dir) == blobs)
         assert site.send(sound()) == "accepted"
 
