@@ -52,19 +52,23 @@ class Server:
     def start(self):
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
-                list(map(str, self.command())),
+                self.as_user(self.command()),
                 stdout=log,
                 stderr=log,
                 cwd=self.directory,
                 env=os.environ | self.environment,
-                user=self.user,
             )
 
         def answers():
-            assert self.process.poll() is None, self.log.read_text()
+            assert self.process.poll() is None, (self.process.returncode, self.log.read_text())
             return self.is_ready()
 
         eventually(answers, timeout=120)
+
+    def as_user(self, command):
+        """Popen's `user` would fork this process, and gRPC's fork handlers can kill the child."""
+        switch = ["setpriv", "--reuid", self.user, "--regid", self.user, "--clear-groups"]
+        return list(map(str, [*(switch if self.user else ()), *command]))
 
     def family(self):
         parent = psutil.Process(self.process.pid)
@@ -111,12 +115,12 @@ class Postgres(Server):
         if self.user:
             shutil.chown(self.directory, self.user)
         options = ["--no-sync", "--encoding=UTF8", "--locale=C", "--username=admin"]
+        logins = ["--auth-local=trust", "--auth-host=scram-sha-256"]
         subprocess.run(
-            [self.programs, *options, "--auth-local=trust", "--auth-host=scram-sha-256", "data"],
+            self.as_user([self.programs, *options, *logins, "data"]),
             check=True,
             capture_output=True,
             cwd=self.directory,
-            user=self.user,
         )
 
     def command(self):
