@@ -1,4 +1,5 @@
 import os
+import signal
 import uuid
 
 import pytest
@@ -16,6 +17,8 @@ os.environ |= {
 }
 for variable in [name for name in os.environ if name.startswith("FEDSCAFFOLD_")]:
     del os.environ[variable]
+# A shell's background job ignores Ctrl-C, and so would every process that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
