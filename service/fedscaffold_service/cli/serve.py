@@ -75,7 +75,9 @@ def serve(
 
 async def _serve(settings: Settings) -> None:
     from fedscaffold_service.rpc.server import running_service
+    from fedscaffold_service.tensors.allocator import share_arenas
 
+    share_arenas()
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
