@@ -23,7 +23,7 @@ from fedscaffold._streams import upload
 from fedscaffold._tensors import as_arrays, describe, variates_in_order
 from fedscaffold._tls import TLS
 from fedscaffold._token import Token
-from fedscaffold._values import checked_name, listed, quoted
+from fedscaffold._values import checked_name, checked_patterns, listed
 from fedscaffold.errors import InvalidRequest
 from fedscaffold.v1 import coordinator_pb2 as pb
 from fedscaffold.v1.aggregation_pb2 import JobRef
@@ -78,7 +78,8 @@ class Coordinator:
         wanted = with_options(JobOptions(), options)
         tensors = as_arrays(weights, "weights", InvalidRequest)
         manifest = describe(tensors, buffers, frozen, {} if tied is None else tied)
-        manifest = dataclasses.replace(manifest, local=_local_patterns(local, manifest))
+        manifest = dataclasses.replace(manifest, local=checked_patterns(local, "local"))
+        _check_none_is_local(manifest)
         arrays = [tensors[spec.name] for spec in manifest.tensors]
         if initial_variates is not None:
             arrays += variates_in_order(
@@ -125,12 +126,7 @@ class Coordinator:
         return Job(self._connection, JobRef(name=status.name, instance=status.instance))
 
 
-def _local_patterns(local: Iterable[str], manifest: Manifest) -> tuple[str, ...]:
-    is_list = isinstance(local, Iterable) and not isinstance(local, str)
-    patterns = tuple(local) if is_list else ()
-    if not is_list or not all(isinstance(pattern, str) for pattern in patterns):
-        raise InvalidRequest(f"local must be a list of patterns, not {quoted(patterns or local)}")
+def _check_none_is_local(manifest: Manifest) -> None:
     names = [*(spec.name for spec in manifest.tensors), *manifest.tied]
-    if shared := [name for name in names if any(fnmatchcase(name, each) for each in patterns)]:
+    if shared := [name for name in names if any(fnmatchcase(name, p) for p in manifest.local)]:
         raise InvalidRequest(f"{listed(shared)} cannot be both local and in the job's weights")
-    return patterns

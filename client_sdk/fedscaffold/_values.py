@@ -49,6 +49,16 @@ def checked_name(name: object, what: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
+def checked_patterns(patterns: Iterable[str], option: str) -> tuple[str, ...]:
+    if isinstance(patterns, Iterable) and not isinstance(patterns, str):
+        patterns = tuple(patterns)
+        if all(isinstance(pattern, str) for pattern in patterns):
+            return patterns
+    raise InvalidRequest(
+        f"{option} must be a list of patterns such as ['head.*'], not {quoted(patterns)}"
+    )
+
+
 def real_number(value: Any, what: str, refusal: Refusal = InvalidRequest) -> float:
     """A Python or NumPy number, or a scalar tensor, as a float."""
     if not isinstance(value, str | bytes | complex | np.complexfloating):

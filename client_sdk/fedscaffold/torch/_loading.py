@@ -9,10 +9,10 @@ from numpy.typing import ArrayLike
 
 from fedscaffold._manifest import TensorSpec, differences, summarised, supported_dtype
 from fedscaffold._tensors import as_arrays
-from fedscaffold._values import listed
+from fedscaffold._values import checked_patterns, listed
 from fedscaffold.errors import InvalidRequest
 from fedscaffold.torch._arrays import to_tensor
-from fedscaffold.torch._names import checked_patterns, matching, named_tensors
+from fedscaffold.torch._names import matching, named_tensors
 from fedscaffold.torch._site_state import SiteState
 
 

@@ -11,10 +11,10 @@ from fedscaffold._coordinator import Coordinator
 from fedscaffold._job import Job
 from fedscaffold._manifest import Tensors
 from fedscaffold._options import AllOptions
-from fedscaffold._values import listed, quoted
+from fedscaffold._values import checked_patterns, listed, quoted
 from fedscaffold.errors import InvalidRequest
 from fedscaffold.torch._arrays import array_dtype, memory_of, to_array
-from fedscaffold.torch._names import checked_patterns, matching, named_tensors
+from fedscaffold.torch._names import matching, named_tensors
 
 __all__ = ["Description", "create_job", "describe", "frozen_tensors", "named_tensors"]
 

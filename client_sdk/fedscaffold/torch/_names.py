@@ -1,6 +1,6 @@
 """The names that a job knows a model's tensors by, whatever the model is wrapped in."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 
 import torch
@@ -45,16 +45,6 @@ def named_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
         if isinstance(module, _PARALLEL)
     }
     return without_wrappers(tensors, parallel)
-
-
-def checked_patterns(patterns: Iterable[str], option: str) -> tuple[str, ...]:
-    if isinstance(patterns, Iterable) and not isinstance(patterns, str):
-        patterns = tuple(patterns)
-        if all(isinstance(pattern, str) for pattern in patterns):
-            return patterns
-    raise InvalidRequest(
-        f"{option} must be a list of patterns such as ['head.*'], not {quoted(patterns)}"
-    )
 
 
 def matching(tensors: Mapping[str, torch.Tensor], patterns: Collection[str]) -> set[str]:
