@@ -38,6 +38,10 @@ T = TypeVar("T")
 Drops = Callable[[], bool]
 """Whether a site fails the round that it has just been offered."""
 
+# Sites make these and their small uploads together, so that none runs ahead or lags a call behind,
+# and their calls share transactions.
+_MADE_TOGETHER = aggregation_pb2.EnrollRequest | aggregation_pb2.FetchRoundRequest
+
 _log = logging.getLogger("fedscaffold.service")
 
 
@@ -92,13 +96,12 @@ class _Call(Call[Any]):
         self._turns, self._upload = turns, request
         self.request = next(request).header if uploads else request
         self._replies: deque[Message | bytes] = deque()
-        self._task = turns.loop.create_task(handler(self))
-        self._task.add_done_callback(_leave_error_to_caller)
-        # So no site runs ahead of the others, and their calls share transactions. An upload in
-        # chunks is taken at once, since its site holds its tensors until then.
-        self._others_first = isinstance(request, aggregation_pb2.FetchRoundRequest) or bool(
-            getattr(self.request, "data", b"")
-        )
+        self._reply: Message | None = None
+        self._error: Exception | None = None
+        self._task = turns.loop.create_task(self._answer(handler))
+        # An upload in chunks is taken at once, since its site holds its tensors until then.
+        is_small_upload = uploads and bool(getattr(self.request, "data", b""))
+        self._others_first = is_small_upload or isinstance(request, _MADE_TOGETHER)
 
     async def next_chunk(self) -> Data | None:
         message = next(self._upload)
@@ -113,16 +116,16 @@ class _Call(Call[Any]):
 
     def reply(self) -> Any:
         self._wait_until(self._task.done)
-        if isinstance(error := self._task.exception(), Diverged):
-            self._turns.interrupt(error)
+        if isinstance(self._error, Diverged):
+            self._turns.interrupt(self._error)
             self._turns.wait_until(lambda: False)
-        return self._task.result()
+        return self._outcome()
 
     def peek(self) -> Any:
         """The next of a stream of replies, or None at its end."""
         if not self._replies:
             self._wait_until(lambda: bool(self._replies) or self._task.done())
-        return self._replies[0] if self._replies else self._task.result()
+        return self._replies[0] if self._replies else self._outcome()
 
     def __iter__(self) -> Self:
         return self
@@ -136,14 +139,20 @@ class _Call(Call[Any]):
     def cancel(self) -> None:
         self._task.cancel()
 
+    async def _answer(self, handler: Any) -> None:
+        try:
+            self._reply = await handler(self)
+        except Exception as error:  # left in the task, asyncio would log it if its site was ended
+            self._error = error
+
+    def _outcome(self) -> Message | None:
+        self._task.result()
+        if self._error is not None:
+            raise self._error
+        return self._reply
+
     def _wait_until(self, is_ready: Callable[[], bool]) -> None:
         self._turns.wait_until(is_ready, others_first=self._others_first)
-
-
-def _leave_error_to_caller(task: asyncio.Task[Any]) -> None:
-    """asyncio would log the error of a call whose site was ended before it could read it."""
-    if not task.cancelled():
-        task.exception()
 
 
 class _Connection(Connection):

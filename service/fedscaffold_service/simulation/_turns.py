@@ -12,10 +12,11 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
+
+from fedscaffold_service.simulation._sleeper import Sleeper
 
 T = TypeVar("T")
 
@@ -90,11 +91,7 @@ class _Generators:
 class _Actor:
     place: int
     is_ready: Callable[[], bool] = lambda: True
-    turn: threading.Lock = field(default_factory=threading.Lock)
-    """Locked, except for the moment in which it is handed its turn."""
-
-    def __post_init__(self) -> None:
-        self.turn.acquire()
+    thread: Sleeper = field(default_factory=Sleeper)
 
 
 class Turns:
@@ -134,7 +131,7 @@ class Turns:
         site = _Actor(len(self._sites))
 
         def act() -> None:
-            site.turn.acquire()
+            site.thread.sleep()
             if self._is_ending:
                 return
             try:
@@ -159,7 +156,7 @@ class Turns:
         """The lead unwinds those that are still running."""
         self._is_ending = True
         for site, thread in self._threads.items():
-            site.turn.release()
+            site.thread.wake()
             thread.join()
         self._sites, self._threads, self._is_ending = [], {}, False
 
@@ -176,7 +173,7 @@ class Turns:
         if (following := (others_first and self._ready()) or self._next()) is not actor:
             generators = _Generators()
             self._hand_to(following)
-            actor.turn.acquire()
+            actor.thread.sleep()
             if self._is_ending:
                 raise _Ended
             generators.restore()
@@ -186,7 +183,7 @@ class Turns:
 
     def _hand_to(self, actor: _Actor) -> None:
         self._current = actor
-        actor.turn.release()
+        actor.thread.wake()
 
     def _next(self) -> _Actor:
         loop = self.loop
@@ -204,5 +201,7 @@ class Turns:
         if self._interruption is not None or self._lead.is_ready():
             return self._lead
         sites, first = self._sites, self._current.place
-        places = chain(range(first, len(sites)), range(first))
-        return next((sites[place] for place in places if sites[place].is_ready()), None)
+        for place in range(first - len(sites), first):
+            if sites[place].is_ready():
+                return sites[place]
+        return None

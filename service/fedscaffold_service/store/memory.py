@@ -1,5 +1,6 @@
 """A store that lasts as long as the process, for simulations. One thread at a time may use it."""
 
+import io
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -54,7 +55,9 @@ class MemoryStore(Store):
 class _Rows:
     """The state is never read again, so only the history and a deletion reach the database."""
 
-    is_current, caught_up = True, False
+    # It always is. But a job batches only the operations that wait, and a batch costs less.
+    is_current = False
+    caught_up = False
     woken_elsewhere: Set[str] = frozenset()
 
     def __init__(self, store: Store, state: JobState) -> None:
@@ -82,28 +85,35 @@ class _Database(Database):
             "sqlite://", connect_args={"check_same_thread": False}, poolclass=sa.StaticPool
         )
         schema.metadata.create_all(self.engine)
+        self._writer = self.engine.connect()
 
     def reading(self) -> AbstractContextManager[sa.Connection]:
         return self.engine.begin()
 
-    def writing(self) -> AbstractContextManager[sa.Connection]:
-        return self.engine.begin()
+    @contextmanager
+    def writing(self) -> Iterator[sa.Connection]:
+        with self._writer.begin():
+            yield self._writer
 
     def faults(self) -> list[str]:
         return []
+
+    def close(self) -> None:
+        self._writer.close()
+        super().close()
 
 
 class _Blobs:
     is_remote: ClassVar[bool] = False
 
     def __init__(self) -> None:
-        self._contents: dict[Blob, bytearray] = {}
+        self._contents: dict[Blob, bytes] = {}
 
     def create(self, key: Blob) -> BlobWriter:
-        return _Writer(self._contents.setdefault(key, bytearray()))
+        return _Writer(partial(self._contents.__setitem__, key))
 
     def read(self, key: Blob, offset: int, size: int) -> bytes:
-        return bytes(memoryview(self._contents[key])[offset : offset + size])
+        return self._contents[key][offset : offset + size]
 
     def prefetch(self, keys: Set[Blob], most_bytes: int) -> None: ...
 
@@ -115,14 +125,14 @@ class _Blobs:
 
 
 class _Writer:
-    def __init__(self, content: bytearray) -> None:
-        self._content = content
+    def __init__(self, keep: Callable[[bytes], None]) -> None:
+        self._keep, self._content = keep, io.BytesIO()
 
     def write(self, pieces: Sequence[bytes | memoryview]) -> None:
-        for piece in pieces:
-            self._content += piece
+        self._content.writelines(pieces)
 
-    def commit(self) -> None: ...
+    def commit(self) -> None:
+        self._keep(self._content.getvalue())
 
     def abandon(self) -> None: ...
 

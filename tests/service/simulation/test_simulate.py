@@ -1,14 +1,18 @@
 import asyncio
 import gc
+import os
 import random
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from fedscaffold import Client, Evaluation, InvalidRequest
 from fedscaffold_service.cli.demo.digits import Digits
+from fedscaffold_service.rules import schedule
 from fedscaffold_service.simulation import simulate
 
 # Each site pulls w towards the mean of its rows, and the more rows it has the harder.
@@ -140,6 +144,39 @@ def test_sites_that_diverge_together_log_nothing(caplog):
 def test_no_site_runs_ahead_in_a_job_that_could_do_without_the_others():
     (run,) = compare({"it": {"min_clients": 1}}, rounds=45).runs
     assert run.results["last"]["w"] == pytest.approx(POOLED_MEAN, abs=1e-4)
+
+
+def test_twice_the_sites_take_no_more_transactions(monkeypatch):
+    def transactions(sites):
+        counted.reset_mock()
+        compare({"it": {}}, sites=[np.ones(1)] * sites)
+        return counted.call_count
+
+    monkeypatch.setattr(schedule, "advance", counted := Mock(wraps=schedule.advance))
+    assert transactions(10) == transactions(5) > 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux ties threads to cores")
+@pytest.mark.parametrize("sandboxed", [False, True])
+def test_each_site_trains_on_the_cores_that_it_had(monkeypatch, sandboxed):
+    everywhere = os.sched_getaffinity(0)
+    wanted = {"site-0": everywhere, "site-1": {min(everywhere)}, "site-2": {max(everywhere)}}
+    seen, choose_cores = [], os.sched_setaffinity
+
+    def choosy(client, rows):
+        choose_cores(0, wanted[client.name])
+        for round in client.rounds():
+            seen.append(os.sched_getaffinity(0) == wanted[client.name])
+            round.submit(round.weights, lr_sum=1)
+
+    def evaluate(weights):
+        seen.append(os.sched_getaffinity(0) == everywhere)
+        return {"w": 0}
+
+    if sandboxed:
+        monkeypatch.setattr(os, "sched_setaffinity", Mock(side_effect=PermissionError))
+    compare({"it": {}}, site=choosy, evaluate=evaluate, rounds=4)
+    assert seen == [True] * (3 * 4 + 5)
 
 
 def test_a_job_that_can_never_start_fails_at_once_with_the_reason():
