@@ -3,7 +3,8 @@
 Run it with `python -m benchmarks.simulated_digits`.
 """
 
-import time
+import gc
+import timeit
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from fedscaffold_service.simulation import simulate
 from .compressed_digits import SGD
 
 ROUNDS = 400
+REPEATS = 9
 
 
 def train(client: Client, share: Digits) -> None:
@@ -39,9 +41,9 @@ def main() -> None:
         start = {"w": np.zeros_like(optimum)}
         return simulate(start, site, digits.split(), settings, rounds=ROUNDS, **usual, **more).runs
 
-    started = time.perf_counter()
-    runs(idle, {"idle": {}})
-    print(f"without training: {(time.perf_counter() - started) / ROUNDS * 1000:.1f} ms a round")
+    seconds = timeit.repeat(lambda: runs(idle, {"idle": {}}), gc.enable, number=1, repeat=REPEATS)
+    least, median, most = np.quantile(seconds, [0, 0.5, 1]) / ROUNDS * 1000
+    print(f"without training: {median:.1f} ms a round ({least:.1f} to {most:.1f})", flush=True)
     for run in runs(train, {str(beta): {"server_momentum": beta} for beta in (0, 0.5, 0.7, 0.9)}):
         far = [number for number, metrics in run.curve.items() if metrics["distance"] > 1e-4]
         print(
