@@ -42,7 +42,8 @@ class Limits:
             raise LimitExceeded(f"{what} would be {amount}; the service's --{flag} is {most}")
 
     def name(self, name: str, what: str) -> str:
-        self.check("max_name_length", len(name), f"the length of the {what} name {quoted(name)}")
+        if (length := len(name)) > self.max_name_length:  # the message takes longer than the check
+            self.check("max_name_length", length, f"the length of the {what} name {quoted(name)}")
         return checked_name(name, what)
 
     def check_metrics(self, metrics: Mapping[str, float]) -> None:

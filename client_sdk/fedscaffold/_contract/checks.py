@@ -30,6 +30,8 @@ _MARKS = re.compile("[\u00ad\u061c\u200b\u200e\u200f\u2060\ufeff]")
 _JOINERS = "\u200c\u200d"
 _UNSEEN_JOINERS = re.compile(f"(^|[\0-\u052f\u1e00-\u1fff])[{_JOINERS}]+")
 
+_NOT_REAL = str | bytes | complex | np.complexfloating
+
 Refusal = type[InvalidRequest]
 
 _log = logging.getLogger("fedscaffold")
@@ -105,7 +107,7 @@ def checked_patterns(patterns: Iterable[str], option: str) -> tuple[str, ...]:
 
 def real_number(value: Any, what: str, refusal: Refusal = InvalidRequest) -> float:
     """A Python or NumPy number, or a scalar tensor, as a float."""
-    if not isinstance(value, str | bytes | complex | np.complexfloating):
+    if not isinstance(value, _NOT_REAL):
         try:
             return float(value)
         except (TypeError, ValueError, OverflowError, RuntimeError):

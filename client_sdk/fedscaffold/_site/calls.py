@@ -43,6 +43,7 @@ from fedscaffold.errors import FedScaffoldError, InvalidOption, InvalidRequest
 from fedscaffold.v1 import aggregation_pb2 as pb
 
 _POLL_SECONDS = 30.0
+_TASKS = frozenset(pb.Task.values())
 
 _log = logging.getLogger("fedscaffold")
 
@@ -126,7 +127,7 @@ class SiteCalls:
                 wanted_lanes=self._link.wanted_lanes,
             )
             with download(self._stub.FetchRound(request)) as (header, reader):
-                if header.task not in pb.Task.values():
+                if header.task not in _TASKS:
                     raise _newer("task")
                 self._link.prepare(header.lanes)
                 if header_only or header.task not in (pb.TASK_TRAIN, pb.TASK_EVALUATE):

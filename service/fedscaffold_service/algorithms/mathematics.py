@@ -49,7 +49,7 @@ def step_is_recoverable(
     limits = np.finfo(variate_dtype)
     scale = max_c_i + max_c + float(limits.tiny)
     cannot_overflow = scale <= float(limits.max) / 4
-    return bool(np.all(cannot_overflow & (lr_sum * scale <= _LOSSY_RECOVERY * max_x)))
+    return bool((cannot_overflow & (lr_sum * scale <= _LOSSY_RECOVERY * max_x)).all())
 
 
 def add_weighted(total: Array, weight: int, values: Array) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import math
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
@@ -17,22 +16,21 @@ class Attendance:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._lock = threading.Lock()
-        self._open_calls: Counter[str] = Counter()
+        self._open_calls: dict[str, int] = {}
         self._ended_at: dict[str, float] = {}
         self._next_roll_call = 0.0
 
     @contextmanager
     def open_call(self, member: str) -> Iterator[None]:
         with self._lock:
-            self._open_calls[member] += 1
+            self._open_calls[member] = self._open_calls.get(member, 0) + 1
         try:
             yield
         finally:
             with self._lock:
                 self._ended_at[member] = self._clock()
-                self._open_calls[member] -= 1
-                if not self._open_calls[member]:
-                    del self._open_calls[member]
+                if left := self._open_calls.pop(member) - 1:
+                    self._open_calls[member] = left
 
     def next_roll_call(self) -> float:
         return self._next_roll_call if self._open_calls else math.inf

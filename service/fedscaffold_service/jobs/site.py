@@ -1,9 +1,13 @@
 """What one member asks of a job."""
 
+from __future__ import annotations  # else each call would evaluate those of its inner functions
+
 from collections.abc import Awaitable, Callable, Mapping, Set
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
 from typing import Literal, TypeVar, cast
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from fedscaffold._contract.options import JobOptions
 from fedscaffold._contract.records import ReceiptStatus
@@ -33,8 +37,7 @@ Guard = Callable[[JobState], None]
 """Raises if the caller may not act as the member. It runs in each of the call's transactions."""
 
 
-@dataclass(frozen=True)
-class Poll:
+class Poll(Struct, frozen=True):
     seconds: float
     evaluates: bool
     held_digests: Set[bytes]
@@ -43,8 +46,7 @@ class Poll:
     holdings: HeldDigests | None = None
 
 
-@dataclass(frozen=True)
-class Work:
+class Work(Struct, frozen=True):
     task: Task
     model: int
     total_rounds: int | None
@@ -54,8 +56,8 @@ class Work:
     ticket: Ticket | None = None
     config_json: str = ""
     download: Download | None = None
-    average: bool = False
     changes: Changes | None = None
+    average: bool = False
 
 
 class SiteRequests:
@@ -103,8 +105,9 @@ class SiteRequests:
                 membership.enrol(state, self.name, None, self.job.runtime.limits)
                 presence.touch(state, self.name, now)
             totals.check_has_given(state, self.name)
-            idle = _work(state, "wait")
-            return self._training(state, poll, lease)
+            if (work := self._training(state, poll, lease)) is None:
+                idle = _work(state, "wait")
+            return work
 
         work = await self.job.transactions.until(look, member=self.name, seconds=poll.seconds)
         return cast(Work, work or idle)
@@ -112,6 +115,10 @@ class SiteRequests:
     async def send(self, download: Download, sink: Sink) -> None:
         """Sends what `next_work` gave."""
         await self._transfer(self.job.transfers.send(download, sink))
+
+    async def read(self, download: Download) -> bytes:
+        """Instead of sending it, if it is small."""
+        return await self._transfer(self.job.transfers.read(download))
 
     async def submit(
         self, ticket: Ticket, encoding: Encoding, report: Report, source: Source
@@ -127,7 +134,8 @@ class SiteRequests:
                 if self.name in job.failed_transfers:
                     state.rewrite()  # a failed commit keeps its blobs, so do not pile up more
                 start = self._held_start(state, opened, lease)
-                return UpdateTerms(start, state.options, opened.server_learning_rate)
+                rate = opened.server_learning_rate
+                return UpdateTerms(start, state.options, state.algorithm, rate)
 
             expected = await self._run(begin)
             if not isinstance(expected, UpdateTerms):
@@ -252,15 +260,15 @@ class SiteRequests:
                     download += downloads.changed_variates(changes, start)
             sent = state.seats[self.name].bytes_down + download.nbytes
             state.change_seat(self.name, bytes_down=sent, lazily=True)
-        return replace(_work(state, "train", ticket, opened.config_json, download), changes=changes)
+        return _work(state, "train", ticket, opened.config_json, download, changes)
 
     def _final_work(self, state: JobState, poll: Poll, lease: Lease, now: float) -> Work:
         if poll.evaluates and ending.begin_final_evaluation(state, self.name):
             average = poll.evaluates_average and AVERAGE.name in state.record.arrays
             changes = None if average else self._changes(state, poll)
             download = self._model(state, poll, lease, changes, average=average)
-            work = _work(state, "evaluate", None, state.record.config_json, download)
-            return replace(work, average=average, changes=changes)
+            work = _work(state, "evaluate", None, state.record.config_json, download, changes)
+            return replace(work, average=average)
         ending.settle_final_evaluation(state, self.name, now)
         return _work(state, "done")
 
@@ -309,8 +317,8 @@ def _work(
     ticket: Ticket | None = None,
     config_json: str = "",
     download: Download | None = None,
+    changes: Changes | None = None,
 ) -> Work:
-    options = state.options
     corrected, pace = state.algorithm.keeps_variates, presence.heartbeat_seconds(state)
-    model, seats = state.record.model, len(state.seats)
-    return Work(task, model, options.rounds, corrected, pace, seats, ticket, config_json, download)
+    model, rounds, seats = state.record.model, state.options.rounds, len(state.seats)
+    return Work(task, model, rounds, corrected, pace, seats, ticket, config_json, download, changes)

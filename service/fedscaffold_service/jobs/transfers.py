@@ -4,10 +4,11 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
+from functools import partial
 from itertools import islice
 from typing import TypeVar
 
-from fedscaffold._contract.wire import CHUNK_BYTES, chunk_message, to_chunks
+from fedscaffold._contract.wire import CHUNK_BYTES, chunk_message, raw_bytes, to_chunks
 from fedscaffold_service.jobs.runtime import Runtime
 from fedscaffold_service.jobs.to_the_end import in_thread
 from fedscaffold_service.limits import CORES
@@ -31,8 +32,8 @@ _LONGEST_STRIDE = 4
 class _Turn:
     """A transfer keeps its turn only while its peer keeps up. A slow one goes on without it."""
 
-    def __init__(self, release: Callable[[], None] | None) -> None:
-        self._release = release
+    def __init__(self, release: Callable[[], None]) -> None:
+        self._release: Callable[[], None] | None = release
         self._allowance = _GRACE_SECONDS
         self._moved = 0
 
@@ -80,23 +81,32 @@ class Transfers:
         self._turns = asyncio.Semaphore(2 * CORES)
 
     async def receive(self, upload: Upload[T], source: Source) -> T:
-        async with self._slot(upload.nbytes), self._turn(upload.nbytes) as turn:
+        if upload.nbytes <= SMALL_BYTES:
+            while (chunk := await source()) is not None:
+                upload.add(chunk)
+            if upload.has_few_parts and self._blobs_are_local:
+                upload.digest()  # a thread would pass the GIL back and forth at each step
+            return await self._on_store(upload.finish)
+        async with self._slot(upload.nbytes), self._turn() as turn:
             while (chunk := await turn.on_network(source())) is not None:
                 upload.add(chunk)
                 turn.credit(len(chunk))
                 if upload.waiting >= turn.stride * CHUNK_BYTES:
                     await self._on_store(upload.digest)
-            if upload.nbytes <= SMALL_BYTES and upload.has_few_parts and self._blobs_are_local:
-                upload.digest()  # a thread would pass the GIL back and forth at each step
             return await self._on_store(upload.finish)
 
+    async def read(self, download: Download) -> bytes:
+        """All of a small one. Local blobs are quicker to read than to hand to a thread."""
+        join = partial(b"".join, map(raw_bytes, download.arrays))
+        return join() if self._blobs_are_local else await self._on_store(join)
+
     async def send(self, download: Download, sink: Sink) -> None:
-        messages = map(chunk_message, to_chunks(download.arrays))
-        if download.nbytes <= SMALL_BYTES and self._blobs_are_local:
-            for message in messages:  # quicker to read than to hand to a thread
-                await sink(message)
+        if download.nbytes <= SMALL_BYTES:
+            if data := await self.read(download):
+                await sink(chunk_message([memoryview(data)]))
             return
-        async with self._turn(download.nbytes) as turn:
+        messages = map(chunk_message, to_chunks(download.arrays))
+        async with self._turn() as turn:
             ready: deque[bytes] = deque()
             for _ in range(0, download.nbytes, CHUNK_BYTES):
                 if not ready:
@@ -122,10 +132,7 @@ class Transfers:
             self._slots.release()
 
     @asynccontextmanager
-    async def _turn(self, nbytes: int) -> AsyncIterator[_Turn]:
-        if nbytes <= SMALL_BYTES:
-            yield _Turn(None)
-            return
+    async def _turn(self) -> AsyncIterator[_Turn]:
         await self._turns.acquire()
         turn = _Turn(self._turns.release)
         try:

@@ -1,12 +1,11 @@
 """The handlers of AggregationService."""
 
 from contextlib import nullcontext
-from functools import partial
 
 from fedscaffold._contract.checks import MAX_REASON_LENGTH, optional_examples, printable
 from fedscaffold._contract.sums import shapes_from_proto, shapes_to_proto, sums_from_proto
 from fedscaffold._contract.versions import supported_features
-from fedscaffold._contract.wire import RECEIPT_CODES, chunk_in
+from fedscaffold._contract.wire import RECEIPT_CODES
 from fedscaffold.errors import InvalidRequest, InvalidUpdate, PermissionDenied
 from fedscaffold.v1 import aggregation_pb2 as pb
 from fedscaffold_service.jobs import reading, totals
@@ -71,8 +70,7 @@ class AggregationService:
                 header.lanes = self._lanes.offer(work.seats, request.wanted_lanes)
             download = work.download
             if download is not None and request.reads_data and download.nbytes <= SMALL_BYTES:
-                await site.send(download, partial(_add_data, header))
-                download = None
+                header.data, download = await site.read(download), None
             await call.send(pb.FetchRoundResponse(header=header))
             if download is not None:
                 await site.send(download, call.send)
@@ -178,10 +176,6 @@ class AggregationService:
     async def _site(self, call: Call[NamesMember]) -> SiteRequests:
         name = self._limits.name(call.request.member, "member")
         return SiteRequests(await self._job(call), name, call.caller.check)
-
-
-async def _add_data(header: pb.RoundHeader, message: bytes) -> None:
-    header.data += chunk_in(message) or b""
 
 
 def _data_of(call: Call[pb.UpdateHeader]) -> Source:

@@ -1,7 +1,7 @@
 """Turns the jobs' values into messages that fit a client's default size limit."""
 
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 from google.protobuf.message import Message
 from msgspec.structs import asdict
@@ -10,7 +10,7 @@ from fedscaffold._contract.options import options_to_proto
 from fedscaffold._contract.sums import shapes_to_proto
 from fedscaffold.v1 import aggregation_pb2, coordinator_pb2
 from fedscaffold_service.jobs.reading import Status
-from fedscaffold_service.jobs.site import Work
+from fedscaffold_service.jobs.site import Task, Work
 from fedscaffold_service.jobs.totals import FoundTotals
 from fedscaffold_service.rules.holdings import Changes
 from fedscaffold_service.rules.metrics import ModelResults
@@ -27,12 +27,13 @@ Item = TypeVar("Item", bound=Message)
 
 _PAGE_BYTES = 1 << 20
 _MOST_AWAITED = 1000
+_TASK_CODES = {task: aggregation_pb2.Task.Value(f"TASK_{task.upper()}") for task in get_args(Task)}
 
 
 def round_header(work: Work) -> aggregation_pb2.RoundHeader:
     return aggregation_pb2.RoundHeader(
-        task=aggregation_pb2.Task.Value(f"TASK_{work.task.upper()}"),
-        ticket=aggregation_pb2.Ticket(**vars(work.ticket)) if work.ticket else None,
+        task=_TASK_CODES[work.task],
+        ticket=aggregation_pb2.Ticket(**asdict(work.ticket)) if work.ticket else None,
         model=work.model,
         total_rounds=work.total_rounds,
         config_json=work.config_json,
@@ -145,7 +146,7 @@ def _participant(each: StoredParticipant) -> coordinator_pb2.Participant:
         outcome=each.outcome,
         reason=each.reason,
         examples=each.report.examples,
-        metrics=each.report.metrics,
+        metrics=each.report.metrics or None,
         update_norm=each.update_norm,
         drift=each.drift,
         bytes_down=each.bytes_down,

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import takewhile
 
+from msgspec import Struct
+
 from fedscaffold_service.algorithms.algorithm import Algorithm
 from fedscaffold_service.algorithms.arrays import MODEL, STEP, TOTAL
 from fedscaffold_service.algorithms.mathematics import needs_recomputing
@@ -17,8 +19,7 @@ from fedscaffold_service.rules.rounds import ranking
 from fedscaffold_service.rules.state import JobState
 
 
-@dataclass(frozen=True)
-class Contribution:
+class Contribution(Struct, frozen=True):
     member: str
     weight: int
     variate: Blob | None

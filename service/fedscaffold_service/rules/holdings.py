@@ -1,23 +1,22 @@
 """What a site need not download again, in a job with `download_compression`."""
 
 from collections.abc import Set
-from dataclasses import dataclass
 from itertools import count
+
+from msgspec import Struct
 
 from fedscaffold_service.rules.records import StoredStep
 from fedscaffold_service.rules.state import JobState
 
 
-@dataclass(frozen=True)
-class HeldDigests:
+class HeldDigests(Struct, frozen=True):
     """The digests of what a site says that it has kept."""
 
     model: bytes
     variates: Set[bytes]
 
 
-@dataclass(frozen=True)
-class Changes:
+class Changes(Struct, frozen=True):
     steps: tuple[StoredStep, ...] | None
     """From the site's model to the latest, oldest first. None if it needs the whole model."""
     model: bytes

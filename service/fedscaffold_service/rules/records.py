@@ -23,11 +23,13 @@ class Record(Struct, frozen=True, omit_defaults=True):
     def blobs(self) -> list[Blob]:
         """A blob lives as long as a record names it."""
         found: list[Blob] = []
-        for value in filter(None, map(self.__getattribute__, self.blob_fields)):
-            if isinstance(value, Record):
-                found += value.blobs
+        for name in self.blob_fields:
+            if not (value := getattr(self, name)):
+                continue
+            if isinstance(value, Blob):
+                found.append(value)
             else:
-                found += value.values() if isinstance(value, dict) else [value]
+                found += value.values() if isinstance(value, dict) else value.blobs
         return found
 
     def with_blobs(self, new_keys: Mapping[Blob, Blob]) -> Self:

@@ -45,7 +45,7 @@ class JobState:
         models: Iterable[KeptModel] = (),
     ) -> None:
         self.record = self.stored_record = record
-        self._options = record.options, _read_options(record)
+        self._read_options()
         self.members = Table(
             {m.name: m for m in members},
             _member_group,
@@ -66,13 +66,15 @@ class JobState:
 
     @property
     def options(self) -> JobOptions:
-        if self._options[0] is not self.record.options:
-            self._options = self.record.options, _read_options(self.record)
-        return self._options[1]
+        if self._options_as_stored is not self.record.options:
+            self._read_options()
+        return self._options
 
     @property
     def algorithm(self) -> Algorithm:
-        return algorithm_of(self.options)
+        if self._options_as_stored is not self.record.options:
+            self._read_options()
+        return self._algorithm
 
     @property
     def average(self) -> Blob | None:
@@ -86,7 +88,7 @@ class JobState:
     @property
     def must_store(self) -> bool:
         changed = self.deleted or self.record is not self.stored_record
-        return changed or any(table.must_store for table in self.tables)
+        return changed or self.members.must_store or self.seats.must_store or self.models.must_store
 
     def change(self, *, lazily: bool = False, **fields: Any) -> None:
         """`lazily` is as for a table's rows, and must not touch a blob."""
@@ -135,18 +137,20 @@ class JobState:
         for table in self.tables:
             table.mark_stored()
 
+    def _read_options(self) -> None:
+        try:
+            self._options = with_options(JobOptions(), self.record.options)
+        except InvalidOption as error:
+            name = self.record.name
+            raise CorruptData(f"the options of job {name!r} cannot be read: {error}") from None
+        self._algorithm = algorithm_of(self._options)
+        self._options_as_stored = self.record.options
+
 
 def option_fields(options: JobOptions) -> dict[str, Any]:
     """The fields of a `JobRecord` that hold them."""
     values = vars(options).copy()
     return {"config_json": config_to_json(values.pop("config")), "options": values}
-
-
-def _read_options(record: JobRecord) -> JobOptions:
-    try:
-        return with_options(JobOptions(), record.options)
-    except InvalidOption as error:
-        raise CorruptData(f"the options of job {record.name!r} cannot be read: {error}") from None
 
 
 def blobs_of(records: Iterable[Record | None]) -> set[Blob]:

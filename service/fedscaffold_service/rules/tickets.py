@@ -1,7 +1,8 @@
 """Exactly once: which work a member gets, and which of its answers count."""
 
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from fedscaffold._contract.records import ReceiptStatus
 from fedscaffold.errors import InvalidUpdate
@@ -13,8 +14,7 @@ Verdict = Literal["wanted", "duplicate", "stale", "ended"]
 """Only the history knows whether an update for an attempt that has "ended" is a duplicate."""
 
 
-@dataclass(frozen=True)
-class Ticket:
+class Ticket(Struct, frozen=True):
     instance: str
     round: int
     attempt: int

@@ -1,10 +1,9 @@
 """Deletes a blob once no row names it and nobody is writing or reading it."""
 
+import os
 import threading
-import uuid
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Collection, Iterable, Set
 from typing import Self
 
 from fedscaffold_service.rules.records import Blob
@@ -19,16 +18,17 @@ class BlobKeeper(ABC):
         self.blobs = blobs
         self._named = named
         self._lock = threading.Lock()
-        self._holds: Counter[Blob] = Counter()
+        self._holds: dict[Blob, int] = {}
         self._unnamed: set[Blob] = set()
         self._sweep_is_due = False
 
     def lease(self) -> "Lease":
         return Lease(self)
 
-    def hold(self, keys: Iterable[Blob], *, new: bool = False) -> None:
+    def hold(self, keys: Collection[Blob], *, new: bool = False) -> None:
         with self._lock:
-            self._holds.update(keys)
+            for key in keys:
+                self._holds[key] = self._holds.get(key, 0) + 1
             if new:
                 self._unnamed.update(keys)
 
@@ -36,9 +36,9 @@ class BlobKeeper(ABC):
         with self._lock:
             free = []
             for key in keys:
-                self._holds[key] -= 1
-                if not self._holds[key]:
-                    del self._holds[key]
+                if left := self._holds.pop(key) - 1:
+                    self._holds[key] = left
+                else:
                     free.append(key)
             self._let_go(free)
 
@@ -96,7 +96,7 @@ class Lease:
         self._keys += held
 
     def new_blob(self) -> FrameWriter:
-        writer = FrameWriter(self._keeper.blobs, uuid.uuid4().hex)
+        writer = FrameWriter(self._keeper.blobs, os.urandom(16).hex())
         self._keeper.hold([writer.key], new=True)
         self._keys.append(writer.key)
         self._writers.append(writer)

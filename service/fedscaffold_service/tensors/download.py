@@ -6,6 +6,7 @@ from functools import partial
 from itertools import chain
 
 import numpy as np
+from msgspec import Struct
 
 from fedscaffold._contract import equations
 from fedscaffold._contract.manifest import Array
@@ -16,8 +17,7 @@ from fedscaffold_service.tensors.layout import Block, Layout
 from fedscaffold_service.tensors.stored import StartingPoint, StoredTensors
 
 
-@dataclass(frozen=True)
-class Download:
+class Download(Struct, frozen=True):
     nbytes: int
     arrays: Iterator[Array]
 

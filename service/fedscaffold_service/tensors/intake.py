@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
 import numpy as np
+from msgspec import Struct
 
 from fedscaffold._contract import equations
 from fedscaffold._contract.checks import quoted
@@ -16,7 +16,7 @@ from fedscaffold._contract.options import JobOptions
 from fedscaffold._contract.wire import CacheDigest
 from fedscaffold.errors import InvalidUpdate
 from fedscaffold_service.algorithms import mathematics
-from fedscaffold_service.algorithms.algorithm import algorithm_of
+from fedscaffold_service.algorithms.algorithm import Algorithm
 from fedscaffold_service.algorithms.rounding import LARGEST_ROUNDED
 from fedscaffold_service.rules.records import StoredUpdate
 from fedscaffold_service.store.leases import Lease
@@ -32,8 +32,7 @@ class Diverged(InvalidUpdate):
     """The values are not finite, or too large. A site sees an `InvalidUpdate`."""
 
 
-@dataclass(frozen=True)
-class Encoding:
+class Encoding(Struct, frozen=True):
     """What an update's header says about its chunks."""
 
     form: Form | None
@@ -43,12 +42,12 @@ class Encoding:
     """Places among the trainable tensors."""
 
 
-@dataclass(frozen=True)
-class UpdateTerms:
+class UpdateTerms(Struct, frozen=True):
     """What an update is measured against."""
 
     start: StartingPoint
     options: JobOptions
+    algorithm: Algorithm
     server_learning_rate: float
 
 
@@ -64,12 +63,14 @@ class Intake(Upload[StoredUpdate]):
         lease: Lease,
     ) -> None:
         self._stored, self._expected, self._encoding = stored, expected, encoding
-        self._keeps_variate = algorithm_of(expected.options).keeps_variates
+        self._keeps_variate = expected.algorithm.keeps_variates
         if self._keeps_variate and encoding.form is None and layout.manifest.variates:
             raise InvalidUpdate("give exactly one of lr_sum, variate and variate_delta, not none")
         self._lr_sums = np.array(encoding.lr_sums)
+        self._has_zero_lr_sum = 0 in encoding.lr_sums
         self._is_untrained = np.zeros(len(layout.manifest.trainable), bool)
-        self._is_untrained[list(encoding.untrained)] = True
+        if encoding.untrained:
+            self._is_untrained[list(encoding.untrained)] = True
         self._weights, self._variate = lease.new_blob(), lease.new_blob()
         self._left_out = bytearray()
         self._is_rounded = expected.start.rounding is not None
@@ -138,7 +139,7 @@ class Intake(Upload[StoredUpdate]):
         """Returns whether the close can get the step back from the new variate."""
         lr_sums = block.of_tensors(self._lr_sums)
         lr_sum = block.spread(lr_sums)
-        if not lr_sums.all():
+        if self._has_zero_lr_sum:
             moved = (step != 0) & (np.asarray(lr_sum) == 0)
             if moved.any():
                 name = quoted(block.name_at(moved))
@@ -175,7 +176,7 @@ class Intake(Upload[StoredUpdate]):
         if self._step_squares or not self._is_untrained.size:
             return False
         if self._encoding.form == "lr_sum":
-            return not self._lr_sums.any()
+            return not any(self._encoding.lr_sums)
         return self._encoding.form is None or bool(self._is_untrained.all())
 
     def _keep_variate(self, block: Block, variate: Array) -> None:

@@ -76,7 +76,8 @@ class Block:
 
     def magnitudes(self, values: Array) -> Array:
         """max |values| for each tensor."""
-        most, least = (f.reduceat(values, self.starts) for f in (np.maximum, np.minimum))
+        most = np.maximum.reduceat(values, self.starts)
+        least = np.minimum.reduceat(values, self.starts)
         return np.asarray(np.maximum(most, -least), np.float64)
 
     def of_tensors(self, per_trainable: Array) -> Array:

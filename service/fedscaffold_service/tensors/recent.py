@@ -36,9 +36,9 @@ class RecentBlocks:
 
     def _slot(self, key: Hashable, nbytes: int) -> _Slot:
         with self._lock:
-            if key in self._slots:
+            if (slot := self._slots.get(key)) is not None:
                 self._slots.move_to_end(key)
-                return self._slots[key]
+                return slot
             slot = self._slots[key] = _Slot(nbytes)
             self._nbytes += nbytes
             while self._nbytes > _MOST_BYTES:

@@ -1,9 +1,8 @@
 """The arithmetic of a close, for one block. Blocks are independent, so they can run anywhere."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 
@@ -25,9 +24,7 @@ from fedscaffold_service.tensors.stored import StoredTensors
 # A block needs each new variate again for the drifts. Past this many it reads them again.
 _REMEMBERED_VARIATES = 10
 
-ReadVariate = Callable[[Blob | None], Array]
-"""Reads each of one member's variates only once."""
-StepOf = Callable[[Contribution, ReadVariate], Array]
+StepOf = Callable[[Contribution], Array]
 
 
 @dataclass(frozen=True)
@@ -86,6 +83,8 @@ class _BlockReduction:
         self._block = reduction.blocks[number]
         self._weight = sum(each.weight for each in self._plan.counted)
         self._remembered: dict[str, Array] = {}
+        self._at_hand: dict[Blob | None, Array] = {}
+        """The variates of the member being summed, which its step and its addend both need."""
         self._has_total = TOTAL in reduction.outputs and self._block.is_corrected
 
     def run(self) -> ReducedBlock:
@@ -107,11 +106,11 @@ class _BlockReduction:
         size = self._block.size
         steps, total = np.zeros(size if step_of else 0), np.zeros(size if self._has_total else 0)
         for each in self._plan.counted:
-            read = cache(partial(self._variate, each.member))
             if step_of:
-                mathematics.add_weighted(steps, each.weight, step_of(each, read))
+                mathematics.add_weighted(steps, each.weight, step_of(each))
             if self._has_total:
-                mathematics.add_weighted(total, each.weight, self._addend(each, read))
+                mathematics.add_weighted(total, each.weight, self._addend(each))
+            self._at_hand.clear()
         for weight, values in self._other_addends() if self._has_total else ():
             mathematics.add_weighted(total, weight, values)
         return steps, total
@@ -121,25 +120,31 @@ class _BlockReduction:
         c = cache(lambda: self._stored.round_variate(opened.variate, rounding, block))
         sent = cache(lambda: x.astype(block.dtype, copy=False).astype(np.float64))
 
-        def step_of(each: Contribution, read: ReadVariate) -> Array:
+        def step_of(each: Contribution) -> Array:
             update = each.update
             if update.left_out and update.left_out[self._number]:
                 lr_sum = block.spread(block.of_tensors(np.array(update.lr_sums)))
-                old = read(each.variate or opened.variate.initial)
-                return mathematics.step_from_variate(read(update.variate), lr_sum, c(), old)
+                old = self._read_once(each, each.variate or opened.variate.initial)
+                new = self._read_once(each, update.variate)
+                return mathematics.step_from_variate(new, lr_sum, c(), old)
             uploaded = self._uploaded(each)
             return uploaded if update.holds_steps else mathematics.difference(uploaded, sent())
 
         return step_of
 
-    def _addend(self, each: Contribution, read: ReadVariate) -> Array:
+    def _addend(self, each: Contribution) -> Array:
         """A member that had the initial variate was not in the total, so all of its new one is."""
-        new = read(each.update.variate)
+        new = self._read_once(each, each.update.variate)
         if len(self._remembered) < _REMEMBERED_VARIATES:
             self._remembered[each.member] = new
         if self._plan.addends is not None or each.variate is None:
             return new
-        return mathematics.difference(new, read(each.variate))
+        return mathematics.difference(new, self._read_once(each, each.variate))
+
+    def _read_once(self, each: Contribution, variate: Blob | None) -> Array:
+        if variate not in self._at_hand:
+            self._at_hand[variate] = self._variate(each.member, variate)
+        return self._at_hand[variate]
 
     def _other_addends(self) -> mathematics.Terms:
         """The old total or, to sum it afresh, the variates that this round leaves as they are."""
@@ -217,20 +222,20 @@ class _BlockReduction:
         return self._variate(each.member, each.update.variate)
 
     def _variate(self, member: str, blob: Blob | None) -> Array:
-        with _blaming(member):
+        try:
             return self._stored.variate(blob, self._block)
+        except CorruptData as error:
+            raise _blamed_on(member, error) from None
 
     def _uploaded(self, each: Contribution) -> Array:
         update, block = each.update, self._block
         offset = int(self._reduction.offsets[update.holds_steps, update.left_out][self._number])
         dtype = block.stored_dtype if update.holds_steps else block.dtype
-        with _blaming(each.member):
+        try:
             return read_frame(self._stored.blobs, update.weights or "", offset, dtype, block.size)
+        except CorruptData as error:
+            raise _blamed_on(each.member, error) from None
 
 
-@contextmanager
-def _blaming(member: str) -> Iterator[None]:
-    try:
-        yield
-    except CorruptData as error:
-        raise CorruptData(f"{error}; it is member {member!r}'s, and eviction drops it") from None
+def _blamed_on(member: str, error: CorruptData) -> CorruptData:
+    return CorruptData(f"{error}; it is member {member!r}'s, and eviction drops it")

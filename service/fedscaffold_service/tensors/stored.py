@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import numpy as np
+from msgspec import Struct
 
 from fedscaffold._contract.compression import decompress
 from fedscaffold._contract.manifest import Array
@@ -75,8 +76,7 @@ class StoredTensors:
         return self.server_variate(c, block).astype(block.stored_dtype, copy=False)
 
 
-@dataclass(frozen=True)
-class StartingPoint:
+class StartingPoint(Struct, frozen=True):
     """The blobs from which one member trains in one round."""
 
     model: Blob | None

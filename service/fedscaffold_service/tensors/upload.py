@@ -62,7 +62,8 @@ class Upload(ABC, Generic[Stored]):
             raise self.refusal(
                 f"the upload has {self.received} bytes, and its tensors need {self.nbytes}"
             )
-        self.digest()
+        if self._part is not None:
+            self.digest()
         return self._commit()
 
     @abstractmethod

@@ -1,8 +1,7 @@
 """An update counts once, and only for the attempt and the enrolment that it was trained for."""
 
-from dataclasses import replace
-
 import pytest
+from msgspec.structs import replace
 
 from fedscaffold import InvalidUpdate
 from fedscaffold_service.rules import rounds
