@@ -168,9 +168,8 @@ class SiteCalls:
                 payload = next_variate.following(header, payload)
             # Compression may add a scale to a tensor of two bytes, and so more than double it.
             if 0 < nbytes * (3 if compressed else 1) <= round_header.max_data_bytes:
-                messages = upload_in_header(header, payload)
-            else:
-                messages = upload(pb.SubmitUpdateRequest, header, payload)
+                return _receipt(self._stub.SubmitUpdate(upload_in_header(header, payload)).status)
+            messages = upload(pb.SubmitUpdateRequest, header, payload)
             with self._link.widened(header, messages, nbytes, round_header.lanes) as messages:
                 return _receipt(self._stub.SubmitUpdate(messages).status)
 

@@ -3,9 +3,10 @@
 import asyncio
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from functools import partial
 
+from fedscaffold_service.jobs.span import Span
 from fedscaffold_service.rules import presence
 from fedscaffold_service.rules.state import JobState
 
@@ -20,17 +21,10 @@ class Attendance:
         self._ended_at: dict[str, float] = {}
         self._next_roll_call = 0.0
 
-    @contextmanager
-    def open_call(self, member: str) -> Iterator[None]:
+    def open_call(self, member: str) -> Span[str]:
         with self._lock:
             self._open_calls[member] = self._open_calls.get(member, 0) + 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._ended_at[member] = self._clock()
-                if left := self._open_calls.pop(member) - 1:
-                    self._open_calls[member] = left
+        return Span(member, self._end_call)
 
     def next_roll_call(self) -> float:
         return self._next_roll_call if self._open_calls else math.inf
@@ -46,6 +40,12 @@ class Attendance:
             if member in state.members.group("present"):
                 presence.touch(state, member, moment)
 
+    def _end_call(self, member: str) -> None:
+        with self._lock:
+            self._ended_at[member] = self._clock()
+            if left := self._open_calls.pop(member) - 1:
+                self._open_calls[member] = left
+
 
 class Waiters:
     """Calls that wait for a change, filed under the member that they wait for."""
@@ -53,18 +53,11 @@ class Waiters:
     def __init__(self) -> None:
         self._futures: dict[str, set[asyncio.Future[bool]]] = {}
 
-    @contextmanager
-    def waiting(self, member: str) -> Iterator[asyncio.Future[bool]]:
-        """Enter it before looking at the state, so that no change falls in between."""
+    def waiting(self, member: str) -> Span[asyncio.Future[bool]]:
+        """Call it before looking at the state, so that no change falls in between."""
         woken: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        futures = self._futures.setdefault(member, set())
-        futures.add(woken)
-        try:
-            yield woken
-        finally:
-            futures.remove(woken)
-            if not futures:
-                del self._futures[member]
+        self._futures.setdefault(member, set()).add(woken)
+        return Span(woken, partial(self._forget, member))
 
     def wake(self, members: Iterable[str]) -> None:
         for member in members:
@@ -73,6 +66,11 @@ class Waiters:
 
     def wake_everyone(self) -> None:
         self.wake(self._futures)
+
+    def _forget(self, member: str, woken: asyncio.Future[bool]) -> None:
+        self._futures[member].remove(woken)
+        if not self._futures[member]:
+            del self._futures[member]
 
 
 async def is_woken_in_time(woken: asyncio.Future[bool], deadline: float) -> bool:

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from weakref import WeakSet
 
+from fedscaffold_service.jobs.span import Span
+
 _TICK = 0.1
 SHORTEST_PAUSE = 0.25
 """Any less is the ordinary cost of a commit, or of a busy processor."""
@@ -60,20 +62,12 @@ class Pauses:
         self._owed = 0.0
         pulse.jobs.add(self)
 
-    @contextmanager
-    def waiting_for_store(self) -> Iterator[None]:
+    def waiting_for_store(self) -> Span[object]:
         pulse, wait = self._pulse, object()
         with self._lock:
             self._waiting_since[wait] = pulse.clock()
         pulse.jobs_that_wait.add(self)
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._count(pulse.clock())
-                del self._waiting_since[wait]
-            if not self._waiting_since:
-                pulse.jobs_that_wait.remove(self)
+        return Span(wait, self._end_wait)
 
     def is_owed_time(self, now: float) -> bool:
         with self._lock:
@@ -86,6 +80,13 @@ class Pauses:
             self._count(self._pulse.clock())
             owed, self._owed = self._owed, 0.0
         return owed
+
+    def _end_wait(self, wait: object) -> None:
+        with self._lock:
+            self._count(self._pulse.clock())
+            del self._waiting_since[wait]
+        if not self._waiting_since:
+            self._pulse.jobs_that_wait.remove(self)
 
     def _count(self, now: float) -> None:
         began = min(next(iter(self._waiting_since.values()), now), self._pulse.due_at)

@@ -218,7 +218,7 @@ class SiteRequests:
             await job.publish(await self._run(settle))
         return "accepted" if first else "duplicate"
 
-    def open_call(self) -> AbstractContextManager[None]:
+    def open_call(self) -> AbstractContextManager[object]:
         """Keeps the member present meanwhile."""
         return self.job.transactions.attendance.open_call(self.name)
 

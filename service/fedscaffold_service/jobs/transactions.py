@@ -135,7 +135,7 @@ class Transactions:
 
     def _leave_to_thread(self, queue: _Queue, rest: Callable[[], _Batch]) -> None:
         def stored(storing: asyncio.Future[_Batch]) -> None:
-            waiting.close()
+            waiting.end()
             self._storing = None
             try:
                 batch = storing.result()
@@ -145,9 +145,9 @@ class Transactions:
             if self._must_look:
                 self.look_again()
 
-        loop, waiting = asyncio.get_running_loop(), ExitStack()
+        loop = asyncio.get_running_loop()
         self._storing = loop.run_in_executor(self._runtime.database_threads, rest)
-        waiting.enter_context(self.pauses.waiting_for_store())
+        waiting = self.pauses.waiting_for_store()
         self._storing.add_done_callback(stored)
 
     def _failed(self, queue: _Queue, error: Exception) -> _Batch:

@@ -71,7 +71,7 @@ class Transfers:
     def __init__(
         self,
         runtime: Runtime,
-        waiting_for_store: Callable[[], AbstractContextManager[None]] = nullcontext,
+        waiting_for_store: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         keep_freed_blocks()
         self._waiting_for_store = waiting_for_store

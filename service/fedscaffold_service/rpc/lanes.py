@@ -6,8 +6,7 @@ park as much here. So an upload gets more connections instead, and only as many 
 """
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 import grpc
 
@@ -16,6 +15,7 @@ from fedscaffold.v1.aggregation_pb2 import OpenLaneResponse
 from fedscaffold_service.jobs.capacity import Capacity
 from fedscaffold_service.jobs.open_calls import Waiters
 from fedscaffold_service.jobs.site import SiteRequests
+from fedscaffold_service.jobs.span import Span
 from fedscaffold_service.rpc.call import Call
 
 # A lane may overtake its upload, or a balancer may have sent that to another replica.
@@ -50,21 +50,18 @@ class Lanes:
         """A round is as slow as its slowest upload, so its members get the same."""
         return self._capacity.offer_lanes(min(wanted, self._most // max(seats, 1)))
 
-    @contextmanager
-    def feeding(self, call: Call[object], site: SiteRequests, upload_id: int) -> Iterator[None]:
+    def feeding(
+        self, call: Call[object], site: SiteRequests, upload_id: int
+    ) -> AbstractContextManager[object]:
         """Meanwhile, lanes may join the upload `call`."""
         if not upload_id:
-            yield
-            return
+            return nullcontext()
         if (key := _key(site, upload_id)) in self._uploads:
             raise InvalidUpdate(f"member {site.name!r} has another upload with this upload_id")
         upload = self._uploads[key] = _Upload()
         call.read_lane = upload.read
         self._early.wake([key])
-        try:
-            yield
-        finally:
-            self._uploads.pop(key).ended.set_result(None)
+        return Span(key, lambda key: self._uploads.pop(key).ended.set_result(None))
 
     async def carry(self, call: Call[object], site: SiteRequests, upload_id: int) -> None:
         """Makes `call` a lane until it or the upload ends. With none to spare, it ends at once."""
