@@ -30,13 +30,13 @@ def variate_from_step(step: Array, lr_sum: float | Array, c: Array, c_i: Array) 
     Where lr_sum is zero the member has not moved, and keeps c_i.
     """
     moved = lr_sum > 0
-    if not (moved.all() if isinstance(moved, np.ndarray) else moved):
-        return np.where(moved, variate_from_step(step, np.where(moved, lr_sum, 1.0), c, c_i), c_i)
+    all_moved = moved is True or np.all(moved)  # which is slow for one number
+    divisor = lr_sum if all_moved else np.where(moved, lr_sum, 1.0)
     result = np.empty_like(step)
     # In float64, since lr_sum may lie outside the range of float32.
-    np.divide(step, -lr_sum, out=result, dtype=np.float64)
+    np.divide(step, -divisor, out=result, dtype=np.float64)
     result -= correction(c, c_i)
-    return result
+    return result if all_moved else np.where(moved, result, c_i)
 
 
 def variate_from_delta(delta: Array, c_i: Array) -> Array:

@@ -24,7 +24,7 @@ def raw_bytes(array: Array) -> memoryview:
     """The array's little-endian, row-major bytes; not a copy, if it already lies that way."""
     if array.dtype.byteorder == ">":
         array = array.astype(array.dtype.newbyteorder("<"))
-    return np.asarray(array).ravel().view(np.uint8).data
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def digest_of(array: Array) -> bytes:

@@ -70,7 +70,7 @@ def _record(kind: type[Record], message: Any, **given: Any) -> Record:
         if may_be_unset and not message.HasField(name):
             given[name] = None
         elif name in ("metrics", "metric_examples"):
-            values = getattr(message, name)  # whose items() is slow
+            values = getattr(message, name)  # a protobuf map's items() is slow
             given[name] = {key: values[key] for key in sorted(values)}
         elif name == "privacy":
             given[name] = _record(PrivacySpent, message.privacy)

@@ -43,6 +43,7 @@ class Round:
         header = work.header
         self.number: int = header.ticket.round
         self.total: int | None = header.total_rounds if header.HasField("total_rounds") else None
+        # The service has checked it.
         self.config: dict[str, Any] = json.loads(header.config_json or "{}")
         self.weights: Tensors = work.weights
         self._correction: Tensors | None = work.correction

@@ -60,7 +60,7 @@ class Update:
         header = aggregation_pb2.UpdateHeader(
             tensors=manifest.uploaded_protos,
             examples=optional_examples(self.examples, 0, InvalidUpdate),
-            metrics=finite_metrics(self.metrics, InvalidUpdate) or None,
+            metrics=finite_metrics(self.metrics, InvalidUpdate) or None,  # an empty map is slow
             untrained=[place for place, name in enumerate(trainable) if name in untrained],
         )
         if self.privacy is not None:

@@ -1,6 +1,6 @@
 """What one member asks of a job."""
 
-from __future__ import annotations  # else each call would evaluate those of its inner functions
+from __future__ import annotations  # else each call evaluates its inner functions' annotations
 
 from collections.abc import Awaitable, Callable, Mapping, Set
 from contextlib import AbstractContextManager
@@ -117,7 +117,7 @@ class SiteRequests:
         await self._transfer(self.job.transfers.send(download, sink))
 
     async def read(self, download: Download) -> bytes:
-        """Instead of sending it, if it is small."""
+        """The bytes of a small download from `next_work`, to go in the header."""
         return await self._transfer(self.job.transfers.read(download))
 
     async def submit(

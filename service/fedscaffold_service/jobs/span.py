@@ -7,7 +7,7 @@ T = TypeVar("T")
 
 
 class Span(Generic[T]):
-    """It has begun already, so its maker's caller must end it, as a `with` block does."""
+    """Begins when made, not when entered. Use it in a `with` at once, or call `end`."""
 
     def __init__(self, value: T, end: Callable[[T], None]) -> None:
         self._value, self._end = value, end

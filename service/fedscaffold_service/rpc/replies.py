@@ -146,7 +146,7 @@ def _participant(each: StoredParticipant) -> coordinator_pb2.Participant:
         outcome=each.outcome,
         reason=each.reason,
         examples=each.report.examples,
-        metrics=each.report.metrics or None,
+        metrics=each.report.metrics or None,  # an empty map is slow
         update_norm=each.update_norm,
         drift=each.drift,
         bytes_down=each.bytes_down,

@@ -88,7 +88,7 @@ class JobState:
     @property
     def must_store(self) -> bool:
         changed = self.deleted or self.record is not self.stored_record
-        return changed or self.members.must_store or self.seats.must_store or self.models.must_store
+        return changed or any(table.must_store for table in self.tables)
 
     def change(self, *, lazily: bool = False, **fields: Any) -> None:
         """`lazily` is as for a table's rows, and must not touch a blob."""
@@ -138,13 +138,14 @@ class JobState:
             table.mark_stored()
 
     def _read_options(self) -> None:
+        record = self.record
         try:
-            self._options = with_options(JobOptions(), self.record.options)
+            options = with_options(JobOptions(), record.options)
         except InvalidOption as error:
-            name = self.record.name
+            name = record.name
             raise CorruptData(f"the options of job {name!r} cannot be read: {error}") from None
-        self._algorithm = algorithm_of(self._options)
-        self._options_as_stored = self.record.options
+        self._options, self._algorithm = options, algorithm_of(options)
+        self._options_as_stored = record.options
 
 
 def option_fields(options: JobOptions) -> dict[str, Any]:

@@ -65,6 +65,7 @@ class _Lead:
     def __init__(self, trial: Trial, turns: Turns, connect: Any, run: Run) -> None:
         self._trial, self._turns, self._connect, self._run = trial, turns, connect, run
         self._coordinator = Coordinator(connect(lambda: False))
+        self._joining: set[str] = set()
         sites = len(trial.shares)
         self._defaults: dict[str, Any] = {
             "min_clients": sites,
@@ -127,6 +128,7 @@ class _Lead:
         patience = _PATIENCE + 2 * options.presence_timeout
         # A site that gives sums brings its own weight, which need not be all its share's rows.
         needs_weight = options.weighting == "examples" and not options.sums
+        self._joining = set(self._trial.shares)
         for place, (name, share) in enumerate(self._trial.shares.items(), 1):
             examples = count_rows(share) if needs_weight else None
             seed = _seed_of(self._trial.seed, place)
@@ -161,6 +163,9 @@ class _Lead:
                 connection, job=job, name=name, examples=examples, compression=trial.compression
             )
             with closing(client):
+                # Else the last to join would lag a call behind, and share no transactions.
+                self._joining.remove(name)
+                self._turns.wait_until(lambda: not self._joining)
                 function(client, trial.shares[name])
         except Exception as error:
             error.add_note(f"at site {name!r}, in setting {self._run.setting!r}, seed {trial.seed}")

@@ -38,10 +38,6 @@ T = TypeVar("T")
 Drops = Callable[[], bool]
 """Whether a site fails the round that it has just been offered."""
 
-# Sites make these and their small uploads together, so that none runs ahead or lags a call behind,
-# and their calls share transactions.
-_MADE_TOGETHER = aggregation_pb2.EnrollRequest | aggregation_pb2.FetchRoundRequest
-
 _log = logging.getLogger("fedscaffold.service")
 
 
@@ -99,9 +95,10 @@ class _Call(Call[Any]):
         self._reply: Message | None = None
         self._error: Exception | None = None
         self._task = turns.loop.create_task(self._answer(handler))
-        # An upload in chunks is taken at once, since its site holds its tensors until then.
-        is_small_upload = uploads and bool(getattr(self.request, "data", b""))
-        self._others_first = is_small_upload or isinstance(request, _MADE_TOGETHER)
+        # So no site runs ahead of the others, and their calls share transactions. An upload in
+        # chunks is taken at once, since its site holds its tensors until then.
+        is_fetch = isinstance(request, aggregation_pb2.FetchRoundRequest)
+        self._others_first = is_fetch or bool(getattr(self.request, "data", b""))
 
     async def next_chunk(self) -> Data | None:
         message = next(self._upload)
@@ -146,7 +143,7 @@ class _Call(Call[Any]):
             self._error = error
 
     def _outcome(self) -> Message | None:
-        self._task.result()
+        self._task.result()  # raises if the call was cancelled
         if self._error is not None:
             raise self._error
         return self._reply

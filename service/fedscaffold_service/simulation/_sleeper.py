@@ -10,6 +10,9 @@ import sys
 import threading
 from contextlib import suppress
 
+if sys.platform == "linux":
+    _libc = ctypes.PyDLL(None)  # whose calls keep the GIL
+
 
 class Sleeper:
     """Each `wake` ends one `sleep`, also if it comes first. One thread alone may sleep."""
@@ -26,16 +29,14 @@ class Sleeper:
         # At once, since the threads that it starts to train with would inherit the one core.
         if sys.platform == "linux" and (cores := self._own_cores):
             self._own_cores = None
-            os.sched_setaffinity(0, cores)
+            with suppress(OSError):  # the container has lost them meanwhile
+                os.sched_setaffinity(0, cores)
 
     def wake(self) -> None:
         if sys.platform == "linux" and (thread := self._thread) is not None:
-            with suppress(OSError, ValueError):  # a sandbox may forbid it
+            # A sandbox may forbid these calls, and sched_getcpu then gives -1.
+            with suppress(OSError, ValueError):
                 cores = os.sched_getaffinity(thread)
                 os.sched_setaffinity(thread, [_libc.sched_getcpu()])
                 self._own_cores = cores
         self._woken.release()
-
-
-if sys.platform == "linux":
-    _libc = ctypes.PyDLL(None)

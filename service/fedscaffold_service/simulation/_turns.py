@@ -9,8 +9,9 @@ import random
 import selectors
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -23,6 +24,7 @@ T = TypeVar("T")
 THREAD_NAME = "fedscaffold-simulation"
 # Swapping the generator is far quicker than copying its state. NumPy's stubs omit those calls.
 _numpy_random: Any = np.random
+_generators_in_use = threading.Lock()
 
 
 class Deadlocked(Exception):
@@ -87,11 +89,23 @@ class _Generators:
             torch.manual_seed(seed)
 
 
+@contextmanager
+def _generators_borrowed() -> Iterator[None]:
+    """A process has one set, so a run waits for any other that it is not a part of."""
+    is_nested = threading.current_thread().name.startswith(THREAD_NAME)
+    with nullcontext() if is_nested else _generators_in_use:
+        callers = _Generators()
+        try:
+            yield
+        finally:
+            callers.restore()
+
+
 @dataclass(eq=False)
 class _Actor:
     place: int
     is_ready: Callable[[], bool] = lambda: True
-    thread: Sleeper = field(default_factory=Sleeper)
+    sleeper: Sleeper = field(default_factory=Sleeper)
 
 
 class Turns:
@@ -113,25 +127,21 @@ class Turns:
             _Generators.seed(seed)
             return lead()
 
-        callers = _Generators()
-        try:
-            with ThreadPoolExecutor(1, THREAD_NAME) as thread:
-                running = thread.submit(seeded)
-                try:
-                    running.exception()
-                except KeyboardInterrupt:
-                    self.interrupt(_Ended())
-                    raise
-            return running.result()
-        finally:
-            callers.restore()
+        with _generators_borrowed(), ThreadPoolExecutor(1, THREAD_NAME) as thread:
+            running = thread.submit(seeded)
+            try:
+                running.exception()
+            except KeyboardInterrupt:
+                self.interrupt(_Ended())
+                raise
+        return running.result()
 
     def start_site(self, function: Callable[[], None], seed: int) -> None:
         """If it raises, the lead's call raises the same."""
         site = _Actor(len(self._sites))
 
         def act() -> None:
-            site.thread.sleep()
+            site.sleeper.sleep()
             if self._is_ending:
                 return
             try:
@@ -156,7 +166,7 @@ class Turns:
         """The lead unwinds those that are still running."""
         self._is_ending = True
         for site, thread in self._threads.items():
-            site.thread.wake()
+            site.sleeper.wake()
             thread.join()
         self._sites, self._threads, self._is_ending = [], {}, False
 
@@ -173,7 +183,7 @@ class Turns:
         if (following := (others_first and self._ready()) or self._next()) is not actor:
             generators = _Generators()
             self._hand_to(following)
-            actor.thread.sleep()
+            actor.sleeper.sleep()
             if self._is_ending:
                 raise _Ended
             generators.restore()
@@ -183,7 +193,7 @@ class Turns:
 
     def _hand_to(self, actor: _Actor) -> None:
         self._current = actor
-        actor.thread.wake()
+        actor.sleeper.wake()
 
     def _next(self) -> _Actor:
         loop = self.loop
@@ -201,7 +211,7 @@ class Turns:
         if self._interruption is not None or self._lead.is_ready():
             return self._lead
         sites, first = self._sites, self._current.place
-        for place in range(first - len(sites), first):
+        for place in range(first - len(sites), first):  # from `first`, and round to the start
             if sites[place].is_ready():
                 return sites[place]
         return None

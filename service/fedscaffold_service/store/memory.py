@@ -55,7 +55,7 @@ class MemoryStore(Store):
 class _Rows:
     """The state is never read again, so only the history and a deletion reach the database."""
 
-    # It always is. But a job batches only the operations that wait, and a batch costs less.
+    # False although the state is current, so that operations queue and share a transaction.
     is_current = False
     caught_up = False
     woken_elsewhere: Set[str] = frozenset()

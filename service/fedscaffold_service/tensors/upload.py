@@ -62,7 +62,7 @@ class Upload(ABC, Generic[Stored]):
             raise self.refusal(
                 f"the upload has {self.received} bytes, and its tensors need {self.nbytes}"
             )
-        if self._part is not None:
+        if self._part is not None:  # a small upload has been digested, and errstate is slow
             self.digest()
         return self._commit()
 

@@ -4,6 +4,7 @@ import os
 import random
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
@@ -146,14 +147,47 @@ def test_no_site_runs_ahead_in_a_job_that_could_do_without_the_others():
     assert run.results["last"]["w"] == pytest.approx(POOLED_MEAN, abs=1e-4)
 
 
-def test_twice_the_sites_take_no_more_transactions(monkeypatch):
-    def transactions(sites):
+@pytest.mark.parametrize("min_clients", [1, 2, 3, 4])
+def test_the_first_round_has_the_first_sites_to_join(min_clients):
+    asked = []
+
+    def noting(client, rows):
+        for round in client.rounds():
+            asked.append((round.number, client.name))
+            round.submit(round.weights, lr_sum=1)
+
+    compare({"it": {"min_clients": min_clients}}, site=noting, sites=SITES * 2, rounds=2)
+    seats = [(1, n) for n in range(min_clients)] + [(2, n) for n in range(6)]
+    assert sorted(asked) == [(number, f"site-{n}") for number, n in seats]
+
+
+def test_simulations_in_two_threads_or_one_within_another_repeat_as_they_do_alone():
+    def noisy(client, rows):
+        for round in client.rounds():
+            time.sleep(0.001)  # lets the other thread run
+            round.submit({"w": round.weights["w"] + np.random.randn() + random.random()}, lr_sum=1)
+
+    def curve(**more):
+        return compare({"it": {}}, site=noisy, **more).runs[0].curve
+
+    def evaluate(weights):
+        assert curve() == alone
+        return {"w": weights["w"][0]}
+
+    alone = curve()
+    with ThreadPoolExecutor(2) as threads:
+        assert [each.result() for each in [threads.submit(curve) for _ in "ab"]] == [alone] * 2
+    assert curve(evaluate=evaluate) == alone
+
+
+def test_a_round_of_twice_the_sites_takes_no_more_transactions(monkeypatch):
+    def transactions(sites, rounds):
         counted.reset_mock()
-        compare({"it": {}}, sites=[np.ones(1)] * sites)
+        compare({"it": {}}, sites=[np.ones(1)] * sites, rounds=rounds)
         return counted.call_count
 
     monkeypatch.setattr(schedule, "advance", counted := Mock(wraps=schedule.advance))
-    assert transactions(10) == transactions(5) > 0
+    assert transactions(10, 3) - transactions(10, 2) == transactions(5, 3) - transactions(5, 2) > 0
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux ties threads to cores")
@@ -177,6 +211,17 @@ def test_each_site_trains_on_the_cores_that_it_had(monkeypatch, sandboxed):
         monkeypatch.setattr(os, "sched_setaffinity", Mock(side_effect=PermissionError))
     compare({"it": {}}, site=choosy, evaluate=evaluate, rounds=4)
     assert seen == [True] * (3 * 4 + 5)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux ties threads to cores")
+def test_a_run_goes_on_if_its_threads_cannot_get_their_cores_back(monkeypatch):
+    def set_cores(thread, cores):
+        if not thread:
+            raise OSError("Invalid argument")
+
+    monkeypatch.setattr(os, "sched_setaffinity", set_cores)
+    (run,) = compare({"it": {}}, rounds=45).runs
+    assert run.results["last"]["w"] == pytest.approx(POOLED_MEAN, abs=1e-5)
 
 
 def test_a_job_that_can_never_start_fails_at_once_with_the_reason():
