@@ -67,7 +67,6 @@ class Intake(Upload[StoredUpdate]):
         if self._keeps_variate and encoding.form is None and layout.manifest.variates:
             raise InvalidUpdate("give exactly one of lr_sum, variate and variate_delta, not none")
         self._lr_sums = np.array(encoding.lr_sums)
-        self._has_zero_lr_sum = 0 in encoding.lr_sums
         self._is_untrained = np.zeros(len(layout.manifest.trainable), bool)
         if encoding.untrained:
             self._is_untrained[list(encoding.untrained)] = True
@@ -139,7 +138,7 @@ class Intake(Upload[StoredUpdate]):
         """Returns whether the close can get the step back from the new variate."""
         lr_sums = block.of_tensors(self._lr_sums)
         lr_sum = block.spread(lr_sums)
-        if self._has_zero_lr_sum:
+        if not lr_sums.all():
             moved = (step != 0) & (np.asarray(lr_sum) == 0)
             if moved.any():
                 name = quoted(block.name_at(moved))
