@@ -1,7 +1,7 @@
 """Wakes a thread on the core of the thread that wakes it.
 
 Linux would choose an idle core, which must first wake up and then fill its caches. When threads
-only take turns, that gains nothing, and costs a small round up to a third of its time.
+only take turns, that gains nothing, and costs a small round about a sixth of its time.
 """
 
 import ctypes
