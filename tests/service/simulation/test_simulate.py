@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from fedscaffold import Client, Evaluation, InvalidRequest
+from fedscaffold_service import LocalService
 from fedscaffold_service.cli.demo.digits import Digits
 from fedscaffold_service.rules import schedule
 from fedscaffold_service.simulation import simulate
@@ -33,6 +34,13 @@ def compare(settings, *, site=site, sites=SITES, model=None, **more):
     usual = {"evaluate": lambda weights: {"w": weights["w"][0]}, "seeds": 1, "baselines": ()}
     arguments = usual | {"progress": False, "rounds": 4} | more
     return simulate(model or {"w": np.zeros(1)}, site, sites, settings, **arguments)
+
+
+@pytest.fixture
+def service():
+    """One for each test: others here count the process's transactions, threads and log lines."""
+    with LocalService() as running:
+        yield running
 
 
 def test_each_setting_and_baseline_reaches_its_closed_form():
