@@ -202,6 +202,11 @@ class Connection:
             if isinstance(failure, grpc.RpcError):
                 raise channel.explain(failure, was_reached=self._was_reached) from None
             raise
+        except RuntimeError as error:
+            # A signal can land just as gRPC lets go of a lock to wait, and then masks itself.
+            if isinstance(error.__context__, KeyboardInterrupt | SystemExit):
+                raise error.__context__ from None
+            raise
         finally:
             self._attempt.channel, self._attempt.deadline = None, math.inf
 

@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 
 from fedscaffold._transport import methods, streams
@@ -24,3 +26,21 @@ def test_running_out_of_memory_in_a_download_is_raised_as_it_is(federate, monkey
     monkeypatch.setattr(methods, "chunk_in", out_of_memory)
     with pytest.raises(MemoryError):
         job.weights()
+
+
+@pytest.mark.parametrize("signalled", [KeyboardInterrupt, SystemExit])
+def test_a_signal_that_lands_as_grpc_starts_to_wait_is_raised_as_it_is(
+    federate, monkeypatch, signalled
+):
+    job, wait, caller = federate().job, threading.Condition.wait, threading.current_thread()
+
+    def cut_short(condition, timeout=None):
+        if threading.current_thread() is not caller:
+            return wait(condition, timeout)
+        condition.release()  # Python's own takes no care of a signal right after this
+        raise signalled
+
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Condition, "wait", cut_short)
+        with pytest.raises(signalled):
+            next(job.watch())
