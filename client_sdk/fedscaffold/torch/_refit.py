@@ -6,6 +6,7 @@ model that loads as it is. Only its variates are in whitened coordinates.
 """
 
 import math
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -63,7 +64,8 @@ def create_refit_job(
 ) -> Job:
     """Starts a job that keeps `model` as it is, and trains its last layer again from zero.
 
-    Sites join it with `refit`. `options` are those of `Coordinator.create_job`.
+    Sites join it with `refit`. `options` are those of `Coordinator.create_job`. Set
+    `min_clients` to the number of sites.
 
     Args:
         layer: The name of the `Linear` module that gives the scores. By default, the last one.
@@ -83,6 +85,12 @@ def create_refit_job(
     if (features := linear.in_features) > _MOST_FEATURES:
         raise InvalidRequest(
             f"layer {quoted(path)} has {features} inputs, and refitting takes {_MOST_FEATURES}"
+        )
+    if not (options.get("min_clients") or options.get("manual")):
+        warnings.warn(
+            "set min_clients to the number of sites: a refit takes seconds, and the new layer "
+            "knows nothing of a site that joins after it",
+            stacklevel=2,
         )
     config = {**options.pop("config", {}), _CONFIG_KEY: {"layer": path, "loss": loss}}
     return coordinator.create_job(

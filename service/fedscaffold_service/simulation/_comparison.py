@@ -24,7 +24,7 @@ class Run:
     seed: int
     outcome: Literal["finished", "diverged", "failed"] = "finished"
     detail: str = ""
-    """Why it did not finish."""
+    """Why it did not finish, or which sites it finished without."""
     curve: dict[int, Metrics] = field(default_factory=dict)
     """The metrics of each evaluated model, by its number."""
     results: dict[str, Metrics] = field(default_factory=dict)
@@ -42,7 +42,7 @@ class Comparison:
         """A row for each setting and model: the mean and range of the runs that finished."""
         names = dict.fromkeys(n for run in self.runs for m in run.results.values() for n in m)
         rows = []
-        for setting, runs in self._by_setting().items():
+        for setting, runs in _by_setting(self.runs).items():
             finished = [run for run in runs if run.outcome == "finished"]
             moved = statistics.fmean([run.bytes_moved for run in finished] or [0])
             for model in dict.fromkeys(m for run in finished for m in run.results) or [""]:
@@ -63,7 +63,8 @@ class Comparison:
         """Writes the table and the plot as one .html file."""
         from fedscaffold_service.report.comparison import save_comparison
 
-        rows, note = self.table(), "The mean over the seeds, with the range in brackets."
+        rows, troubles = self.table(), [f"{trouble}." for trouble in self._troubles()]
+        note = " ".join(["The mean over the seeds, with the range in brackets.", *troubles])
         cells = [list(row.values()) for row in rows]
         save_comparison(Path(path), _TITLE, list(rows[0]), cells, self._curves(), note=note)
 
@@ -87,23 +88,18 @@ class Comparison:
     def _troubles(self) -> list[str]:
         return [f"{run.setting}, seed {run.seed}: {run.detail}" for run in self.runs if run.detail]
 
-    def _by_setting(self) -> dict[str, list[Run]]:
-        groups = defaultdict(list)
-        for run in self.runs:
-            groups[run.setting].append(run)
-        return groups
-
     def _curves(self) -> dict[str, dict[str, dict[int, float]]]:
-        """A setting's curve ends where the first of its runs did."""
+        """Of the runs that finished, if any did, since one that diverged would dwarf the rest."""
+        finished = [run for run in self.runs if run.outcome == "finished"]
         curves: defaultdict[str, dict[str, dict[int, float]]] = defaultdict(dict)
-        for setting, runs in self._by_setting().items():
+        for setting, runs in _by_setting(finished or self.runs).items():
             for number, metrics in mean_curve(runs).items():
                 for name, value in metrics.items():
                     curves[name].setdefault(setting, {})[number] = value
         return curves
 
     def _charts(self) -> list[Chart]:
-        settings = self._by_setting()
+        settings = _by_setting(self.runs)
         return [
             Chart(name, {setting: lines.get(setting, {}) for setting in settings})
             for name, lines in self._curves().items()
@@ -121,6 +117,13 @@ def mean_metrics(reports: Iterable[Mapping[str, float]]) -> Metrics:
 def mean_curve(runs: list[Run]) -> dict[int, Metrics]:
     shared = [number for number in runs[0].curve if all(number in run.curve for run in runs)]
     return {number: mean_metrics(run.curve[number] for run in runs) for number in shared}
+
+
+def _by_setting(runs: list[Run]) -> dict[str, list[Run]]:
+    groups = defaultdict(list)
+    for run in runs:
+        groups[run.setting].append(run)
+    return groups
 
 
 def _heading(metric: str) -> str:

@@ -1,19 +1,18 @@
 """One simulated job, from its creation to its results."""
 
-import copy
 import random
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from fedscaffold import Client, Coordinator, Evaluation, InvalidRequest, Job, JobFailed
-from fedscaffold._contract.checks import quoted, real_number
+from fedscaffold._contract.checks import listed, quoted, real_number
 from fedscaffold._contract.manifest import Tensors
 from fedscaffold_service.simulation._comparison import Metrics, Run
+from fedscaffold_service.simulation._fresh_start import FirstModel, own_copy
+from fedscaffold_service.simulation._generators import seed_of
 from fedscaffold_service.simulation._service import simulated_service
 from fedscaffold_service.simulation._splits import count_rows
 from fedscaffold_service.simulation._turns import Deadlocked, Turns
@@ -26,7 +25,7 @@ _PATIENCE = 3600.0
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
-    model: Any
+    model: FirstModel
     site: SiteFunction
     shares: Mapping[str, Any]
     options: Mapping[str, Any]
@@ -36,6 +35,7 @@ class Trial:
     evaluate_every: int
     drop_rate: float = 0.0
     refit: SiteFunction | None = None
+    refit_options: Mapping[str, Any] = field(default_factory=dict)
 
 
 def run_trial(setting: str, trial: Trial, on_round: Callable[[], None]) -> Run:
@@ -45,8 +45,8 @@ def run_trial(setting: str, trial: Trial, on_round: Callable[[], None]) -> Run:
 
 
 def check_trial(setting: str, trial: Trial) -> None:
-    """Creates the job, and raises what the service finds wrong with it."""
-    _lead(trial, Run(setting=setting, seed=trial.seed), _Lead.create_job)
+    """Creates the jobs, and raises what the service finds wrong with them."""
+    _lead(trial, Run(setting=setting, seed=trial.seed), _Lead.check)
 
 
 def _lead(trial: Trial, run: Run, action: Callable[["_Lead"], object]) -> None:
@@ -56,7 +56,7 @@ def _lead(trial: Trial, run: Run, action: Callable[["_Lead"], object]) -> None:
         with simulated_service(turns) as connect:
             action(_Lead(trial, turns, connect, run))
 
-    turns.run(lead, _seed_of(trial.seed, 0))
+    turns.run(lead, seed_of(trial.seed, 0))
 
 
 class _Lead:
@@ -66,6 +66,8 @@ class _Lead:
         self._trial, self._turns, self._connect, self._run = trial, turns, connect, run
         self._coordinator = Coordinator(connect(lambda: False))
         self._joining: set[str] = set()
+        self._model_number = 0
+        self._left_after: dict[str, int] = {}
         sites = len(trial.shares)
         self._defaults: dict[str, Any] = {
             "min_clients": sites,
@@ -73,23 +75,13 @@ class _Lead:
             "seed": trial.seed,
         }
 
-    def create_job(self) -> tuple[Any, Job]:
-        trial = self._trial
-        is_instance = isinstance(trial.model, Mapping) or hasattr(trial.model, "state_dict")
-        model = trial.model if is_instance else trial.model()
-        if isinstance(model, Mapping):
-            if trial.refit is not None:
-                raise InvalidRequest("refit needs a PyTorch model")
-            create_job: Any = Coordinator.create_job
-        else:
-            from fedscaffold.torch import create_job
-        options = {**self._defaults, **trial.options}
-        return model, create_job(self._coordinator, "simulation", model, **options)
+    def check(self) -> None:
+        job = self._create_job()
+        if self._trial.refit is not None:
+            self._create_refit_job(job)
 
     def run(self, on_round: Callable[[], None]) -> None:
-        trial, run = self._trial, self._run
-        model, job = self.create_job()
-        options = job.status().options
+        trial, run, job = self._trial, self._run, self._create_job()
         run.curve[0] = self._evaluate(job.weights())
 
         def on_model(number: int) -> None:
@@ -103,46 +95,66 @@ class _Lead:
         if last not in run.curve:
             run.curve[last] = self._evaluate(job.weights())
         run.results["last"] = run.curve[last]
-        if options.averaging:
+        if job.status().options.averaging:
             run.results["average"] = self._evaluate(job.weights("average"))
         if trial.refit is not None:
-            import fedscaffold.torch
-
-            model = copy.deepcopy(model)
-            weights = job.weights("average" if options.averaging else None)
-            fedscaffold.torch.load(model, weights, local=(local := trial.options.get("local", ())))
-            job = fedscaffold.torch.create_refit_job(
-                self._coordinator,
-                "refit",
-                model,
-                local=local,
-                algorithm=options.algorithm,
-                **self._defaults,
-            )
+            job = self._create_refit_job(job)
             if self._train(job, trial.refit, lambda number: None):
                 run.results["refitted"] = self._evaluate(job.weights())
 
+    def _create_job(self) -> Job:
+        trial = self._trial
+        if isinstance(model := trial.model.restored(), Mapping):
+            if trial.refit is not None:
+                raise InvalidRequest("refit needs a PyTorch model")
+            create_job: Callable[..., Job] = Coordinator.create_job
+        else:
+            from fedscaffold.torch import create_job
+        options = {**self._defaults, **trial.options}
+        return create_job(self._coordinator, "simulation", model, **options)
+
+    def _create_refit_job(self, trained: Job) -> Job:
+        from fedscaffold.torch import create_refit_job, load
+
+        trial, options = self._trial, trained.status().options
+        model, local = trial.model.restored(), trial.options.get("local", ())
+        usual = {**self._defaults, "algorithm": options.algorithm, "local": local}
+        try:
+            load(model, trained.weights("average" if options.averaging else None), local=local)
+            return create_refit_job(
+                self._coordinator, "refit", model, **{**usual, **trial.refit_options}
+            )
+        except InvalidRequest as error:
+            raise type(error)(f"in the refit, whose options are refit_options: {error}") from None
+        finally:
+            trial.model.restored()
+
     def _train(self, job: Job, site: SiteFunction, on_model: Callable[[int], None]) -> bool:
         """False if the job does not finish."""
-        turns, run, options, number = self._turns, self._run, job.status().options, 0
+        turns, run, options = self._turns, self._run, job.status().options
         patience = _PATIENCE + 2 * options.presence_timeout
         # A site that gives sums brings its own weight, which need not be all its share's rows.
         needs_weight = options.weighting == "examples" and not options.sums
-        self._joining = set(self._trial.shares)
+        self._joining, unheard = set(self._trial.shares), set(self._trial.shares)
+        self._model_number, self._left_after = 0, {}
         for place, (name, share) in enumerate(self._trial.shares.items(), 1):
             examples = count_rows(share) if needs_weight else None
-            seed = _seed_of(self._trial.seed, place)
+            seed = seed_of(self._trial.seed, place)
             turns.start_site(partial(self._site, job.name, name, examples, site, seed), seed)
         try:
             turns.give_up_at = turns.loop.now + patience
             for summary in job.watch():
-                turns.give_up_at, number = turns.loop.now + patience, summary.number
+                turns.give_up_at, self._model_number = turns.loop.now + patience, summary.number
                 run.bytes_moved += summary.bytes_down + summary.bytes_up
-                if number:  # a warm start makes no model
-                    on_model(number)
+                if unheard:
+                    unheard.difference_update(summary.counted)
+                if summary.number:  # a warm start makes no model
+                    on_model(summary.number)
             turns.join_sites()
+            self._note_missing_sites(job.name, unheard)
         except Diverged as error:
-            run.outcome, run.detail = "diverged", f"diverged in round {number + 1}: {error}"
+            run.outcome = "diverged"
+            run.detail = f"diverged in round {self._model_number + 1}: {error}"
         except JobFailed as error:
             # With no store to be corrupted, only an overflow fails a job that accepts failures.
             run.outcome = "diverged" if options.accept_failures else "failed"
@@ -152,6 +164,17 @@ class _Lead:
             run.outcome, run.detail = "failed", f"stalled, {job.status().detail}"
         turns.end_sites()
         return run.outcome == "finished"
+
+    def _note_missing_sites(self, job: str, unheard: set[str]) -> None:
+        """The job has finished without them, which its results would not show."""
+        # A site may rightly leave as soon as it has submitted the last round.
+        early = {name for name, last in self._left_after.items() if last < self._model_number - 1}
+        notes = [self._run.detail]
+        if unheard:
+            notes.append(f"the {job} counted no update from {listed(sorted(unheard))}")
+        if early := early - unheard:
+            notes.append(f"{listed(sorted(early))} left the {job} early")
+        self._run.detail = "; ".join(filter(None, notes))
 
     def _site(
         self, job: str, name: str, examples: int | None, function: SiteFunction, seed: int
@@ -166,7 +189,8 @@ class _Lead:
                 # Else the last to join would lag a call behind, and share no transactions.
                 self._joining.remove(name)
                 self._turns.wait_until(lambda: not self._joining)
-                function(client, trial.shares[name])
+                function(client, own_copy(trial.shares[name]))
+                self._left_after[name] = self._model_number
         except Exception as error:
             error.add_note(f"at site {name!r}, in setting {self._run.setting!r}, seed {trial.seed}")
             raise
@@ -183,7 +207,3 @@ class _Lead:
         return {
             str(n): real_number(value, f"the metric {quoted(n)}") for n, value in result.items()
         }
-
-
-def _seed_of(seed: int, place: int) -> int:
-    return int(np.random.SeedSequence([seed, place]).generate_state(1)[0])

@@ -115,7 +115,7 @@ class _Call(Call[Any]):
         self._wait_until(self._task.done)
         if isinstance(self._error, Diverged):
             self._turns.interrupt(self._error)
-            self._turns.wait_until(lambda: False)
+            self._turns.wait_until(lambda: False)  # until the lead ends this site
         return self._outcome()
 
     def peek(self) -> Any:

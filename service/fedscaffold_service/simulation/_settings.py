@@ -1,6 +1,7 @@
 """Runs each named setting and each baseline with every seed."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,10 +10,11 @@ from fedscaffold._contract.checks import checked_name, quoted, real_number, whol
 from fedscaffold._contract.compression import checked_compression
 from fedscaffold._contract.manifest import Tensors
 from fedscaffold_service.simulation._comparison import Comparison, Run, mean_curve, mean_metrics
+from fedscaffold_service.simulation._fresh_start import first_models
 from fedscaffold_service.simulation._run import SiteFunction, Trial, check_trial, run_trial
 from fedscaffold_service.simulation._splits import pooled
 
-Shares = Sequence[Any] | Mapping[str, Any]
+Shares = list[Any] | Mapping[str, Any]
 
 _BASELINES = ("pooled", "local")
 # A site that trains alone has no use for the others.
@@ -29,6 +31,7 @@ def simulate(
     seeds: int | Iterable[int] = 3,
     baselines: Iterable[str] = _BASELINES,
     refit: SiteFunction | None = None,
+    refit_options: Mapping[str, Any] | None = None,
     drop_rate: float = 0.0,
     evaluate_every: int = 1,
     progress: bool = True,
@@ -46,17 +49,26 @@ def simulate(
         seeds: How many, counted from 0, or which.
         baselines: "pooled" trains one site on all the data, and "local" each site alone.
         refit: A site's function for a job that then refits the last layer.
+        refit_options: Arguments of `create_refit_job`, such as `loss`.
         drop_rate: The chance that a site fails a round that it is asked for.
         evaluate_every: Rounds between the points of the plot.
-        options: What all the settings share, such as `rounds`.
+        options: What all the settings share, such as `rounds`. A setting's `config` adds to it.
     """
     from rich import progress as bars
 
-    plans = _plans(settings, baselines, options)
+    for name, function in (("site", site), ("evaluate", evaluate), ("refit", refit or site)):
+        if not callable(function):
+            raise InvalidRequest(f"{name} must be a function, not {quoted(function)}")
+    if refit_options and not (refit and isinstance(refit_options, Mapping)):
+        raise InvalidRequest("refit_options must be a dict, and needs refit")
+    if "seed" in options:
+        raise InvalidRequest(f"give seeds=[{quoted(options['seed'])}] rather than seed")
+    plans = _plans(settings, baselines or (), options)
     chosen = _seeds(seeds)
     if not 0 <= real_number(drop_rate, "drop_rate") < 1:
         raise InvalidRequest(f"drop_rate must be at least 0 and below 1, not {quoted(drop_rate)}")
     whole_number(evaluate_every, "evaluate_every", 1)
+    models = first_models(model, chosen)
     columns = bars.TextColumn("{task.description}", markup=False), bars.BarColumn()
     bar = bars.Progress(
         *columns,
@@ -71,7 +83,7 @@ def simulate(
         for done, seed in enumerate(chosen):
             shares = _named(sites(seed) if callable(sites) else sites)
             usual = Trial(
-                model=model,
+                model=models[seed],
                 site=site,
                 shares=shares,
                 options={},
@@ -80,6 +92,7 @@ def simulate(
                 evaluate_every=evaluate_every,
                 drop_rate=drop_rate,
                 refit=refit,
+                refit_options=refit_options or {},
             )
             trials = {name: _trials(name, plan, usual) for name, plan in plans.items()}
             if not done:  # all of them before the first run, which may take hours
@@ -90,7 +103,7 @@ def simulate(
             for name, each in trials.items():
                 bar.update(task, description=f"{name}, seed {seed}")
                 parts = [run_trial(name, trial, lambda: bar.advance(task)) for trial in each]
-                runs.append(_without_traffic(parts) if name in _BASELINES else parts[0])
+                runs.append(_baseline_of(parts) if name in _BASELINES else parts[0])
     return Comparison(sorted(runs, key=lambda run: list(plans).index(run.setting)))
 
 
@@ -103,11 +116,12 @@ def _plans(
         raise InvalidRequest(
             "settings must map names to options, as in {'FedAvg': {'algorithm': 'fedavg'}}"
         )
-    wanted = [baselines] if isinstance(baselines, str) else list(baselines)
+    is_many = isinstance(baselines, Iterable) and not isinstance(baselines, str)
+    wanted = list(baselines) if is_many else [baselines]
     if unknown := [name for name in wanted if name not in _BASELINES]:
         raise InvalidRequest(f"a baseline is 'pooled' or 'local', not {quoted(unknown[0])}")
     plans = {
-        checked_name(name, "setting"): {**shared, **options}
+        checked_name(name, "setting"): _merged(shared, options)
         for name, options in settings.items()
         if name not in _BASELINES
     }
@@ -115,10 +129,17 @@ def _plans(
     alone = {name: first[name] for name in _KEPT_IN_BASELINES if name in first}
     for name in _BASELINES:
         if name in wanted or name in settings:
-            plans[name] = {**alone, "algorithm": "fedavg", **settings.get(name, {})}
+            plans[name] = _merged({**alone, "algorithm": "fedavg"}, settings.get(name, {}))
     if not plans:
         raise InvalidRequest("there is no setting and no baseline to run")
     return plans
+
+
+def _merged(usual: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    merged = {**usual, **own}
+    if isinstance(usual.get("config"), Mapping) and isinstance(own.get("config"), Mapping):
+        merged["config"] = {**usual["config"], **own["config"]}
+    return merged
 
 
 def _check(name: str, trial: Trial) -> None:
@@ -128,7 +149,9 @@ def _check(name: str, trial: Trial) -> None:
             raise InvalidOption("a simulated job needs rounds, and cannot be manual")
         check_trial(name, trial)
     except InvalidRequest as error:
-        raise type(error)(f"setting {name!r}: {error}") from None
+        is_unknown = re.fullmatch("there is no option [^;]*", str(error))
+        hint = "; put what a site's function reads in 'config'" if is_unknown else ""
+        raise type(error)(f"setting {name!r}: {error}{hint}") from None
 
 
 def _seeds(seeds: int | Iterable[int]) -> list[int]:
@@ -159,12 +182,15 @@ def _trials(name: str, plan: Mapping[str, Any], usual: Trial) -> list[Trial]:
         return [trial]
     trial = replace(trial, drop_rate=0.0, refit=None)
     if name == "pooled":
-        return [replace(trial, shares={name: pooled([*trial.shares.values()], trial.seed)})]
+        try:
+            return [replace(trial, shares={name: pooled([*trial.shares.values()], trial.seed)})]
+        except InvalidRequest as error:
+            raise InvalidRequest(f"{error}; or leave 'pooled' out of baselines") from None
     return [replace(trial, shares={site: share}) for site, share in trial.shares.items()]
 
 
-def _without_traffic(parts: list[Run]) -> Run:
-    """The mean of sites that each trained alone."""
+def _baseline_of(parts: list[Run]) -> Run:
+    """The mean of sites that each trained alone, and so would move no bytes."""
     if stopped := [run for run in parts if run.outcome != "finished"]:
         return replace(stopped[0], bytes_moved=0)
     results = {

@@ -78,13 +78,24 @@ def count_rows(data: Any) -> int:
         return counts.pop()
     if isinstance(data, str | Mapping) or not hasattr(data, "__len__"):
         raise _unknown_kind(data)
+    if isinstance(data, list) and _holds_columns(data):
+        raise InvalidRequest(
+            f"a list holds rows, but these {len(data)} look like inputs and labels; "
+            "give them as a tuple, (x, y)"
+        )
     return len(data)
 
 
 def pooled(shares: Sequence[Any], seed: int) -> Any:
     """Shuffled, for a site function that takes its rows in order."""
-    whole = _joined(shares)
-    return _take(whole, np.random.default_rng(seed).permutation(count_rows(whole)))
+    rows = np.random.default_rng(seed).permutation(sum(map(count_rows, shares)))
+    return _take(_joined(shares), rows)
+
+
+def _holds_columns(parts: list[Any]) -> bool:
+    """Rows may differ in their lengths, but not in their dimensions alone."""
+    shapes = {tuple(getattr(part, "shape", ())) for part in parts}
+    return len({shape[:1] for shape in shapes}) == 1 < len(set(map(len, shapes)))
 
 
 def _groups(data: Any, values: Any) -> dict[str, Array]:

@@ -5,26 +5,23 @@ runs, and it drives the service's event loop too. The clock moves only when ever
 """
 
 import asyncio
-import random
 import selectors
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-import numpy as np
-
+from fedscaffold_service.simulation._generators import Generators, seed_generators
 from fedscaffold_service.simulation._sleeper import Sleeper
 
 T = TypeVar("T")
 
 THREAD_NAME = "fedscaffold-simulation"
-# Swapping the generator is far quicker than copying its state. NumPy's stubs omit those calls.
-_numpy_random: Any = np.random
-_generators_in_use = threading.Lock()
+_generators_in_use = threading.RLock()
 
 
 class Deadlocked(Exception):
@@ -67,38 +64,23 @@ class _NeverSleeps(selectors.SelectSelector):
         return []
 
 
-class _Generators:
-    """Python's, NumPy's and PyTorch's global ones, of which a real site has its own."""
-
-    def __init__(self) -> None:
-        self._python, self._numpy = random.getstate(), _numpy_random.get_bit_generator()
-        torch = sys.modules.get("torch")
-        self._torch = None if torch is None else torch.get_rng_state()
-
-    def restore(self) -> None:
-        random.setstate(self._python)
-        _numpy_random.set_bit_generator(self._numpy)
-        if self._torch is not None:
-            sys.modules["torch"].set_rng_state(self._torch)
-
-    @staticmethod
-    def seed(seed: int) -> None:
-        random.seed(seed)
-        _numpy_random.set_bit_generator(np.random.MT19937(seed))
-        if (torch := sys.modules.get("torch")) is not None:
-            torch.manual_seed(seed)
-
-
 @contextmanager
-def _generators_borrowed() -> Iterator[None]:
-    """A process has one set, so a run waits for any other that it is not a part of."""
+def seeded(seed: int) -> Iterator[None]:
+    """A process has one set of generators, so a run waits for any other that it is no part of."""
     is_nested = threading.current_thread().name.startswith(THREAD_NAME)
     with nullcontext() if is_nested else _generators_in_use:
-        callers = _Generators()
+        callers, had_torch = Generators(), "torch" in sys.modules
         try:
+            seed_generators(seed)
             yield
         finally:
             callers.restore()
+    if not had_torch and "torch" in sys.modules:
+        warnings.warn(
+            "PyTorch was imported during a simulation, too late for its seed; "
+            "import torch before you call simulate",
+            stacklevel=1,
+        )
 
 
 @dataclass(eq=False)
@@ -122,13 +104,8 @@ class Turns:
 
     def run(self, lead: Callable[[], T], seed: int) -> T:
         """On a thread too, since a notebook's own thread already runs an event loop."""
-
-        def seeded() -> T:
-            _Generators.seed(seed)
-            return lead()
-
-        with _generators_borrowed(), ThreadPoolExecutor(1, THREAD_NAME) as thread:
-            running = thread.submit(seeded)
+        with seeded(seed), ThreadPoolExecutor(1, THREAD_NAME) as thread:
+            running = thread.submit(lead)
             try:
                 running.exception()
             except KeyboardInterrupt:
@@ -145,7 +122,7 @@ class Turns:
             if self._is_ending:
                 return
             try:
-                _Generators.seed(seed)
+                seed_generators(seed)
                 function()
             except BaseException as error:
                 if not self._is_ending:
@@ -180,8 +157,10 @@ class Turns:
             raise _Ended
         actor = self._current
         actor.is_ready = is_ready
-        if (following := (others_first and self._ready()) or self._next()) is not actor:
-            generators = _Generators()
+        following = self._ready() if others_first else None
+        following = following or self._next()
+        if following is not actor:
+            generators = Generators()
             self._hand_to(following)
             actor.sleeper.sleep()
             if self._is_ending:
@@ -211,7 +190,7 @@ class Turns:
         if self._interruption is not None or self._lead.is_ready():
             return self._lead
         sites, first = self._sites, self._current.place
-        for place in range(first - len(sites), first):  # from `first`, and round to the start
-            if sites[place].is_ready():
-                return sites[place]
+        for site in sites[first:] + sites[:first]:
+            if site.is_ready():
+                return site
         return None

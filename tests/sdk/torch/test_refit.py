@@ -109,6 +109,40 @@ def test_the_simulator_refits_the_model_that_its_job_made():
     assert run.results["refitted"]["loss"] == pytest.approx(least, abs=1e-3)
 
 
+def test_the_simulator_takes_a_refits_options_and_asks_for_them_before_it_trains():
+    inputs, targets = examples(3)[0], torch.linspace(-1, 2, 240)
+    trained, model = [], network(1)
+
+    def idle(client, share):
+        for round in client.rounds():
+            trained.append(round.submit(round.weights, lr_sum=1))
+
+    def evaluate(weights):
+        fedscaffold.torch.load(model.eval(), weights)
+        return {"error": (model(inputs)[:, 0] - targets).square().mean().item()}
+
+    def refit(client, share):
+        fedscaffold.torch.refit(client, network(1), [share])
+
+    def compare(**more):
+        sites = list(zip(inputs.split(80), targets.split(80), strict=True))
+        usual = {"evaluate": evaluate, "refit": refit, "baselines": None, "progress": False}
+        return simulate(model, idle, sites, {"it": {}}, rounds=1, seeds=1, **usual, **more)
+
+    with pytest.raises(InvalidOption, match=r"refit_options.*one output"):
+        compare()
+    assert not trained
+    (run,) = compare(refit_options={"loss": "squared_error"}).runs
+    features = np.column_stack([features_of(model, inputs), np.ones(240)])
+    (least,) = np.linalg.lstsq(features, targets.double().numpy(), rcond=None)[1] / 240
+    assert run.results["refitted"]["error"] == pytest.approx(least, abs=1e-4)
+
+
+def test_a_refit_that_would_not_wait_for_its_sites_gets_a_warning(coordinator, job_name):
+    with pytest.warns(UserWarning, match="set min_clients to the number of sites"):
+        fedscaffold.torch.create_refit_job(coordinator, job_name, network(3))
+
+
 @pytest.mark.parametrize(
     ("outputs", "options", "message"),
     [

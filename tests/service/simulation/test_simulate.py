@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from unittest.mock import Mock
 
 import numpy as np
@@ -142,6 +143,41 @@ def test_a_run_that_diverges_is_reported_and_the_others_go_on():
     assert "wild, seed 0: diverged in round" in repr(found)
     assert [row["runs"] for row in found.table()] == ["1 diverged", "1 finished"]
     assert threading.active_count() <= threads
+
+
+@pytest.mark.filterwarnings("ignore:overflow", "ignore:invalid value")
+def test_a_run_that_diverges_is_named_on_the_page_and_left_out_of_its_charts(tmp_path):
+    found = compare({"wild": {"config": {"lr": 1e30}}, "tame": {}})
+    found.save(tmp_path / "page.html")
+    assert "wild, seed 0: diverged in round" in (tmp_path / "page.html").read_text()
+    assert [list(lines) for lines in found._curves().values()] == [["tame"]]
+
+
+def test_a_run_that_finishes_without_some_sites_names_them():
+    def quitter(client, rounds):
+        for round in islice(client.rounds(), rounds):
+            round.submit(round.weights, lr_sum=1)
+
+    sites = {"never": 0, "early": 1, "a": 4, "b": 4, "c": None, "d": None}
+    (run,) = compare({"it": {"min_clients": 4}}, site=quitter, sites=sites).runs
+    assert run.outcome == "finished"
+    assert (
+        run.detail
+        == "the simulation counted no update from 'never'; 'early' left the simulation early"
+    )
+
+
+def test_a_settings_config_adds_to_the_shared_one():
+    seen = []
+
+    def noting(client, rows):
+        for round in client.rounds():
+            seen.append(dict(round.config))
+            round.submit(round.weights, lr_sum=1)
+
+    settings = {"it": {"config": {"lr": 2}}, "pooled": {"config": {"steps": 9}}}
+    compare(settings, site=noting, sites=SITES[:1], rounds=1, config={"lr": 1, "steps": 5})
+    assert seen == [{"lr": 2, "steps": 5}, {"lr": 2, "steps": 9}]
 
 
 def test_sites_that_diverge_together_log_nothing(caplog):
@@ -304,6 +340,14 @@ def test_a_site_that_holds_rows_back_weighs_what_its_sums_say():
         ({"ok": {}, "late": {"corrected": ["head.*"]}}, {}, "setting 'late'.*matches no"),
         ({"it": {"rounds": None}}, {}, "rounds"),
         ({"algorithm": "fedavg"}, {}, "map names to options"),
+        ({"it": {"lr": 0.1}}, {}, "no option 'lr'.*in 'config'"),
+        ({"it": {}}, {"seed": 5}, r"seeds=\[5\]"),
+        ({"it": {}}, {"model": [1, 2]}, "model must be"),
+        ({"it": {}}, {"refit": True}, "refit must be a function"),
+        ({"it": {}}, {"refit_options": {"rounds": 5}}, "needs refit"),
+        ({"it": {}}, {"baselines": True}, "'pooled' or 'local'"),
+        ({"it": {}}, {"baselines": "pooled", "sites": [{}]}, "leave 'pooled' out of baselines"),
+        ({"it": {}}, {"baselines": "pooled", "sites": [[np.eye(3), np.ones(3)]]}, "as a tuple"),
         ({"it": {}}, {"drop_rate": 1}, "below 1"),
         ({"it": {}}, {"baselines": ["central"]}, "'pooled' or 'local'"),
         ({"it": {}}, {"sites": np.zeros((3, 2))}, "a list or a dict"),

@@ -86,3 +86,10 @@ def test_a_column_names_the_sites():
 def test_a_split_that_cannot_be_made_says_why(split, message):
     with pytest.raises(InvalidRequest, match=message):
         split()
+
+
+def test_inputs_and_labels_in_a_list_are_not_taken_for_two_rows():
+    with pytest.raises(InvalidRequest, match="as a tuple"):
+        split_evenly([np.ones((600, 4)), LABELS], 2)
+    pictures = [np.ones((3, 4, 4)), np.ones((3, 8, 8))]
+    assert [len(share) for share in split_evenly(pictures, 2)] == [1, 1]

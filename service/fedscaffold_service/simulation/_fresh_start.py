@@ -1,0 +1,65 @@
+"""Gives each run the model and the data as the user gave them, whatever earlier runs changed."""
+
+import copy
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fedscaffold import InvalidRequest
+from fedscaffold._contract.checks import quoted
+from fedscaffold_service.simulation._generators import seed_of
+from fedscaffold_service.simulation._turns import seeded
+
+
+class FirstModel:
+    """Keeps a model's weights as they were, since the user's functions may load others into it."""
+
+    def __init__(self, model: Any) -> None:
+        if not (isinstance(model, Mapping) or _is_module(model)):
+            raise InvalidRequest(
+                "model must be a PyTorch module, a dict of arrays or a function that makes one, "
+                f"not {quoted(model)}"
+            )
+        self._module = None if isinstance(model, Mapping) else model
+        self._weights = copy.deepcopy(dict(model) if self._module is None else model.state_dict())
+
+    def restored(self) -> Any:
+        if self._module is None:
+            return self._weights
+        self._module.load_state_dict(self._weights)
+        return self._module
+
+
+def first_models(model: Any, seeds: list[int]) -> dict[int, FirstModel]:
+    """All before any training, since those that a function makes may share a pretrained body."""
+    if _is_module(model) or not callable(model):
+        return dict.fromkeys(seeds, FirstModel(model))
+    made = {}
+    for seed in seeds:
+        with seeded(seed_of(seed, 0)):
+            made[seed] = FirstModel(model())
+    return made
+
+
+def own_copy(data: Any) -> Any:
+    """For a site that changes its data in place. A data set that reads files is not copied."""
+    torch = sys.modules.get("torch")
+    if isinstance(data, np.ndarray):
+        return copy.copy(data) if data.flags.writeable else data
+    if hasattr(data, "iloc"):
+        return data.copy()
+    if torch and torch.is_tensor(data):
+        return data.detach().clone().requires_grad_(data.requires_grad)
+    if torch and type(data) is torch.utils.data.TensorDataset:
+        return type(data)(*own_copy(data.tensors))
+    if type(data) is dict:
+        return {name: own_copy(part) for name, part in data.items()}
+    if type(data) in (tuple, list) or hasattr(data, "_make"):
+        return getattr(data, "_make", type(data))(map(own_copy, data))
+    return data
+
+
+def _is_module(model: Any) -> bool:
+    return hasattr(model, "state_dict") and not isinstance(model, type)
