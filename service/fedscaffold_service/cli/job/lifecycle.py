@@ -107,7 +107,7 @@ def configure(
 
     A failed job resumes, even with no option given. So does a finished one that gets more rounds.
     """
-    job.configure(**_with_defaults(options, reset, CHANGEABLE))
+    job.configure(**_with_defaults(job, options, reset, CHANGEABLE))
     say(f"Job {job.name} is configured; {state_line(job.status())}.")
 
 
@@ -134,7 +134,7 @@ def fork(
     reset: Reset = None,
 ) -> None:
     """Start a job from one of this job's models, with its sites and any option not given here."""
-    forked = job.fork(new_name, model_choice(model), **_with_defaults(options, reset, OPTIONS))
+    forked = job.fork(new_name, model_choice(model), **_with_defaults(job, options, reset, OPTIONS))
     say(f"Job {forked.name} is forked from {job.name}; {state_line(forked.status())}.")
 
 
@@ -200,11 +200,21 @@ def _aliases(pairs: Iterable[str]) -> dict[str, str]:
     return aliases
 
 
-def _with_defaults(options: dict[str, Any], reset: Texts, known: Collection[str]) -> dict[str, Any]:
+def _with_defaults(
+    job: NamedJob, options: dict[str, Any], reset: Texts, known: Collection[str]
+) -> dict[str, Any]:
     defaults = dict(_default_of(typed_name, known) for typed_name in reset or ())
     if both := sorted(options.keys() & defaults.keys()):
         raise InvalidOption(f"{flag_of(both[0])} is both set and reset")
-    return options | defaults
+    changes = options | defaults
+    if "server_learning_rate" in defaults:
+        optimizer = changes.get("server_optimizer") or job.status().options.server_optimizer
+        if optimizer != "sgd":
+            raise InvalidOption(
+                f"--server-learning-rate cannot be reset under {optimizer}, since the default of 1 "
+                "would wreck the model; give a rate, such as 0.01"
+            )
+    return changes
 
 
 def _default_of(typed_name: str, known: Collection[str]) -> tuple[str, Any]:

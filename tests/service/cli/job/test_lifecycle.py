@@ -72,3 +72,15 @@ def test_delete_asks_at_a_terminal(cli, coordinator, job, answer, deleted):
     os.close(keyboard)
     os.close(terminal)
     assert (job.name not in [each.name for each in coordinator.jobs()]) == deleted
+
+
+def test_the_rate_of_an_adaptive_optimizer_has_no_default_to_reset_to(cli, coordinator, job_name):
+    adam = {"server_optimizer": "adam", "server_learning_rate": 0.01}
+    job = coordinator.create_job(job_name, {"w": 0.0}, **adam)
+    reset = ("--reset", "server-learning-rate")
+    assert "cannot be reset under adam" in cli.error("job", "configure", job_name, *reset)
+    assert "cannot be reset under adam" in cli.error("job", "fork", job_name, "plain", *reset)
+    assert job.status().options.server_learning_rate == 0.01
+    cli("job", "fork", job_name, "plain", *reset, "--reset", "server-optimizer")
+    assert coordinator.job("plain").status().options == JobOptions()
+    coordinator.job("plain").delete()
