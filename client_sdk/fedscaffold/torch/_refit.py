@@ -7,8 +7,7 @@ model that loads as it is. Only its variates are in whitened coordinates.
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -24,9 +23,9 @@ from fedscaffold._site.client import Client, manifest_of_client
 from fedscaffold._site.round import Round
 from fedscaffold.errors import InvalidOption, InvalidRequest
 from fedscaffold.torch._arrays import to_array, to_tensor
+from fedscaffold.torch._last_layer import find_layer, inputs_of_layer, names_of
 from fedscaffold.torch._loading import load
 from fedscaffold.torch._model import describe
-from fedscaffold.torch._names import named_tensors
 
 LossName = Literal["cross_entropy", "binary_cross_entropy", "squared_error"]
 
@@ -34,7 +33,6 @@ _CONFIG_KEY = "fedscaffold.refit"
 _DEFAULTS = {"rounds": 40, "server_momentum": 0.7, "weighting": "examples"}
 _STEPS, _BATCH = 20, 512
 _MOST_FEATURES = 2048
-_IGNORED_TARGET = -100  # as for PyTorch's own cross-entropy
 
 
 @dataclass(frozen=True)
@@ -73,10 +71,16 @@ def create_refit_job(
     """
     if loss not in _LOSSES:
         raise InvalidOption(f"loss must be one of {listed(_LOSSES)}, not {quoted(loss)}")
-    path, linear = _find_layer(model, layer)
-    found, names = describe(model, local=local), _names_of(path, linear)
+    path, linear = find_layer(model, layer)
+    found, names = describe(model, local=local), names_of(path, linear)
+    if fixed := {"frozen", "tied", "sums"} & options.keys():
+        raise InvalidOption(f"a refit job sets {listed(sorted(fixed))} itself")
+    if options.get("server_optimizer", "sgd") != "sgd":  # which has its own momentum
+        options.setdefault("server_momentum", 0)
     if any(n not in found.weights or n in found.tied or n in found.tied.values() for n in names):
-        raise InvalidRequest(f"layer {quoted(path)} is tied or local, so it cannot be refitted")
+        raise InvalidRequest(
+            f"the weight {quoted(names[0])} is tied or local, so its layer cannot be refitted"
+        )
     if loss == "cross_entropy" and linear.out_features == 1:
         raise InvalidOption(
             f"layer {quoted(path)} has one output; give loss='binary_cross_entropy' or "
@@ -120,10 +124,10 @@ def refit(
     """
     _refuse_private(model, batches)
     path = _layer_of_job(client)
-    _, linear = _find_layer(model, path)
-    names, local = _names_of(path, linear), manifest_of_client(client).local
+    _, linear = find_layer(model, path)
+    names, local = names_of(path, linear), manifest_of_client(client).local
     load(model, client.weights(), local=local)
-    features, targets = _inputs_of_layer(model, linear, batches)
+    features, targets = inputs_of_layer(model, linear, batches)
     total = torch.zeros(features.shape[1], dtype=torch.float64)
     gram = total.outer(total)
     for rows in torch.split(features, 4096):
@@ -235,98 +239,9 @@ def _refuse_private(model: torch.nn.Module, batches: Iterable[Any]) -> None:
         )
 
 
-def _find_layer(model: torch.nn.Module, path: str | None) -> tuple[str, torch.nn.Linear]:
-    names = {id(tensor): name for name, tensor in reversed(named_tensors(model).items())}
-    layers = {
-        names[id(module.weight)].removesuffix("weight").removesuffix("."): module
-        for module in model.modules()
-        if isinstance(module, torch.nn.Linear) and id(module.weight) in names
-    }
-    if not layers:
-        raise InvalidRequest("the model has no Linear layer to refit")
-    if path is not None and path not in layers:
-        raise InvalidRequest(
-            f"the model has no Linear layer {quoted(path)}; from the last back, it has "
-            f"{listed([*layers][::-1])}"
-        )
-    path = [*layers][-1] if path is None else path
-    return path, layers[path]
-
-
-def _names_of(path: str, linear: torch.nn.Linear) -> list[str]:
-    own = ["weight"] if linear.bias is None else ["weight", "bias"]
-    return [f"{path}.{name}".removeprefix(".") for name in own]
-
-
 def _layer_of_job(client: Client) -> str:
     trained = [spec.name for spec in manifest_of_client(client).trainable]
     weights = [name for name in trained if f".{name}".endswith(".weight")]
     if len(weights) != 1 or len(trained) > 2:
         raise InvalidRequest(f"job {client.job!r} was not made by create_refit_job")
     return weights[0].removesuffix("weight").removesuffix(".")
-
-
-@torch.no_grad()
-def _inputs_of_layer(
-    model: torch.nn.Module, linear: torch.nn.Linear, batches: Iterable[Any]
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """A row of features and a row of targets for each example, on the CPU."""
-    seen: list[torch.Tensor] = []
-    ran: list[torch.nn.Module] = []
-    features, targets = [], []
-    modes, device = [(m, m.training) for m in model.modules()], next(model.parameters()).device
-    try:
-        model.eval()
-        with ExitStack() as hooks:
-            hooks.enter_context(linear.register_forward_pre_hook(lambda _, x: seen.append(x[0])))
-            for each in model.modules():
-                if isinstance(each, torch.nn.Linear):
-                    hooks.enter_context(each.register_forward_pre_hook(lambda m, _: ran.append(m)))
-            for batch in batches:
-                ran.clear()
-                outputs, labels = _forward(model, batch, device)
-                labels = torch.as_tensor(labels).cpu()
-                if len(seen) != 1:
-                    raise InvalidRequest(
-                        f"the model ran the layer {len(seen)} times for one batch, not once; "
-                        "give create_refit_job the layer that makes the scores"
-                    )
-                if (
-                    torch.is_tensor(outputs) and ran[-1] is not linear
-                ):  # else it may have many heads
-                    last = next(name for name, each in model.named_modules() if each is ran[-1])
-                    raise InvalidRequest(
-                        f"the model runs layer {quoted(last)} after the one to be refitted; "
-                        "give create_refit_job the layer that makes the scores"
-                    )
-                rows = seen.pop().to("cpu", torch.float32, copy=True)
-                if labels.shape[: rows.ndim - 1] != rows.shape[:-1]:
-                    raise InvalidRequest(
-                        f"the layer's inputs have shape {tuple(rows.shape)}, which does not fit "
-                        f"targets of shape {tuple(labels.shape)}"
-                    )
-                rows = rows.reshape(-1, linear.in_features)
-                labels = labels.reshape(len(rows), -1)
-                counted = labels.is_floating_point() | (labels[:, 0].long() != _IGNORED_TARGET)
-                features.append(rows[counted])
-                targets.append(labels[counted])
-    finally:
-        for module, training in modes:
-            module.training = training
-    if not sum(map(len, features)):
-        raise InvalidRequest("batches holds no example")
-    return torch.cat(features), torch.cat(targets)
-
-
-def _forward(model: torch.nn.Module, batch: Any, device: torch.device) -> tuple[Any, Any]:
-    """The model's outputs and the batch's targets."""
-
-    def moved(value: Any) -> Any:
-        return value.to(device) if torch.is_tensor(value) else value
-
-    if isinstance(batch, Mapping) and "labels" in batch:
-        inputs = {name: moved(value) for name, value in batch.items() if name != "labels"}
-        return model(**inputs), batch["labels"]
-    if not isinstance(batch, tuple | list) or len(batch) < 2:
-        raise InvalidRequest("a batch must be (inputs, targets), or a dict with 'labels'")
-    return model(*map(moved, batch[:-1])), batch[-1]

@@ -1,6 +1,7 @@
 """Gives each run the model and the data as the user gave them, whatever earlier runs changed."""
 
 import copy
+import dataclasses
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -28,7 +29,10 @@ class FirstModel:
     def restored(self) -> Any:
         if self._module is None:
             return self._weights
-        self._module.load_state_dict(self._weights)
+        torch = sys.modules["torch"]
+        made = [each for each in self._module.parameters() if not torch.nn.parameter.is_lazy(each)]
+        with torch.inference_mode(any(each.is_inference() for each in made)):
+            self._module.load_state_dict(self._weights)
         return self._module
 
 
@@ -44,18 +48,24 @@ def first_models(model: Any, seeds: list[int]) -> dict[int, FirstModel]:
 
 
 def own_copy(data: Any) -> Any:
-    """For a site that changes its data in place. A data set that reads files is not copied."""
+    """For a site that changes its data in place. What may lie in files is not copied."""
     torch = sys.modules.get("torch")
     if isinstance(data, np.ndarray):
-        return copy.copy(data) if data.flags.writeable else data
-    if hasattr(data, "iloc"):
+        return copy.copy(data) if data.flags.writeable and not isinstance(data, np.memmap) else data
+    if hasattr(data, "iloc") or hasattr(data, "tocsr"):  # a DataFrame, or a sparse matrix
         return data.copy()
     if torch and torch.is_tensor(data):
         return data.detach().clone().requires_grad_(data.requires_grad)
     if torch and type(data) is torch.utils.data.TensorDataset:
         return type(data)(*own_copy(data.tensors))
-    if type(data) is dict:
-        return {name: own_copy(part) for name, part in data.items()}
+    if isinstance(data, dict):
+        (same := copy.copy(data)).update({name: own_copy(part) for name, part in data.items()})
+        return same
+    if dataclasses.is_dataclass(data) and not isinstance(data, type):
+        record = copy.copy(data)
+        for field in dataclasses.fields(data):  # a frozen one refuses setattr
+            object.__setattr__(record, field.name, own_copy(getattr(data, field.name, None)))
+        return record
     if type(data) in (tuple, list) or hasattr(data, "_make"):
         return getattr(data, "_make", type(data))(map(own_copy, data))
     return data

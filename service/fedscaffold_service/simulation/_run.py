@@ -7,12 +7,21 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from fedscaffold import Client, Coordinator, Evaluation, InvalidRequest, Job, JobFailed
-from fedscaffold._contract.checks import listed, quoted, real_number
+from fedscaffold import (
+    Client,
+    Coordinator,
+    Evaluation,
+    InvalidOption,
+    InvalidRequest,
+    Job,
+    JobFailed,
+)
+from fedscaffold._contract.checks import quoted, real_number
 from fedscaffold._contract.manifest import Tensors
 from fedscaffold_service.simulation._comparison import Metrics, Run
 from fedscaffold_service.simulation._fresh_start import FirstModel, own_copy
 from fedscaffold_service.simulation._generators import seed_of
+from fedscaffold_service.simulation._participation import Participation
 from fedscaffold_service.simulation._service import simulated_service
 from fedscaffold_service.simulation._splits import count_rows
 from fedscaffold_service.simulation._turns import Deadlocked, Turns
@@ -66,8 +75,7 @@ class _Lead:
         self._trial, self._turns, self._connect, self._run = trial, turns, connect, run
         self._coordinator = Coordinator(connect(lambda: False))
         self._joining: set[str] = set()
-        self._model_number = 0
-        self._left_after: dict[str, int] = {}
+        self._participation = Participation(())
         sites = len(trial.shares)
         self._defaults: dict[str, Any] = {
             "min_clients": sites,
@@ -111,7 +119,7 @@ class _Lead:
         else:
             from fedscaffold.torch import create_job
         options = {**self._defaults, **trial.options}
-        return create_job(self._coordinator, "simulation", model, **options)
+        return self._able_to_end(create_job(self._coordinator, "simulation", model, **options))
 
     def _create_refit_job(self, trained: Job) -> Job:
         from fedscaffold.torch import create_refit_job, load
@@ -121,13 +129,22 @@ class _Lead:
         usual = {**self._defaults, "algorithm": options.algorithm, "local": local}
         try:
             load(model, trained.weights("average" if options.averaging else None), local=local)
-            return create_refit_job(
-                self._coordinator, "refit", model, **{**usual, **trial.refit_options}
-            )
+            chosen = {**usual, **trial.refit_options}
+            return self._able_to_end(create_refit_job(self._coordinator, "refit", model, **chosen))
         except InvalidRequest as error:
-            raise type(error)(f"in the refit, whose options are refit_options: {error}") from None
+            raise type(error)(f"the refit (see refit_options): {error}") from None
         finally:
             trial.model.restored()
+
+    def _able_to_end(self, job: Job) -> Job:
+        options, sites = job.status().options, len(self._trial.shares)
+        if options.manual or not options.rounds:
+            raise InvalidOption("a simulated job needs rounds, and cannot be manual")
+        if options.min_clients > sites:
+            raise InvalidOption(
+                f"min_clients is {options.min_clients}, but there are {sites} sites"
+            )
+        return job
 
     def _train(self, job: Job, site: SiteFunction, on_model: Callable[[int], None]) -> bool:
         """False if the job does not finish."""
@@ -135,8 +152,8 @@ class _Lead:
         patience = _PATIENCE + 2 * options.presence_timeout
         # A site that gives sums brings its own weight, which need not be all its share's rows.
         needs_weight = options.weighting == "examples" and not options.sums
-        self._joining, unheard = set(self._trial.shares), set(self._trial.shares)
-        self._model_number, self._left_after = 0, {}
+        self._joining = set(self._trial.shares)
+        self._participation = Participation(self._trial.shares)
         for place, (name, share) in enumerate(self._trial.shares.items(), 1):
             examples = count_rows(share) if needs_weight else None
             seed = seed_of(self._trial.seed, place)
@@ -144,17 +161,17 @@ class _Lead:
         try:
             turns.give_up_at = turns.loop.now + patience
             for summary in job.watch():
-                turns.give_up_at, self._model_number = turns.loop.now + patience, summary.number
+                turns.give_up_at = turns.loop.now + patience
                 run.bytes_moved += summary.bytes_down + summary.bytes_up
-                if unheard:
-                    unheard.difference_update(summary.counted)
+                self._participation.add(summary)
                 if summary.number:  # a warm start makes no model
                     on_model(summary.number)
             turns.join_sites()
-            self._note_missing_sites(job.name, unheard)
+            gaps = self._participation.gaps(job.name, are_failures_meant=self._trial.drop_rate > 0)
+            run.detail = "; ".join(filter(None, [run.detail, *gaps]))
         except Diverged as error:
             run.outcome = "diverged"
-            run.detail = f"diverged in round {self._model_number + 1}: {error}"
+            run.detail = f"diverged in round {self._participation.latest_round + 1}: {error}"
         except JobFailed as error:
             # With no store to be corrupted, only an overflow fails a job that accepts failures.
             run.outcome = "diverged" if options.accept_failures else "failed"
@@ -164,17 +181,6 @@ class _Lead:
             run.outcome, run.detail = "failed", f"stalled, {job.status().detail}"
         turns.end_sites()
         return run.outcome == "finished"
-
-    def _note_missing_sites(self, job: str, unheard: set[str]) -> None:
-        """The job has finished without them, which its results would not show."""
-        # A site may rightly leave as soon as it has submitted the last round.
-        early = {name for name, last in self._left_after.items() if last < self._model_number - 1}
-        notes = [self._run.detail]
-        if unheard:
-            notes.append(f"the {job} counted no update from {listed(sorted(unheard))}")
-        if early := early - unheard:
-            notes.append(f"{listed(sorted(early))} left the {job} early")
-        self._run.detail = "; ".join(filter(None, notes))
 
     def _site(
         self, job: str, name: str, examples: int | None, function: SiteFunction, seed: int
@@ -190,7 +196,7 @@ class _Lead:
                 self._joining.remove(name)
                 self._turns.wait_until(lambda: not self._joining)
                 function(client, own_copy(trial.shares[name]))
-                self._left_after[name] = self._model_number
+                self._participation.leave(name)
         except Exception as error:
             error.add_note(f"at site {name!r}, in setting {self._run.setting!r}, seed {trial.seed}")
             raise

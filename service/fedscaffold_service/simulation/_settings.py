@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from fedscaffold import InvalidOption, InvalidRequest
+from fedscaffold import InvalidRequest
 from fedscaffold._contract.checks import checked_name, quoted, real_number, whole_number
 from fedscaffold._contract.compression import checked_compression
 from fedscaffold._contract.manifest import Tensors
@@ -145,8 +145,6 @@ def _merged(usual: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
 def _check(name: str, trial: Trial) -> None:
     try:
         checked_compression(trial.compression)
-        if trial.options.get("manual") or not trial.options.get("rounds"):
-            raise InvalidOption("a simulated job needs rounds, and cannot be manual")
         check_trial(name, trial)
     except InvalidRequest as error:
         is_unknown = re.fullmatch("there is no option [^;]*", str(error))

@@ -12,6 +12,7 @@ from fedscaffold._contract.checks import listed, positive_number, quoted, whole_
 from fedscaffold._contract.manifest import Array
 
 _DRAWS = 1000
+_MOST_COLUMNS = 3
 
 
 def split_evenly(data: Any, sites: int, *, seed: int = 0) -> list[Any]:
@@ -83,7 +84,7 @@ def count_rows(data: Any) -> int:
             f"a list holds rows, but these {len(data)} look like inputs and labels; "
             "give them as a tuple, (x, y)"
         )
-    return len(data)
+    return int(data.shape[0]) if hasattr(data, "tocsr") else len(data)
 
 
 def pooled(shares: Sequence[Any], seed: int) -> Any:
@@ -93,9 +94,12 @@ def pooled(shares: Sequence[Any], seed: int) -> Any:
 
 
 def _holds_columns(parts: list[Any]) -> bool:
-    """Rows may differ in their lengths, but not in their dimensions alone."""
-    shapes = {tuple(getattr(part, "shape", ())) for part in parts}
-    return len({shape[:1] for shape in shapes}) == 1 < len(set(map(len, shapes)))
+    """A few arrays of one length, which are not alike as rows would be."""
+    if len(parts) > _MOST_COLUMNS or not all(getattr(part, "shape", ()) for part in parts):
+        return False
+    kinds = {(part.shape, str(getattr(part, "dtype", ""))) for part in parts}
+    lengths = {part.shape[0] for part in parts}
+    return len(kinds) > 1 and len(lengths) == 1 and min(lengths) > _MOST_COLUMNS
 
 
 def _groups(data: Any, values: Any) -> dict[str, Array]:
@@ -152,6 +156,8 @@ def _joined(shares: Sequence[Any]) -> Any:
         return [row for share in shares for row in share]
     if hasattr(first, "iloc"):
         return sys.modules["pandas"].concat(shares)
+    if hasattr(first, "tocsr"):
+        return sys.modules["scipy.sparse"].vstack(shares, format="csr")
     if isinstance(first, np.ndarray):
         return np.concatenate(shares)
     if (torch := sys.modules.get("torch")) and torch.is_tensor(first):

@@ -1,10 +1,12 @@
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
 
 import fedscaffold.torch
 from fedscaffold import Client, InvalidOption, InvalidRequest
@@ -131,6 +133,9 @@ def test_the_simulator_takes_a_refits_options_and_asks_for_them_before_it_trains
 
     with pytest.raises(InvalidOption, match=r"refit_options.*one output"):
         compare()
+    for endless in ({"rounds": None}, {"manual": True}, {"min_clients": 4}):
+        with pytest.raises(InvalidOption, match=r"refit_options.*(needs rounds|3 sites)"):
+            compare(refit_options={"loss": "squared_error", **endless})
     assert not trained
     (run,) = compare(refit_options={"loss": "squared_error"}).runs
     features = np.column_stack([features_of(model, inputs), np.ones(240)])
@@ -148,6 +153,7 @@ def test_a_refit_that_would_not_wait_for_its_sites_gets_a_warning(coordinator, j
     [
         (3, {"layer": "head"}, "no Linear layer 'head'.*'2'"),
         (3, {"local": ["2.*"]}, "tied or local"),
+        (3, {"frozen": ["0.weight"]}, "sets 'frozen' itself"),
         (1, {}, "binary_cross_entropy"),
         (3, {"loss": "hinge"}, "loss must be one of"),
     ],
@@ -173,23 +179,62 @@ def test_a_private_site_refuses(lone_site):
         fedscaffold.torch.refit(lone_site, GradSampleModule(network(3)), [examples(3)])
 
 
-def test_a_hidden_layer_that_was_defined_last_is_refused(service, coordinator, job_name):
-    class HeadFirst(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.head, self.body = nn.Linear(8, 3), nn.Linear(4, 8)
+class TwoLayers(nn.Module):
+    def __init__(self, run):
+        super().__init__()
+        self.first, self.last, self.run = nn.Linear(4, 4), nn.Linear(4, 4), run
 
-        def forward(self, inputs):
-            return self.head(self.body(inputs).relu())
+    def forward(self, inputs):
+        return self.run(self, inputs)
 
+
+@pytest.mark.parametrize(
+    ("run", "refusal"),
+    [
+        (lambda m, x: m.first(m.last(x).relu()), "runs layer 'first' after"),
+        (lambda m, x: {"logits": m.first(m.last(x).tanh())}, "runs layer 'first' after"),
+        (lambda m, x: (m.first(m.last(x)), x), "runs layer 'first' after"),
+        (lambda m, x: {"logits": m.first(x), "other": m.last(x)}, "no part in the scores"),
+        (lambda m, x: {"logits": m.last(x), "other": m.first(x)}, None),
+        (lambda m, x: m.last(m.first(x)).log_softmax(1), None),
+    ],
+)
+@pytest.mark.filterwarnings("error:the model scales")
+def test_only_the_layer_that_makes_the_scores_is_refitted(
+    service, coordinator, job_name, run, refusal
+):
     fedscaffold.torch.create_refit_job(
-        coordinator, job_name, HeadFirst(), min_clients=1, min_sum_sites=1
+        coordinator, job_name, model := TwoLayers(run), min_clients=1, min_sum_sites=1, rounds=1
     )
-    with (
-        Client(service.address, job=job_name, name="site") as client,
-        pytest.raises(InvalidRequest, match="runs layer 'head' after"),
-    ):
-        fedscaffold.torch.refit(client, HeadFirst(), [examples(3)])
+    expected = pytest.raises(InvalidRequest, match=refusal) if refusal else nullcontext()
+    with Client(service.address, job=job_name, name="site") as client, expected:
+        fedscaffold.torch.refit(client, model, [examples(3)] * 2)
+    assert bool(model.last.weight.any()) == (refusal is None)
+
+
+@pytest.mark.parametrize("run", [lambda m, x: m.first(x) + m.last(x), lambda m, x: 9 * m.last(x)])
+def test_a_model_that_changes_the_layers_outputs_gets_a_warning(
+    service, coordinator, job_name, run
+):
+    fedscaffold.torch.create_refit_job(
+        coordinator, job_name, model := TwoLayers(run), min_clients=1, min_sum_sites=1, rounds=1
+    )
+    client = Client(service.address, job=job_name, name="site")
+    with client, pytest.warns(UserWarning, match="scales or adds to its last layer's outputs"):
+        fedscaffold.torch.refit(client, model, [examples(3)])
+
+
+@pytest.mark.parametrize("layer", [None, "2"])
+def test_a_last_layer_with_a_computed_weight_is_not_passed_over(coordinator, layer):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), weight_norm(nn.Linear(4, 3)))
+    with pytest.raises(InvalidRequest, match="layer '2' has a weight that is computed"):
+        fedscaffold.torch.create_refit_job(coordinator, "never", model, layer=layer)
+
+
+def test_a_refit_under_adam_has_no_default_momentum(coordinator, job_name):
+    adam = {"server_optimizer": "adam", "server_learning_rate": 0.01, "min_clients": 3}
+    job = fedscaffold.torch.create_refit_job(coordinator, job_name, network(3), **adam)
+    assert job.status().options.server_momentum == 0
 
 
 def test_a_class_that_the_layer_lacks_is_refused(lone_site):

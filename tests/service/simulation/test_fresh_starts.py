@@ -3,18 +3,23 @@
 import subprocess
 import sys
 from collections import namedtuple
+from dataclasses import make_dataclass
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy import sparse
+from sklearn.utils import Bunch
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import fedscaffold.torch
+from fedscaffold import InvalidRequest
 from fedscaffold_service.simulation import simulate
 
 Pair = namedtuple("Pair", "x y")
+Record = make_dataclass("Record", ["x"], frozen=True)
 
 
 def add_one(client, data):
@@ -54,6 +59,18 @@ def test_weights_loaded_into_the_users_model_do_not_reach_the_next_run(given):
     assert [[each["bias"] for each in run.curve.values()] for run in runs] == [[0, 1, 2]] * 8
 
 
+def test_a_model_that_was_made_for_inference_is_restored_too():
+    with torch.inference_mode():
+        nn.init.zeros_((model := nn.Linear(1, 1)).bias)
+    runs = two_rounds(model, add_one, [np.ones(1)], lambda weights: {"bias": weights["bias"][0]})
+    assert [run.results["last"]["bias"] for run in runs] == [2] * 8
+
+
+def test_a_lazy_model_gets_the_advice_that_a_real_job_gives():
+    with pytest.raises(InvalidRequest, match="run a lazy module once"):
+        two_rounds(nn.LazyLinear(1), add_one, [np.ones(1)], lambda weights: {"w": 0})
+
+
 def halve(values):
     values /= 2
     return np.asarray(values).mean()
@@ -68,6 +85,9 @@ def halve(values):
         (pd.DataFrame({"x": [1.0, 1.0]}), lambda share: share),
         (TensorDataset(torch.ones(2)), lambda share: share.tensors[0]),
         (Pair(np.ones(2), np.ones(2)), lambda share: share.x),
+        (Record(np.ones(2)), lambda share: share.x),
+        (Bunch(x=np.ones(2)), lambda share: share.x),
+        (sparse.csr_matrix(np.ones((1, 2))), lambda share: share.data),
         ({"x": np.ones(2)}, lambda share: share["x"]),
     ],
 )

@@ -156,15 +156,26 @@ def test_a_run_that_diverges_is_named_on_the_page_and_left_out_of_its_charts(tmp
 def test_a_run_that_finishes_without_some_sites_names_them():
     def quitter(client, rounds):
         for round in islice(client.rounds(), rounds):
-            round.submit(round.weights, lr_sum=1)
+            if client.name == "failing" and round.number > 1:
+                round.fail("no data")
+            else:
+                round.submit(round.weights, lr_sum=1)
 
-    sites = {"never": 0, "early": 1, "a": 4, "b": 4, "c": None, "d": None}
-    (run,) = compare({"it": {"min_clients": 4}}, site=quitter, sites=sites).runs
+    sites = {"never": 0, "early": 3, "failing": None, "a": 4, "b": 4, "c": None, "d": None}
+    (run,) = compare({"it": {"min_clients": 5}}, site=quitter, sites=sites).runs
     assert run.outcome == "finished"
-    assert (
-        run.detail
-        == "the simulation counted no update from 'never'; 'early' left the simulation early"
-    )
+    assert run.detail.split("; ") == [
+        "'never' had no update counted in the simulation",
+        "'early' left the simulation early",
+        "'failing' failed rounds of the simulation",
+    ]
+
+
+def test_sites_that_are_sampled_or_dropped_as_asked_get_no_note():
+    runs = compare(
+        {"it": {"fraction": 0.5}}, sites=SITES * 2, rounds=20, drop_rate=0.2, seeds=3
+    ).runs
+    assert [run.detail for run in runs] == [""] * 3
 
 
 def test_a_settings_config_adds_to_the_shared_one():
@@ -268,11 +279,11 @@ def test_a_run_goes_on_if_its_threads_cannot_get_their_cores_back(monkeypatch):
     assert run.results["last"]["w"] == pytest.approx(POOLED_MEAN, abs=1e-5)
 
 
-def test_a_job_that_can_never_start_fails_at_once_with_the_reason():
-    (run,) = compare({"it": {"min_clients": 4}}).runs
+def test_a_job_that_can_go_no_further_fails_at_once_with_the_reason():
+    (run,) = compare({"it": {}}, site=lambda client, rows: None).runs
     assert run.outcome == "failed"
     assert "stalled" in run.detail
-    assert "4" in run.detail
+    assert "absent: 'site-0', 'site-1', 'site-2'" in run.detail
 
 
 def test_a_bug_in_the_sites_function_is_raised_with_its_place():
@@ -341,13 +352,14 @@ def test_a_site_that_holds_rows_back_weighs_what_its_sums_say():
         ({"it": {"rounds": None}}, {}, "rounds"),
         ({"algorithm": "fedavg"}, {}, "map names to options"),
         ({"it": {"lr": 0.1}}, {}, "no option 'lr'.*in 'config'"),
+        ({"it": {"min_clients": 4}}, {}, "min_clients is 4, but there are 3 sites"),
         ({"it": {}}, {"seed": 5}, r"seeds=\[5\]"),
         ({"it": {}}, {"model": [1, 2]}, "model must be"),
         ({"it": {}}, {"refit": True}, "refit must be a function"),
         ({"it": {}}, {"refit_options": {"rounds": 5}}, "needs refit"),
         ({"it": {}}, {"baselines": True}, "'pooled' or 'local'"),
         ({"it": {}}, {"baselines": "pooled", "sites": [{}]}, "leave 'pooled' out of baselines"),
-        ({"it": {}}, {"baselines": "pooled", "sites": [[np.eye(3), np.ones(3)]]}, "as a tuple"),
+        ({"it": {}}, {"baselines": "pooled", "sites": [[np.eye(5), np.ones(5)]]}, "as a tuple"),
         ({"it": {}}, {"drop_rate": 1}, "below 1"),
         ({"it": {}}, {"baselines": ["central"]}, "'pooled' or 'local'"),
         ({"it": {}}, {"sites": np.zeros((3, 2))}, "a list or a dict"),

@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy import sparse
 from torch.utils.data import Dataset, TensorDataset
 
 from fedscaffold import InvalidRequest
@@ -88,8 +89,21 @@ def test_a_split_that_cannot_be_made_says_why(split, message):
         split()
 
 
-def test_inputs_and_labels_in_a_list_are_not_taken_for_two_rows():
+@pytest.mark.parametrize("inputs", [np.ones(600), np.ones((600, 4))])
+@pytest.mark.parametrize("labels", [LABELS, LABELS[:, None]])
+def test_inputs_and_labels_in_a_list_are_not_taken_for_two_rows(inputs, labels):
     with pytest.raises(InvalidRequest, match="as a tuple"):
-        split_evenly([np.ones((600, 4)), LABELS], 2)
-    pictures = [np.ones((3, 4, 4)), np.ones((3, 8, 8))]
-    assert [len(share) for share in split_evenly(pictures, 2)] == [1, 1]
+        split_evenly([inputs, labels], 2)
+
+
+@pytest.mark.parametrize(
+    "pictures", [[np.ones((3, 4, 4)), np.ones((3, 8, 8))], [np.eye(8), np.ones((8, 8, 3))] * 9]
+)
+def test_pictures_of_several_shapes_are_rows(pictures):
+    assert [2 * len(share) for share in split_evenly(pictures, 2)] == [len(pictures)] * 2
+
+
+def test_a_sparse_matrix_is_split_and_pooled_by_its_rows():
+    shares = split_evenly((sparse.csr_matrix(ROWS[:, None]), ROWS), 3)
+    for matrix, rows in [*shares, pooled(shares, seed=0)]:
+        assert matrix.toarray()[:, 0].tolist() == rows.tolist()
