@@ -40,7 +40,10 @@ def test_a_corrected_tensor_reaches_the_optimum_and_the_others_fedavgs_point(fed
     pulls = [1 - (1 - LR * curvature) ** STEPS for curvature, _ in SITES.values()]
     fedavg = np.average([centre for _, centre in SITES.values()], weights=pulls)
     ended = [w[0] for w in sites.job.weights().values()]
-    assert_allclose(ended, [fedavg, 4, fedavg], atol=1e-3)
+    # FedAvg's steps do not vanish, and int8 may round each by a 127th.
+    rounding = 0.03 if compression else 1e-3
+    assert_allclose(ended[::2], fedavg, atol=rounding)
+    assert_allclose(ended[1], 4, atol=1e-3)
     assert list(sites.job.variates()) == list(sites.job.variates("flat")) == ["head"]
     zeros = sites.invite("flat").correction["before"]
     assert (zeros.tolist(), zeros.strides) == ([0, 0], (0,))

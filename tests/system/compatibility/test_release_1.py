@@ -57,13 +57,14 @@ def test_sites_of_both_releases_train_on_either_service(tmp_path, service, coord
             for site in sites:
                 site.kill()
     # Each round halves the way to the mean target, 8, and c is the last mean gradient.
+    # The rounding of int8 is random, and now and then moves these means by a few 1e-4.
     assert found == {
         "options": [5, {"lr": 0.5}],
         "counted": [list("abcd")] * 3,
-        "losses": pytest.approx([0, 4, 6, 7], abs=1e-4),
-        "w": pytest.approx(7, abs=1e-4),
+        "losses": pytest.approx([0, 4, 6, 7], abs=1e-3),
+        "w": pytest.approx(7, abs=1e-3),
         "count": 3,
-        "c": pytest.approx(6 - 8, abs=1e-4),
+        "c": pytest.approx(6 - 8, abs=1e-3),
     }
 
 
