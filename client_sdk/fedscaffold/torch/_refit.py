@@ -127,7 +127,7 @@ def refit(
     _, linear = find_layer(model, path)
     names, local = names_of(path, linear), manifest_of_client(client).local
     load(model, client.weights(), local=local)
-    features, targets = inputs_of_layer(model, linear, batches)
+    features, targets, losses = inputs_of_layer(model, linear, batches)
     total = torch.zeros(features.shape[1], dtype=torch.float64)
     gram = total.outer(total)
     for rows in torch.split(features, 4096):
@@ -137,6 +137,11 @@ def refit(
     problem = _WhitenedProblem(features, targets, client.totals(), has_bias=len(names) == 2)
     del features
     for round in client.rounds(evaluate=evaluate):
+        if (loss := round.config[_CONFIG_KEY]["loss"]) not in losses:
+            raise InvalidRequest(
+                f"the model's last step, after the layer, suits loss={listed(losses)}; "
+                f"give create_refit_job that in place of {quoted(loss)}"
+            )
         problem.train(round, names)
     load(model, client.weights(), local=local)
 

@@ -59,12 +59,15 @@ def own_copy(data: Any) -> Any:
     if torch and type(data) is torch.utils.data.TensorDataset:
         return type(data)(*own_copy(data.tensors))
     if isinstance(data, dict):
-        (same := copy.copy(data)).update({name: own_copy(part) for name, part in data.items()})
+        same = copy.copy(data)
+        for name, part in data.items():
+            same[name] = own_copy(part)
         return same
     if dataclasses.is_dataclass(data) and not isinstance(data, type):
         record = copy.copy(data)
-        for field in dataclasses.fields(data):  # a frozen one refuses setattr
-            object.__setattr__(record, field.name, own_copy(getattr(data, field.name, None)))
+        fields = {field.name for field in dataclasses.fields(data)}
+        for name in fields.union(getattr(data, "__dict__", ())):  # a frozen one refuses setattr
+            object.__setattr__(record, name, own_copy(getattr(data, name, None)))
         return record
     if type(data) in (tuple, list) or hasattr(data, "_make"):
         return getattr(data, "_make", type(data))(map(own_copy, data))

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from fedscaffold import RoundSummary
 from fedscaffold._contract.checks import listed
+from fedscaffold_service.simulation._service import DROPPED
 
 
 class Participation:
@@ -19,13 +20,13 @@ class Participation:
         for name, part in summary.participants.items():
             if part.outcome == "counted":
                 self._counted_in[name] = summary.number
-            elif part.outcome == "failed":
+            elif part.outcome == "failed" and part.reason != DROPPED:
                 self._failed.add(name)
 
     def leave(self, site: str) -> None:
         self._left_after[site] = self.latest_round
 
-    def gaps(self, job: str, *, are_failures_meant: bool) -> list[str]:
+    def gaps(self, job: str) -> list[str]:
         """Once the job has finished and its sites have left."""
         sites: dict[str, list[str]] = {}
         for site in self._sites:
@@ -33,6 +34,6 @@ class Participation:
                 sites.setdefault(f"had no update counted in the {job}", []).append(site)
             elif max(self._counted_in[site], self._left_after[site]) < self.latest_round:
                 sites.setdefault(f"left the {job} early", []).append(site)
-            elif site in self._failed and not are_failures_meant:
+            elif site in self._failed:
                 sites.setdefault(f"failed rounds of the {job}", []).append(site)
         return [f"{listed(names)} {what}" for what, names in sites.items()]

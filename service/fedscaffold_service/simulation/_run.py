@@ -167,7 +167,7 @@ class _Lead:
                 if summary.number:  # a warm start makes no model
                     on_model(summary.number)
             turns.join_sites()
-            gaps = self._participation.gaps(job.name, are_failures_meant=self._trial.drop_rate > 0)
+            gaps = self._participation.gaps(job.name)
             run.detail = "; ".join(filter(None, [run.detail, *gaps]))
         except Diverged as error:
             run.outcome = "diverged"

@@ -38,6 +38,8 @@ T = TypeVar("T")
 Drops = Callable[[], bool]
 """Whether a site fails the round that it has just been offered."""
 
+DROPPED = "dropped by drop_rate"
+
 _log = logging.getLogger("fedscaffold.service")
 
 
@@ -194,6 +196,6 @@ class _Connection(Connection):
                 return call
             self.aggregation.ReportFailure(
                 aggregation_pb2.ReportFailureRequest(
-                    job=request.job, member=request.member, ticket=header.ticket, reason="dropped"
+                    job=request.job, member=request.member, ticket=header.ticket, reason=DROPPED
                 )
             )

@@ -12,7 +12,7 @@ from fedscaffold._contract.checks import listed, positive_number, quoted, whole_
 from fedscaffold._contract.manifest import Array
 
 _DRAWS = 1000
-_MOST_COLUMNS = 3
+_MOST_COLUMNS = _MOST_CHANNELS = 4
 
 
 def split_evenly(data: Any, sites: int, *, seed: int = 0) -> list[Any]:
@@ -94,12 +94,12 @@ def pooled(shares: Sequence[Any], seed: int) -> Any:
 
 
 def _holds_columns(parts: list[Any]) -> bool:
-    """A few arrays of one length, which are not alike as rows would be."""
+    """A few arrays of one length, which are not alike as rows would be, and are no pictures."""
     if len(parts) > _MOST_COLUMNS or not all(getattr(part, "shape", ()) for part in parts):
         return False
     kinds = {(part.shape, str(getattr(part, "dtype", ""))) for part in parts}
     lengths = {part.shape[0] for part in parts}
-    return len(kinds) > 1 and len(lengths) == 1 and min(lengths) > _MOST_COLUMNS
+    return len(kinds) > 1 and len(lengths) == 1 and min(lengths) > _MOST_CHANNELS
 
 
 def _groups(data: Any, values: Any) -> dict[str, Array]:

@@ -196,10 +196,15 @@ class TwoLayers(nn.Module):
         (lambda m, x: (m.first(m.last(x)), x), "runs layer 'first' after"),
         (lambda m, x: {"logits": m.first(x), "other": m.last(x)}, "no part in the scores"),
         (lambda m, x: {"logits": m.last(x), "other": m.first(x)}, None),
+        (lambda m, x: (m.first(hidden := m.last(x)), hidden), "runs layer 'first' after"),
+        (lambda m, x: m.last(x).sigmoid(), "suits loss='binary_cross_entropy'"),
+        (lambda m, x: {"logits": (z := m.last(x)), "confidence": m.first(z)}, None),
+        (lambda m, x: torch.distributions.Categorical(logits=m.last(x)), None),
+        (lambda m, x: (m.first(x)[:, :2], m.last(x).nan_to_num()), None),
         (lambda m, x: m.last(m.first(x)).log_softmax(1), None),
     ],
 )
-@pytest.mark.filterwarnings("error:the model scales")
+@pytest.mark.filterwarnings("error:the refit fits")
 def test_only_the_layer_that_makes_the_scores_is_refitted(
     service, coordinator, job_name, run, refusal
 ):
@@ -212,7 +217,16 @@ def test_only_the_layer_that_makes_the_scores_is_refitted(
     assert bool(model.last.weight.any()) == (refusal is None)
 
 
-@pytest.mark.parametrize("run", [lambda m, x: m.first(x) + m.last(x), lambda m, x: 9 * m.last(x)])
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda m, x: m.first(x) + m.last(x),
+        lambda m, x: -m.last(x),
+        lambda m, x: (m.first(x), m.last(x)),
+        lambda m, x: (9 * m.last(x), x),
+        lambda m, x: m.last(x).flip(1),
+    ],
+)
 def test_a_model_that_changes_the_layers_outputs_gets_a_warning(
     service, coordinator, job_name, run
 ):
@@ -220,7 +234,7 @@ def test_a_model_that_changes_the_layers_outputs_gets_a_warning(
         coordinator, job_name, model := TwoLayers(run), min_clients=1, min_sum_sites=1, rounds=1
     )
     client = Client(service.address, job=job_name, name="site")
-    with client, pytest.warns(UserWarning, match="scales or adds to its last layer's outputs"):
+    with client, pytest.warns(UserWarning, match="outputs of layer 'last' to the targets"):
         fedscaffold.torch.refit(client, model, [examples(3)])
 
 
@@ -229,6 +243,28 @@ def test_a_last_layer_with_a_computed_weight_is_not_passed_over(coordinator, lay
     model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), weight_norm(nn.Linear(4, 3)))
     with pytest.raises(InvalidRequest, match="layer '2' has a weight that is computed"):
         fedscaffold.torch.create_refit_job(coordinator, "never", model, layer=layer)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:the refit fits")
+def test_a_model_that_is_compiled_whole_is_refitted(lone_site):
+    class Network(nn.Sequential):
+        def forward(self, inputs):  # PyTorch compiles none of its own modules
+            return self[2](self[0](inputs))
+
+    (model := Network(*network(3))).compile(backend="eager", fullgraph=True)
+    inputs, labels = examples(3)
+    fedscaffold.torch.refit(lone_site, model, [(inputs, labels)])
+    solver = LogisticRegression(C=1e9).fit(inputs, labels)
+    least = -solver.predict_log_proba(inputs)[range(240), labels].mean()
+    loss = nn.functional.cross_entropy(model.eval()(inputs), labels).item()
+    assert loss == pytest.approx(least, abs=1e-3)
+
+
+def test_a_layer_that_is_prepared_for_quantization_is_refused(coordinator):
+    layer = torch.ao.nn.qat.Linear(4, 3, qconfig=torch.ao.quantization.default_qat_qconfig)
+    with pytest.raises(InvalidRequest, match="refit before you prepare"):
+        fedscaffold.torch.create_refit_job(coordinator, "never", nn.Sequential(layer))
 
 
 def test_a_refit_under_adam_has_no_default_momentum(coordinator, job_name):

@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from collections import namedtuple
+from collections import Counter, namedtuple
 from dataclasses import make_dataclass
 
 import numpy as np
@@ -17,6 +17,7 @@ from torch.utils.data import TensorDataset
 import fedscaffold.torch
 from fedscaffold import InvalidRequest
 from fedscaffold_service.simulation import simulate
+from fedscaffold_service.simulation._fresh_start import own_copy
 
 Pair = namedtuple("Pair", "x y")
 Record = make_dataclass("Record", ["x"], frozen=True)
@@ -101,6 +102,10 @@ def test_data_that_a_site_scales_in_place_is_scaled_once(share, values_of):
     more = {"evaluate": lambda weights: {"w": 0}, "rounds": 1, "progress": False, "baselines": ()}
     simulate({"w": np.zeros(1)}, site, [share], {"a": {}, "b": {}}, seeds=2, **more)
     assert seen == [0.5] * 4
+
+
+def test_a_counter_among_a_sites_data_keeps_its_counts():
+    assert own_copy({"labels": Counter("aab")}) == {"labels": {"a": 2, "b": 1}}
 
 
 def test_a_site_draws_the_normals_that_it_would_in_a_process_of_its_own():

@@ -162,7 +162,7 @@ def test_a_run_that_finishes_without_some_sites_names_them():
                 round.submit(round.weights, lr_sum=1)
 
     sites = {"never": 0, "early": 3, "failing": None, "a": 4, "b": 4, "c": None, "d": None}
-    (run,) = compare({"it": {"min_clients": 5}}, site=quitter, sites=sites).runs
+    (run,) = compare({"it": {"min_clients": 5}}, site=quitter, sites=sites, drop_rate=1e-9).runs
     assert run.outcome == "finished"
     assert run.detail.split("; ") == [
         "'never' had no update counted in the simulation",
