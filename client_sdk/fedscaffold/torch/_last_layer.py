@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Set
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
 
@@ -12,9 +12,11 @@ from fedscaffold._contract.checks import listed, quoted
 from fedscaffold.errors import InvalidRequest
 from fedscaffold.torch._names import named_tensors
 
+LossName = Literal["cross_entropy", "binary_cross_entropy", "squared_error"]
+
 _IGNORED_TARGET = -100  # as for PyTorch's own cross-entropy
 _ADVICE = "give create_refit_job the layer that makes the scores"
-_ANY_LOSS = {"cross_entropy", "binary_cross_entropy", "squared_error"}
+_ANY_LOSS = set(get_args(LossName))
 # What a model may do to its last layer's outputs, and the losses that then fit them rightly.
 _ENDINGS: list[tuple[Callable[[torch.Tensor], torch.Tensor], Set[str]]] = [
     (lambda outputs: outputs, _ANY_LOSS),
@@ -27,13 +29,13 @@ _ENDINGS: list[tuple[Callable[[torch.Tensor], torch.Tensor], Set[str]]] = [
 
 def find_layer(model: torch.nn.Module, path: str | None) -> tuple[str, torch.nn.Linear]:
     names = {id(tensor): name for name, tensor in reversed(named_tensors(model).items())}
+    linears = _linears_of(model)
+    # Those with a stored weight, by the job's names.
     layers = {
         names[id(module.weight)].removesuffix("weight").removesuffix("."): module
-        for module in model.modules()
-        if isinstance(module, torch.nn.Linear) and id(module.weight) in names
+        for module in linears.values()
+        if id(module.weight) in names
     }
-    # Those have the job's names, which need a stored weight. These are all, by PyTorch's names.
-    linears = {name: m for name, m in model.named_modules() if isinstance(m, torch.nn.Linear)}
     wanted = path or next(reversed(linears), None)
     if wanted in linears and linears[wanted] not in layers.values():
         raise InvalidRequest(
@@ -106,6 +108,11 @@ def inputs_of_layer(
     return torch.cat(features), torch.cat(targets), losses
 
 
+def _linears_of(model: torch.nn.Module) -> dict[str, torch.nn.Linear]:
+    """By PyTorch's names."""
+    return {name: m for name, m in model.named_modules() if isinstance(m, torch.nn.Linear)}
+
+
 def _losses_that_suit(
     model: torch.nn.Module, linear: torch.nn.Linear, batch: Any, rows: torch.Size
 ) -> Set[str]:
@@ -155,9 +162,8 @@ def _run_with(
 
     with ExitStack() as hooks:
         hooks.enter_context(linear.register_forward_hook(replace))
-        for name, each in model.named_modules():
-            if isinstance(each, torch.nn.Linear):
-                hooks.enter_context(each.register_forward_pre_hook(partial(note, name)))
+        for name, each in _linears_of(model).items():
+            hooks.enter_context(each.register_forward_pre_hook(partial(note, name)))
         result, _ = _forward(model, batch)
     if isinstance(result, Mapping):
         result = result["logits"] if "logits" in result else [*result.values()]

@@ -9,7 +9,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,11 +23,9 @@ from fedscaffold._site.client import Client, manifest_of_client
 from fedscaffold._site.round import Round
 from fedscaffold.errors import InvalidOption, InvalidRequest
 from fedscaffold.torch._arrays import to_array, to_tensor
-from fedscaffold.torch._last_layer import find_layer, inputs_of_layer, names_of
+from fedscaffold.torch._last_layer import LossName, find_layer, inputs_of_layer, names_of
 from fedscaffold.torch._loading import load
 from fedscaffold.torch._model import describe
-
-LossName = Literal["cross_entropy", "binary_cross_entropy", "squared_error"]
 
 _CONFIG_KEY = "fedscaffold.refit"
 _DEFAULTS = {"rounds": 40, "server_momentum": 0.7, "weighting": "examples"}

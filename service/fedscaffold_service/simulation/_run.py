@@ -99,11 +99,12 @@ class _Lead:
 
         if not self._train(job, trial.site, on_model):
             return
-        last = job.status().model
+        status = job.status()
+        last = status.model
         if last not in run.curve:
             run.curve[last] = self._evaluate(job.weights())
         run.results["last"] = run.curve[last]
-        if job.status().options.averaging:
+        if status.options.averaging:
             run.results["average"] = self._evaluate(job.weights("average"))
         if trial.refit is not None:
             job = self._create_refit_job(job)
