@@ -30,8 +30,6 @@ check-stubs: .venv-stubs/ready
 test-long test-docs test-faults test-examples test-install: .venv/ready
 	$(BIN)/pytest --target=$@
 
-test-faults: .venv-release-1/ready
-
 test-huge: .venv/ready
 	$(BIN)/pytest -m '' tests/system/faults/huge_tensor.py
 
@@ -67,12 +65,6 @@ bench: .venv/ready
 	$(PYTHON) -m venv .venv-dashboard
 	.venv-dashboard/bin/python $(INSTALL) --no-compile -c constraints.txt \
 	  -e '.[dashboard,tensorboard,mlflow]' playwright psutil pytest pytest-timeout trustme
-	touch $@
-
-# Only its own packages, which the tests put ahead of this code's.
-.venv-release-1/ready: | .venv/ready
-	source=$$(mktemp -d) && trap 'rm -r "$$source"' EXIT && git archive 4a542db | tar -xC "$$source" && \
-	  $(BIN)/python $(INSTALL) --no-deps --upgrade --target $(@D) "$$source"
 	touch $@
 
 # Stubs from this old generator run on protobuf 5.29 to 7; Flower excludes 7.

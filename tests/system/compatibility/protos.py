@@ -1,3 +1,6 @@
+"""Compares the protos with the last release's, from which others have generated clients."""
+
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -5,6 +8,8 @@ from pathlib import Path
 from tests.support.repository import ROOT
 
 IMAGE = Path(__file__).with_name("protos.binpb")
+# A field may go once its number is reserved. WIRE alone would let a whole call go too.
+RULES = ["WIRE", "RPC_NO_DELETE", "PACKAGE_SERVICE_NO_DELETE"]
 
 
 def buf(*arguments, cwd=ROOT):
@@ -14,9 +19,10 @@ def buf(*arguments, cwd=ROOT):
 
 def breaking_changes(cwd=ROOT):
     """Against the recorded image, or an empty string."""
-    result = buf("breaking", "--against", IMAGE, cwd=cwd)
+    config = {"version": "v2", "modules": [{"path": "proto"}], "breaking": {"use": RULES}}
+    result = buf("breaking", "--against", IMAGE, "--config", json.dumps(config), cwd=cwd)
     return (result.stdout + result.stderr or "buf failed") if result.returncode else ""
 
 
-def write_image(path):
-    buf("build", "--exclude-source-info", "--output", path).check_returncode()
+def write_image():
+    buf("build", "--exclude-source-info", "--output", IMAGE).check_returncode()

@@ -1,4 +1,4 @@
-"""Jobs whose options and kept arrays release 1 would not understand, and so must not open."""
+"""Identities, the sums of evaluations, and the order in which evaluations were written."""
 
 import sqlalchemy as sa
 from alembic import op
