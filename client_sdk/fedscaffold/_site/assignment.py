@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from functools import singledispatch
 
 from fedscaffold._contract.manifest import Tensors
-from fedscaffold._contract.records import Receipt
+from fedscaffold._contract.records import JobInstance, Receipt
+from fedscaffold._site.own_statistics import OwnStatistics
 from fedscaffold._site.update import Update
 from fedscaffold.errors import InvalidRequest
 
@@ -28,10 +29,19 @@ class Assignment:
     """Otherwise, the trainable tensors that have no variate, and whose correction is zero."""
     owner: str | None = None
     """Whose state a `state_dir` must hold."""
+    counted_rounds: int = 0
+    """The job's closed rounds that counted this member; 0 for a newcomer."""
+    statistics: OwnStatistics = field(default_factory=OwnStatistics)
+    """The client's, which outlast the round."""
 
     @property
     def with_variates(self) -> list[str]:
         return [name for name in self.correction if self.corrected and name not in self.uncorrected]
+
+
+def owner_of(member: str, job: str, instance: str) -> str:
+    """An assignment's `owner`. Saved states hold this text, so it must not change."""
+    return f"member {member!r} of job {job!r} (instance {JobInstance.parse(instance).original})"
 
 
 @singledispatch

@@ -8,12 +8,13 @@ from fedscaffold._contract.arrays import zeros_for
 from fedscaffold._contract.manifest import Tensors
 from fedscaffold._contract.records import Evaluation
 from fedscaffold._site.assignment import Assignment, assignment_of
-from fedscaffold._site.client import Client, Evaluate
+from fedscaffold._site.client import Client
+from fedscaffold._site.evaluator import Evaluate
 from fedscaffold._site.round import Round
 from fedscaffold.errors import InvalidRequest, WrongState
 from fedscaffold.torch._processes import Processes, process_count
 
-_NOT_PLAIN_DATA = {"weights", "correction", "submit", "leave"}
+_NOT_PLAIN_DATA = {"weights", "correction", "submit", "leave", "statistics"}
 
 
 def rounds(client: Client | None, *, evaluate: Evaluate | None = None) -> Iterator["SharedRound"]:
