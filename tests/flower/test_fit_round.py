@@ -1,5 +1,7 @@
 """Stateless clients of `variates_on="service"`."""
 
+import json
+
 import numpy as np
 import pytest
 from flwr.app import Context, RecordDict
@@ -160,11 +162,8 @@ def test_a_server_app_warns_once_that_such_clients_cannot_keep_a_variate(scaffol
     assert caplog.text.count("use variates_on='service'") == 1
 
 
-@pytest.mark.parametrize("reads", [False, True])
-def test_a_client_that_never_reads_its_correction_is_warned(stateless, caplog, reads):
-    def act(round):
-        step = round.correction["0"] if reads else 0
-        round.submit({"0": round.weights["0"] - step}, lr_sum=1)
-
-    run(stateless(), manager_of([Scripted(act)]), 1)
-    assert ("without reading round.correction" in caplog.text) != reads
+def test_a_client_refuses_a_layout_that_it_cannot_read_whole(stateless):
+    ((_, ins),) = stateless().configure_fit(1, None, manager_of([Scripted(None)]))
+    layout = json.loads(ins.config["fedscaffold.layout"]) | {"masked": ["0"]}
+    with pytest.raises(InvalidRequest, match="another release"):
+        FitRound([np.zeros(3)] * 2, ins.config | {"fedscaffold.layout": json.dumps(layout)})

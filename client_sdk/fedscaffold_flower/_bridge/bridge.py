@@ -38,7 +38,7 @@ from fedscaffold_flower._bridge import log
 from fedscaffold_flower._bridge.embedded import EmbeddedCoordinator, StateDir
 from fedscaffold_flower._bridge.roster import Roster
 from fedscaffold_flower._bridge.round import CLIENT_ERRORS, BridgedRound, send_within_limits
-from fedscaffold_flower._messages.contents import JOB, LAYOUT, ROUND, UNTRAINED, finite_numbers
+from fedscaffold_flower._messages.contents import JOB, LAYOUT, ROUND, finite_numbers
 from fedscaffold_flower._messages.layout import MessageLayout
 
 _ALGORITHM_OPTIONS = (
@@ -167,12 +167,7 @@ class Bridge:
 
     def reserved_config(self, number: int) -> dict[str, Any]:
         """What a stateless client needs, beside the user's config, to read a message."""
-        return {
-            LAYOUT: self.layout.to_json(),
-            ROUND: number,
-            JOB: self._calls.job.instance,
-            UNTRAINED: True,
-        }
+        return {LAYOUT: self.layout.to_json(), ROUND: number, JOB: self._calls.job.instance}
 
     def abandon_round(self) -> None:
         """Discards a round that a crashed Flower server, or this one, has left open."""
@@ -273,6 +268,7 @@ class Bridge:
             initial_variates=variates,
             exist_ok=True,
             manual=True,
+            weighting="uniform",
             warm_start=self._settings.warm_start,
             **{name: options[name] for name in at_creation},
         )

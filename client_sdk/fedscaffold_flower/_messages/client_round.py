@@ -1,6 +1,5 @@
 """A round as a Flower client sees it. It offers what an SDK site's `Round` does."""
 
-import logging
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -10,15 +9,9 @@ from fedscaffold._contract.arrays import as_arrays, zeros_for
 from fedscaffold._contract.checks import optional_examples
 from fedscaffold._contract.manifest import Tensors
 from fedscaffold._contract.records import JobInstance, PrivacySpent
-from fedscaffold._tooling import (
-    UNREAD_CORRECTION,
-    Assignment,
-    Update,
-    assignment_of,
-    checked_untrained,
-)
+from fedscaffold._tooling import Assignment, Update, assignment_of, checked_untrained
 from fedscaffold.errors import InvalidUpdate, WrongState
-from fedscaffold_flower._messages.contents import JOB, ROUND, UNTRAINED, without_reserved
+from fedscaffold_flower._messages.contents import JOB, ROUND, without_reserved
 from fedscaffold_flower._messages.layout import MessageLayout
 
 
@@ -45,7 +38,6 @@ class ClientRound:
         self._instance = JobInstance.parse(config[JOB])
         self._update: Update | None = None
         self._has_left = self._correction_was_read = False
-        self._server_takes_untrained = UNTRAINED in config
 
     @property
     def correction(self) -> Tensors:
@@ -71,10 +63,6 @@ class ClientRound:
     ) -> None:
         """Takes the arguments of `fedscaffold.Round.submit`, and keeps them for the reply."""
         resting = checked_untrained(untrained, self._correction)
-        if resting and not self._server_takes_untrained:
-            raise InvalidUpdate(
-                "the Flower server does not support 'untrained'; upgrade fedscaffold there"
-            )
         zeros = {name: zeros_for(self._correction[name]) for name in resting}
         forms = {"variate": variate, "variate_delta": variate_delta}
         variates: dict[str, Any] = {
@@ -93,8 +81,6 @@ class ClientRound:
             privacy=privacy,
             **variates,
         )
-        if self._layout.trainable and self.number > 0 and not self._correction_was_read:
-            logging.getLogger("fedscaffold").warning(UNREAD_CORRECTION, self.number)
 
     def leave(self) -> None:
         """Makes the reply take this client's variate out of the job, in place of an update."""

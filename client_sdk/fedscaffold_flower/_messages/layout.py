@@ -65,8 +65,11 @@ class MessageLayout:
                 "or fedscaffold_flower.serverapp.Scaffold"
             )
         sent = json.loads(config[LAYOUT])
-        # A newer server may send more, and an older one less.
-        return cls(**{name: sent[name] for name in cls.__dataclass_fields__ if name in sent})
+        if sent.keys() != cls.__dataclass_fields__.keys():
+            raise InvalidRequest(
+                "the Flower server runs another release of fedscaffold; install the same on both"
+            )
+        return cls(**sent)
 
 
 def layout_of_model(model: "nn.Module", **patterns: Iterable[str]) -> tuple[MessageLayout, Tensors]:
