@@ -5,18 +5,17 @@ from fedscaffold._coordinator.job import manifest_of, reference_of, round_variat
 from fedscaffold._coordinator.paging import evaluations_from, history_after, statuses_of
 from fedscaffold._site.assignment import Assignment, assignment_of
 from fedscaffold._site.calls import SiteCalls
-from fedscaffold._site.round import UNREAD_CORRECTION
-from fedscaffold._site.update import Update, checked_untrained
+from fedscaffold._site.update import Update, check_needs_no_correction, checked_untrained
 from fedscaffold._transport.connection import Connection
 from fedscaffold._transport.diagnosis import diagnose
 
 __all__ = [
-    "UNREAD_CORRECTION",
     "Assignment",
     "Connection",
     "SiteCalls",
     "Update",
     "assignment_of",
+    "check_needs_no_correction",
     "checked_untrained",
     "connection_of",
     "diagnose",

@@ -61,6 +61,10 @@ class WrongState(FedScaffoldError):
     """The call does not fit the job's state, such as closing a round that is not open."""
 
 
+class MemberDisplaced(WrongState):
+    """A newer process has enrolled under this member's name, and has taken this one's place."""
+
+
 class ServiceUnavailable(FedScaffoldError):
     """The service could not be reached, or could not start."""
 

@@ -48,7 +48,7 @@ class Federation:
         for name in names:
             round = self.fetch(name)
             moved = {key: value + step for key, value in round.weights.items()}
-            assert round.submit(moved, lr_sum=1).status == "accepted"
+            assert submit_anyway(round, moved, lr_sum=1).status == "accepted"
 
     def run_round(self, trainers, invited=None):
         """One round of a manual job. `trainers` maps a name to a function that submits."""
@@ -87,12 +87,18 @@ class Federation:
             self.die(name)
 
 
+def submit_anyway(round, weights, **arguments):
+    """Submits weights that were made up, and so owe nothing to the round's correction."""
+    assert round.correction is not None
+    return round.submit(weights, **arguments)
+
+
 def returning(value):
     """A site whose weights all end at `value`."""
 
     def train(round):
         weights = {name: np.full_like(array, value) for name, array in round.weights.items()}
-        return round.submit(weights, lr_sum=1)
+        return submit_anyway(round, weights, lr_sum=1)
 
     return train
 

@@ -55,7 +55,7 @@ class Puppet:
         return self
 
     def enrol(self, examples=None):
-        request = pb.EnrollRequest(**self.addressing, examples=examples, features=["corrected"])
+        request = pb.EnrollRequest(**self.addressing, examples=examples)
         manifest = self.stub.Enroll(request, timeout=CALL_SECONDS).manifest
         self.specs = list(manifest.tensors)
         trainable = self._of_kind(tensor_pb2.TENSOR_KIND_TRAINABLE)

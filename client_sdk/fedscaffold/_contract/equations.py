@@ -27,7 +27,7 @@ def correction(c: Array, c_i: Array) -> Array:
 def variate_from_step(step: Array, lr_sum: float | Array, c: Array, c_i: Array) -> Array:
     """c_i⁺ = (x − y) / lr_sum − (c − c_i), for `step` = y − x (line 12, option II).
 
-    Where lr_sum is zero the member has not moved, and keeps c_i.
+    Where lr_sum is zero the member has not trained, and takes c, so that it no longer pulls on x.
     """
     moved = lr_sum > 0
     all_moved = moved is True or np.all(moved)  # which is slow for one number
@@ -36,7 +36,7 @@ def variate_from_step(step: Array, lr_sum: float | Array, c: Array, c_i: Array) 
     # In float64, since lr_sum may lie outside the range of float32.
     np.divide(step, -divisor, out=result, dtype=np.float64)
     result -= correction(c, c_i)
-    return result if all_moved else np.where(moved, result, c_i)
+    return result if all_moved else np.where(moved, result, c)
 
 
 def variate_from_delta(delta: Array, c_i: Array) -> Array:

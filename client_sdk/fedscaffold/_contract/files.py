@@ -92,7 +92,7 @@ def sync_directory(path: Path) -> None:
 def _remove_drafts(directory: Path, prefix: str) -> None:
     for entry in directory.iterdir():
         if entry.name.startswith(prefix) and entry.name.endswith(".partial"):
-            (shutil.rmtree if entry.is_dir() else os.unlink)(entry)  # release 1 left plain files
+            shutil.rmtree(entry, ignore_errors=True)
 
 
 def _give_owner(draft: Path, old: os.stat_result, path: Path) -> None:

@@ -22,7 +22,7 @@ class Invitation:
 
     address: str
     job: str
-    """`NO_JOB` for an identity. Release 1 can use that too, if it is told the job."""
+    """`NO_JOB` for an identity."""
     name: str
     token: str = field(repr=False)
     tls: TLS | None

@@ -42,10 +42,6 @@ class Option:
     help: str
     fixed: bool = False
     """It cannot change once the job exists."""
-    binds_sites: bool = False
-    """With any value but the default, a site that does not know it would train wrongly.
-
-    Sites are checked when they enrol, so such an option must be fixed too."""
 
 
 def _option(default: Any, values: Values, text: str, **traits: bool) -> Any:
@@ -157,18 +153,23 @@ class JobOptions:
     algorithm: Literal["scaffold", "fedavg"] = _option(
         "scaffold", _one_of("scaffold", "fedavg"), "FedAvg keeps no variates.", fixed=True
     )
-    weighting: Literal["uniform", "examples"] = _option(
-        "uniform", _one_of("uniform", "examples"), "How members weigh in means.", fixed=True
+    weighting: Literal["auto", "examples", "uniform"] = _option(
+        "auto",
+        _one_of("auto", "examples", "uniform"),
+        "How members weigh in means. With auto, by their examples if they give any.",
+        fixed=True,
     )
     manual: bool = _option(False, _SWITCH, "A coordinator opens and closes each round.", fixed=True)
     warm_start: bool = _option(False, _SWITCH, "Set the variates in a round 0.", fixed=True)
     seed: int = _option(0, _count(0, 2**64 - 1), "Seeds the sampling of members.", fixed=True)
     rounds: int | None = _option(None, _count(), "Without it, the job runs until it is finished.")
     server_learning_rate: float = _option(1.0, _positive("RATE"), "Scales the mean update.")
-    min_clients: int = _option(2, _count(), "Members that must be present to start.")
+    min_clients: int | None = _option(
+        None, _count(), "Members present to start. Without it, all that it knows, and two at least."
+    )
     fraction: float = _option(1.0, _SHARE, "The share of present members that a round asks.")
     quorum: int | None = _option(
-        None, _count(), "Updates a round needs. Without it, a majority of fraction * min_clients."
+        None, _count(), "Updates a round needs. Without it, all; a majority if sampled or timed."
     )
     round_timeout: float | None = _option(
         None, _positive("SECONDS"), "When a round with a quorum stops waiting for the rest."
@@ -198,7 +199,6 @@ class JobOptions:
         Values(list[str], "PATTERN", _patterns, _typed_patterns),
         "Keep variates only for these tensors, as in 'head.*'. May be repeated.",
         fixed=True,
-        binds_sites=True,
     )
     server_momentum: float = _option(0.0, _DECAY, "Momentum of the server's step.")
     server_optimizer: Literal["sgd", "adam", "yogi"] = _option(
@@ -218,13 +218,15 @@ class JobOptions:
         Values(str, "JSON", _sum_shapes, _typed_json),
         "The name and shape of each array that sites give before the job starts.",
         fixed=True,
-        binds_sites=True,
     )
     min_sum_sites: int = _option(
         3, _count(), "Sites that a total of sums must cover to be shown.", fixed=True
     )
     tolerance: float | None = _option(
         None, _positive("CHANGE"), "End the job once no weight changes by more in a round."
+    )
+    fixed_members: bool = _option(
+        False, _SWITCH, "Every round has just the members in the totals of the sums.", fixed=True
     )
 
 
@@ -239,8 +241,20 @@ def with_options(options: JobOptions, changes: Mapping[str, Any]) -> JobOptions:
         raise InvalidOption("warm_start sets variates, and algorithm='fedavg' keeps none")
     if options.corrected and options.algorithm == "fedavg":
         raise InvalidOption("corrected chooses variates, and algorithm='fedavg' keeps none")
+    if options.fixed_members and not options.sums:
+        raise InvalidOption("fixed_members keeps to the members in the totals, so it needs sums")
+    if options.fixed_members and not needs_everyone(options):
+        raise InvalidOption(
+            "every round of this job needs all the members in its totals (fixed_members), "
+            "so it takes no quorum, round_timeout or fraction"
+        )
     _check_server_optimizer(options, before, changes)
     return options
+
+
+def needs_everyone(options: JobOptions) -> bool:
+    """Whether a round waits for all the members, and not for a quorum of them."""
+    return options.quorum is None and options.round_timeout is None and options.fraction == 1
 
 
 def _check_server_optimizer(

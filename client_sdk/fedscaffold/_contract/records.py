@@ -74,13 +74,16 @@ class Receipt:
 class MemberStatus:
     name: str
     state: Literal["invited", "enrolled", "retired", "evicted"]
-    """One that is "invited" has a token or an identity, and has not enrolled yet."""
+    """One that is "invited" was named or given a token, and has not enrolled yet."""
     present: bool
     examples: int | None
     variate_age: int | None
     """Rounds since the one that set its variate; None while it has the initial one."""
     missed_rounds: int
     privacy: PrivacySpent | None
+    counted_rounds: int = 0
+    needs_own_statistics: bool = False
+    """Its last evaluation was much worse with the shared BatchNorm statistics than its own."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,6 +157,12 @@ class RoundSummary:
         return examples
 
     @property
+    def metric_sites(self) -> dict[str, int]:
+        """The sites behind each of `metrics`."""
+        counted = [self.participants[name].metrics for name in self.counted]
+        return {name: sum(name in metrics for metrics in counted) for name in self.metrics}
+
+    @property
     def bytes_down(self) -> int:
         return sum(part.bytes_down for part in self.participants.values())
 
@@ -172,6 +181,8 @@ class ModelEvaluation:
     members: dict[str, Evaluation]
     metric_examples: dict[str, int] = field(default_factory=dict)
     """The rows behind the loss and each metric that came from the sites, which may differ."""
+    metric_sites: dict[str, int] = field(default_factory=dict)
+    """The sites behind each of those."""
 
     @property
     def examples(self) -> int:

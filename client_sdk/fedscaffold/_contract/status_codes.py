@@ -15,6 +15,7 @@ CODES: dict[type[errors.FedScaffoldError], str] = {
     errors.JobExists: "ALREADY_EXISTS",
     errors.JobFailed: "FAILED_PRECONDITION",
     errors.WrongState: "FAILED_PRECONDITION",
+    errors.MemberDisplaced: "FAILED_PRECONDITION",
     errors.Unauthenticated: "UNAUTHENTICATED",
     errors.PermissionDenied: "PERMISSION_DENIED",
     errors.MemberEvicted: "PERMISSION_DENIED",

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import Message
+from google.protobuf.unknown_fields import UnknownFieldSet
 from xxhash import xxh3_128
 
 from fedscaffold._contract.manifest import Array, Tensors, TensorSpec
@@ -12,12 +14,20 @@ from fedscaffold._contract.records import ReceiptStatus
 from fedscaffold.errors import FedScaffoldError
 from fedscaffold.v1 import aggregation_pb2
 
+PROTOCOL = 3
+"""As CheckAccess gives it. Raise it with each change to the protos that the SDK relies on."""
 CHUNK_BYTES = 1 << 20
 RECEIPT_CODES: dict[ReceiptStatus, aggregation_pb2.ReceiptStatus.ValueType] = {
     "accepted": aggregation_pb2.RECEIPT_STATUS_ACCEPTED,
     "duplicate": aggregation_pb2.RECEIPT_STATUS_DUPLICATE,
     "stale": aggregation_pb2.RECEIPT_STATUS_STALE,
 }
+
+
+def unknown_fields(message: Message) -> list[int]:
+    """The numbers of the fields that a newer release has set."""
+    fields = UnknownFieldSet(message)
+    return sorted({fields[index].field_number for index in range(len(fields))})
 
 
 def raw_bytes(array: Array) -> memoryview:

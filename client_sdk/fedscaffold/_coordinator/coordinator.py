@@ -22,7 +22,7 @@ from fedscaffold._contract.options import (
 from fedscaffold._contract.records import SiteIdentity
 from fedscaffold._contract.tls import TLS
 from fedscaffold._contract.tokens import Token
-from fedscaffold._contract.versions import IDENTITIES, features_of, unknown_fields
+from fedscaffold._contract.wire import unknown_fields
 from fedscaffold._coordinator.job import Job
 from fedscaffold._coordinator.replies import site_identity
 from fedscaffold._transport.connection import Connection, connect
@@ -76,7 +76,8 @@ class Coordinator:
             frozen: Tensors that never change.
             tied: Maps an alias to the tensor whose values it shares.
             local: Glob patterns of the tensors that stay on each site, and so are not in `weights`.
-            sites: The names whose identities, from `issue_token`, the job admits.
+            sites: The members that the job waits for. On a service with tokens, each needs an
+                identity from `issue_token`.
             exist_ok: Reopens a job of this name as it stands, if its tensors' names, shapes,
                 dtypes and kinds and its fixed options are these. Raises JobExists otherwise.
         """
@@ -105,26 +106,32 @@ class Coordinator:
             exist_ok=exist_ok,
             request_id=uuid.uuid4().hex,
         )
-        self._connection.require(features_of(sent))
-        self._connection.require([IDENTITIES] if header.sites else [])
         status = self._connection.call(
             lambda: self._stub.CreateJob(upload(pb.CreateJobRequest, header, arrays))
         ).status
         actual = vars(JobOptions(**options_from_proto(status.options)))
         if kept := {key: actual[key] for key in options if actual[key] != getattr(wanted, key)}:
             _log.warning("job %r exists and keeps %s; configure() changes that", name, kept)
-        if wanted.sums and wanted.min_clients < wanted.min_sum_sites:
+        expected = wanted.min_clients or len(header.sites)
+        if wanted.sums and 0 < expected < wanted.min_sum_sites:
             _log.warning(
-                "job %r will wait for %d sites, not min_clients=%d, since min_sum_sites is higher",
+                "job %r will wait for %d sites, not %d, since min_sum_sites asks for as many",
                 name,
                 wanted.min_sum_sites,
-                wanted.min_clients,
+                expected,
             )
+        if wanted.keep_best and wanted.fraction < 1:
+            _log.warning(
+                "job %r samples its sites, and keep_best compares only models that the same sites "
+                "scored; score each model yourself, and give that to job.record_metrics",
+                name,
+            )
+        job = self._handle(status)
         if header.sites and exist_ok:
-            admitted = {site.name for site in self.sites() if status.name in site.jobs}
-            if lacking := [site for site in header.sites if site not in admitted]:
+            members = job.status().members
+            if lacking := [site for site in header.sites if site not in members]:
                 _log.warning("job %r exists without %s; add_site() adds one", name, listed(lacking))
-        return self._handle(status)
+        return job
 
     def job(self, name: str) -> Job:
         request = pb.GetJobRequest(job=JobRef(name=checked_name(name, "job")))
@@ -141,19 +148,16 @@ class Coordinator:
         It admits that name to the jobs that have it in `sites`, or add it with `Job.add_site`.
         """
         request = pb.IssueIdentityRequest(site=checked_name(name, "site"))
-        self._connection.require([IDENTITIES])
         return self._connection.call(lambda: self._stub.IssueIdentity(request)).token
 
     def revoke_token(self, name: str) -> None:
         """Shuts a site's identity out of every job, until `issue_token`. It keeps its variates."""
         request = pb.RevokeIdentityRequest(site=checked_name(name, "site"))
-        self._connection.require([IDENTITIES])
         self._connection.call(lambda: self._stub.RevokeIdentity(request))
 
     def sites(self) -> list[SiteIdentity]:
         """Every site that has an identity, by name."""
         request = pb.ListIdentitiesRequest()
-        self._connection.require([IDENTITIES])
         found = self._connection.call(lambda: list(self._stub.ListIdentities(request)))
         return [site_identity(reply) for reply in found]
 
@@ -179,10 +183,10 @@ def connection_of(coordinator: Coordinator) -> Connection:
     return coordinator._connection  # noqa: SLF001
 
 
-def max_model_bytes(coordinator: Coordinator) -> int | None:
+def max_model_bytes(coordinator: Coordinator) -> int:
     connection = connection_of(coordinator)
     access = connection.call(lambda: connection.aggregation.CheckAccess(CheckAccessRequest()))
-    return access.max_model_bytes or None
+    return access.max_model_bytes
 
 
 def _check_none_is_local(manifest: Manifest) -> None:

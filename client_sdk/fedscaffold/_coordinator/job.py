@@ -26,7 +26,6 @@ from fedscaffold._contract.records import (
     RoundSummary,
     Totals,
 )
-from fedscaffold._contract.versions import FORK, IDENTITIES, ROLLBACK, features_of
 from fedscaffold._coordinator import replies
 from fedscaffold._transport.connection import Connection
 from fedscaffold._transport.streams import (
@@ -103,12 +102,14 @@ class Job:
 
         With `average`, those of the job's average instead, which sites evaluate when the job ends.
         """
-        self._connection.require(["averaging"] if average else [])
         request = pb.ReadEvaluationsRequest(job=self._reference, average=bool(average))
         return replies.model_evaluations(self._collect(self._stub.ReadEvaluations, request))
 
     def record_metrics(self, model: int, metrics: Mapping[str, float]) -> None:
-        """Files the coordinator's own results under a model. `keep_best` sees them too."""
+        """Files the coordinator's own results under a model. `keep_best` sees them too.
+
+        Raises ModelNotFound, after filing them, if they came too late for `keep_best`.
+        """
         request = pb.RecordMetricsRequest(
             job=self._reference,
             model=whole_number(model, "model", 0),
@@ -172,12 +173,11 @@ class Job:
             options=options_to_proto(checked_values(options)),
             fields=map(proto_field, options),
         )
-        self._connection.require(features_of(options))
-        self._call(self._stub.ConfigureJob, request)
+        self._change(self._stub.ConfigureJob, request)
 
     def finish(self) -> None:
         """Ends the job at its latest model. The open round is discarded."""
-        self._call(self._stub.FinishJob, pb.FinishJobRequest(job=self._reference))
+        self._change(self._stub.FinishJob, pb.FinishJobRequest(job=self._reference))
 
     def rollback(self, model: int | Literal["best"]) -> int:
         """Makes the next model a copy of a kept one, and returns the copy's number.
@@ -189,27 +189,24 @@ class Job:
             raise InvalidRequest(
                 f"a rollback needs a model's number or 'best', not {quoted(model)}"
             )
-        choice = model_fields(self._connection, model)
-        request = pb.RollBackJobRequest(job=self._reference, request_id=uuid.uuid4().hex, **choice)
-        self._connection.require([ROLLBACK])
-        return self._call(self._stub.RollBackJob, request).model
+        choice = model_fields(model)
+        request = pb.RollBackJobRequest(job=self._reference, **choice)
+        return self._change(self._stub.RollBackJob, request).model
 
     def fork(self, name: str, model: ModelChoice = None, **options: Any) -> "Job":
         """Starts a job whose model 0 is one of this job's, by default the latest.
 
-        It has this job's tensors, initial variates and options, except for `options`. It admits
-        the same identities, and no token from `issue_token`. Evicted members stay out.
+        It has this job's tensors, initial variates and options, except for `options`. It waits for
+        the same members, and admits their identities but no token from `issue_token`.
         """
         request = pb.ForkJobRequest(
             job=self._reference,
             name=checked_name(name, "job"),
             options=options_to_proto(checked_values(options)),
             fields=map(proto_field, options),
-            request_id=uuid.uuid4().hex,
-            **model_fields(self._connection, model),
+            **model_fields(model),
         )
-        self._connection.require([FORK, *features_of(options)])
-        status = self._call(self._stub.ForkJob, request).status
+        status = self._change(self._stub.ForkJob, request).status
         return Job(self._connection, JobRef(name=status.name, instance=status.instance))
 
     def delete(self) -> None:
@@ -223,12 +220,12 @@ class Job:
             member=checked_name(name, "member"),
             examples=optional_examples(examples, 1),
         )
-        self._call(self._stub.EnrollMember, request)
+        self._change(self._stub.EnrollMember, request)
 
     def evict(self, name: str) -> None:
         """Takes a member's variate out of `c`, and keeps the member out until `enroll`."""
         request = pb.EvictMemberRequest(job=self._reference, member=checked_name(name, "member"))
-        self._call(self._stub.EvictMember, request)
+        self._change(self._stub.EvictMember, request)
 
     def issue_token(self, name: str) -> str:
         """A token that admits this one name to this job, in place of any that it had.
@@ -239,15 +236,14 @@ class Job:
         return self._call(self._stub.IssueToken, request).token
 
     def add_site(self, name: str) -> None:
-        """Admits the identity that `Coordinator.issue_token` gave this name."""
+        """Names one more member, as `sites` did when the job was created."""
         request = pb.AddSiteRequest(job=self._reference, member=checked_name(name, "site"))
-        self._connection.require([IDENTITIES])
-        self._call(self._stub.AddSite, request)
+        self._change(self._stub.AddSite, request)
 
     def revoke_token(self, name: str) -> None:
         """Ends a member's access to this job, by token or identity. It keeps its variate."""
         request = pb.RevokeTokenRequest(job=self._reference, member=checked_name(name, "member"))
-        self._call(self._stub.RevokeToken, request)
+        self._change(self._stub.RevokeToken, request)
 
     def open_round(
         self, members: Iterable[str] | None = None, config: Mapping[str, Any] | None = None
@@ -262,9 +258,8 @@ class Job:
             job=self._reference,
             members=names,
             config_json=config_to_json({} if config is None else config),
-            request_id=uuid.uuid4().hex,
         )
-        return self._call(self._stub.OpenRound, request).round
+        return self._change(self._stub.OpenRound, request).round
 
     def close_round(self) -> RoundSummary:
         """Turns the updates that are in into the next model."""
@@ -293,6 +288,11 @@ class Job:
 
     def _call(self, method: Callable[[Request], Reply], request: Request) -> Reply:
         return self._connection.call(lambda: method(request))
+
+    def _change(self, method: Callable[[Any], Reply], request: Any) -> Reply:
+        """A call that must take effect once, however often it is retried."""
+        request.request_id = uuid.uuid4().hex
+        return self._call(method, request)
 
     def _read_variates(self, request: pb.ReadVariatesRequest) -> Tensors:
         def attempt() -> Tensors:

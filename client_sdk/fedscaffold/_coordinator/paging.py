@@ -43,7 +43,7 @@ def evaluations_from(job: Job, model: int, seconds: float) -> tuple[list[ModelEv
 
     def attempt() -> tuple[list[ModelEvaluation], bool]:
         stream = connection.coordinator.ReadEvaluations(request)
-        groups = groupby((part for part in stream if part.model >= model), lambda part: part.model)
+        groups = groupby(stream, lambda part: part.model)
         records = (each for _, parts in groups for each in replies.model_evaluations(parts))
         return _read(records, stream, seconds)
 

@@ -69,7 +69,7 @@ def _record(kind: type[Record], message: Any, **given: Any) -> Record:
             continue
         if may_be_unset and not message.HasField(name):
             given[name] = None
-        elif name in ("metrics", "metric_examples"):
+        elif name in ("metrics", "metric_examples", "metric_sites"):
             values = getattr(message, name)  # a protobuf map's items() is slow
             given[name] = {key: values[key] for key in sorted(values)}
         elif name == "privacy":

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,7 +31,6 @@ from fedscaffold._contract.sums import (
     shapes_to_proto,
     sums_to_proto,
 )
-from fedscaffold._contract.versions import UNTRAINED
 from fedscaffold._contract.wire import RECEIPT_CODES, ChunkReader, digest_of
 from fedscaffold._site.compressor import Compressor
 from fedscaffold._site.holdings import Holdings, WrongResult
@@ -39,7 +39,7 @@ from fedscaffold._site.update import Update
 from fedscaffold._transport.connection import Connection
 from fedscaffold._transport.lanes import Link
 from fedscaffold._transport.streams import download, upload, upload_in_header
-from fedscaffold.errors import FedScaffoldError, InvalidOption, InvalidRequest
+from fedscaffold.errors import FedScaffoldError, InvalidRequest
 from fedscaffold.v1 import aggregation_pb2 as pb
 
 _POLL_SECONDS = 30.0
@@ -78,8 +78,6 @@ class SiteCalls:
         self._link = Link(connection, sum(spec.nbytes for spec in manifest.uploaded))
         self._held: Tensors = {}
         self.holdings = Holdings(manifest)
-        self.has_warned_of_correction = False
-        self._service_takes_sums: bool | None = None
 
     def hold_frozen(self, tensors: Mapping[str, Any]) -> None:
         """Keeps those of `tensors` that equal the job's frozen ones, to spare their download."""
@@ -147,14 +145,9 @@ class SiteCalls:
         round_header: pb.RoundHeader,
         update: Update,
         compressor: Compressor | None = None,
-        on_send: Callable[[], None] = lambda: None,
         next_variate: NextVariate | None = None,
     ) -> Receipt:
         header, arrays = update.encode(self.manifest, self._held, round_header.corrected)
-        if header.untrained:
-            self.connection.require(
-                [UNTRAINED], job=self.job.name, member=round_header.ticket.member
-            )
         header.job.CopyFrom(self.job)
         header.member = round_header.ticket.member
         header.ticket.CopyFrom(round_header.ticket)
@@ -162,7 +155,6 @@ class SiteCalls:
         nbytes = sum(array.nbytes for array in arrays)
 
         def attempt() -> Receipt:
-            on_send()
             payload = compressed() if compressed else iter(arrays)
             if next_variate:
                 payload = next_variate.following(header, payload)
@@ -193,6 +185,8 @@ class SiteCalls:
             raise InvalidRequest(
                 f"evaluate must return an Evaluation or None, not {quoted(result)}"
             )
+        sums = checked_sums(result.sums)
+        checked_shapes(shapes_of(sums), MOST_EVALUATION_VALUES)
         request = pb.SubmitEvaluationRequest(
             job=self.job,
             member=member,
@@ -200,7 +194,7 @@ class SiteCalls:
             loss=real_number(result.loss, "the evaluation's loss"),
             examples=optional_examples(result.examples, 1) or 0,
             metrics=finite_metrics(result.metrics),
-            sums=sums_to_proto(self._sums_to_send(member, result)),
+            sums=sums_to_proto(sums),
             average=average,
         )
         return _receipt(self.connection.call(lambda: self._stub.SubmitEvaluation(request)).status)
@@ -222,19 +216,8 @@ class SiteCalls:
 
     def leave(self, member: str) -> None:
         self._link.prepare(0)
-        self.connection.call(lambda: self._stub.Leave(pb.LeaveRequest(job=self.job, member=member)))
-
-    def _sums_to_send(self, member: str, result: Evaluation) -> Tensors:
-        sums = checked_sums(result.sums)
-        checked_shapes(shapes_of(sums), MOST_EVALUATION_VALUES)
-        if sums and self._service_takes_sums is None:
-            try:
-                self.connection.require(["sums"], job=self.job.name, member=member)
-                self._service_takes_sums = True
-            except InvalidOption as error:
-                _log.warning("evaluations go without their sums, since %s", error)
-                self._service_takes_sums = False
-        return sums if self._service_takes_sums else {}
+        request = pb.LeaveRequest(job=self.job, member=member, request_id=uuid.uuid4().hex)
+        self.connection.call(lambda: self._stub.Leave(request))
 
     def _read_work(
         self, header: pb.RoundHeader, reader: ChunkReader, held_digests: set[bytes]

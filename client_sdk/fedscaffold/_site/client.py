@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import time
+import uuid
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -27,14 +28,13 @@ from fedscaffold._contract.records import Evaluation, ModelChoice, Receipt, Tota
 from fedscaffold._contract.sums import check_same_shapes, checked_sums, shapes_from_proto, shapes_of
 from fedscaffold._contract.tls import TLS
 from fedscaffold._contract.tokens import NO_JOB, Token
-from fedscaffold._contract.versions import supported_features
 from fedscaffold._site.calls import FetchedWork, SiteCalls
 from fedscaffold._site.heartbeat import Heartbeat
 from fedscaffold._site.round import Round
 from fedscaffold._transport.channel import answered_by_service
 from fedscaffold._transport.connection import connect
 from fedscaffold._transport.streams import fetch_model, fetch_totals
-from fedscaffold.errors import FedScaffoldError, InvalidRequest, WrongState
+from fedscaffold.errors import FedScaffoldError, InvalidRequest, MemberDisplaced, WrongState
 from fedscaffold.v1 import aggregation_pb2 as pb
 
 Evaluate = Callable[[Tensors], Evaluation | None]
@@ -48,11 +48,13 @@ _log = logging.getLogger("fedscaffold")
 class Client:
     """Enrols a site in a job, and keeps it present until closed.
 
+    It displaces an older `Client` of the same name, whose calls then raise MemberDisplaced.
+
     Args:
         address: The service's HOST:PORT, or its replicas' as a list or separated by commas.
         token: This member's token, or the `Path` of a file that holds it.
         tls: True to trust the system's roots, or a `TLS`.
-        examples: The site's weight, in a job with `weighting="examples"`.
+        examples: The rows of the site's data, which are its weight in the job.
         frozen: Tensors that the site already has and will not change. Those that equal the job's
             frozen ones are not downloaded.
         compression: Rounds each upload's change in weights to 16 or 8 bits, for a slow link.
@@ -76,28 +78,23 @@ class Client:
         self.name = checked_name(name, "member")
         compression = checked_compression(compression)
         request = pb.EnrollRequest(
-            job=pb.JobRef(name=self.job),
+            job=pb.JobRef(name=self.job, process=uuid.uuid4().hex),
             member=self.name,
             examples=optional_examples(examples, 1),
-            features=supported_features(),
         )
         connection = connect(address, retry_timeout, token=token, tls=tls)
         try:
+            connection.check_protocol(self.job, self.name)
             reply = connection.call(lambda: connection.aggregation.Enroll(request))
-            reference = pb.JobRef(name=self.job, instance=reply.instance)
+            reference = pb.JobRef(
+                name=self.job, instance=reply.instance, process=request.job.process
+            )
             manifest = Manifest.from_proto(reply.manifest)
             self._calls = SiteCalls(connection, reference, manifest, compression=compression)
             self._calls.hold_frozen({} if frozen is None else frozen)
         except BaseException:
             connection.close()
             raise
-        if examples is not None and reply.ignores_examples:
-            _log.warning(
-                "job %r gives every site the same weight, so examples=%s has no effect; "
-                "a job created with weighting='examples' would use it",
-                self.job,
-                examples,
-            )
         self._sum_shapes = shapes_from_proto(reply.sums)
         self._unanswered: pb.RoundHeader | None = None
         self._evaluated: tuple[int, bool] | None = None
@@ -160,7 +157,7 @@ class Client:
         The first that a member gives stand. Once the totals are fixed, a newcomer's are "stale".
 
         Args:
-            examples: The number of those rows. In a job weighted by examples, the site's weight.
+            examples: The number of those rows, which are the site's weight if it has none yet.
         """
         if not self._sum_shapes:
             raise WrongState(f"job {self.job!r} takes no sums; it was created without `sums`")
@@ -198,7 +195,7 @@ class Client:
         traceback: TracebackType | None,
     ) -> None:
         try:
-            if error is not None:
+            if error is not None and not isinstance(error, MemberDisplaced):
                 self._give_up(_reason_for(error), time.monotonic() + _PARTING_SECONDS)
         except (FedScaffoldError, TimeoutError) as unreported:
             _log.warning("could not report this site's failure: %s", unreported)
@@ -233,6 +230,8 @@ class Client:
             # A job that is given more rounds must not wait for a site whose loop has ended.
             self._heartbeat.is_paused = work.header.task == pb.TASK_DONE
             if work.header.task == pb.TASK_DONE:
+                if work.header.model and not work.header.counted_rounds:
+                    _log.warning("job %r has finished without any update from this site", self.job)
                 break
             if work.header.task == pb.TASK_TRAIN:
                 self._unanswered = work.header
@@ -254,7 +253,13 @@ class Client:
             except StopIteration as error:  # it would end the loop as if the job had finished
                 raise RuntimeError("evaluate raised StopIteration") from error
             if result is not None and _is_defined(result, model):
-                self._calls.submit_evaluation(self.name, model, result, average=average)
+                receipt = self._calls.submit_evaluation(self.name, model, result, average=average)
+                if receipt.status == "stale":
+                    _log.warning(
+                        "job %r had finished, so its results leave out this site's: %s",
+                        self.job,
+                        result,
+                    )
             self._evaluated = model, average
 
     def _give_up(self, reason: str, deadline: float) -> None:

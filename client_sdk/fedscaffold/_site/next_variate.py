@@ -58,7 +58,7 @@ class NextVariate:
                 if gives_variate:
                     made = new[spec.name].reshape(-1)[part]
                     if spec.name in untrained:
-                        made[:] = self._c_i[spec.name].reshape(-1)[part]
+                        made[:] = self._c_in(spec, part)
                     else:
                         with np.errstate(all="ignore"):  # the service refuses what is not finite
                             made[:] = self._made_from(piece, spec, part, header, lr_sums)
@@ -70,6 +70,9 @@ class NextVariate:
         if self._result is not None and not self._is_kept:
             self._keep(*self._result)
         self._result, self._is_kept = None, True
+
+    def _c_in(self, spec: TensorSpec, part: slice) -> Array:
+        return unpacked("int8", self._c[spec.name, part.start], spec, part)
 
     def _made_from(
         self,
@@ -86,7 +89,7 @@ class NextVariate:
             return equations.variate_from_delta(sent, c_i)
         if header.HasField("variate") and not compression:
             return sent
-        c = unpacked("int8", self._c[spec.name, part.start], spec, part)
+        c = self._c_in(spec, part)
         if header.HasField("variate"):
             return equations.variate_from_corrected(sent, c, c_i)
         if not compression:

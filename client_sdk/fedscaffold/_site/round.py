@@ -11,13 +11,8 @@ from fedscaffold._contract.manifest import Tensors
 from fedscaffold._contract.records import JobInstance, PrivacySpent, Receipt
 from fedscaffold._site.assignment import Assignment, assignment_of
 from fedscaffold._site.calls import FetchedWork, SiteCalls
-from fedscaffold._site.update import Update
+from fedscaffold._site.update import Update, check_needs_no_correction
 from fedscaffold.errors import WrongState
-
-UNREAD_CORRECTION = (
-    "round %d was submitted without reading round.correction, so this site runs FedAvg in a "
-    "SCAFFOLD job; add the correction to every gradient, or use fedscaffold.torch.train"
-)
 
 _log = logging.getLogger("fedscaffold")
 
@@ -49,7 +44,6 @@ class Round:
         self._calls, self._header, self._compressor = calls, header, work.compressor
         self._next_variate = work.next_variate
         self._on_answer, self._leave = on_answer, leave
-        self._sends = 0
         self._was_trained = self._correction_was_read = False
 
     @property
@@ -78,9 +72,9 @@ class Round:
             lr_sum: For plain SGD: the sum of the steps' learning rates, or one for each tensor.
             variate: For any optimizer: the mean of the raw gradients, weighted by learning rate.
             variate_delta: For a site that keeps its own variate: the change in it.
-            untrained: Trainable tensors that are unchanged and keep their variates, so that the
-                form above may leave them out.
-            examples: Weighs `metrics` in the round's mean. It does not weigh the update.
+            untrained: Trainable tensors that are unchanged, which the form above may leave out.
+            examples: The rows of the site's data. They weigh `metrics`, and the first that a site
+                gives are its weight, unless it gave one to `Client` or with its sums.
 
         Raises:
             InvalidUpdate: Nothing has changed, and the site may submit again.
@@ -95,36 +89,18 @@ class Round:
             metrics=metrics,
             privacy=privacy,
         )
-        receipt = self._calls.submit(
-            self._header, update, self._compressor, self._count_send, self._next_variate
-        )
+        if not self._correction_was_read:
+            check_needs_no_correction(self._correction or {}, update)
+        receipt = self._calls.submit(self._header, update, self._compressor, self._next_variate)
         self._on_answer()
-        self._warn_if_uncorrected()
         if receipt.status == "stale":
             _log.warning("round %d ended without this update, so it was not counted", self.number)
-        elif receipt.status == "duplicate" and self._sends == 1:
-            _log.warning(
-                "another process has already submitted round %d as %r, so this update was not "
-                "counted; each site needs a name of its own",
-                self.number,
-                self._header.ticket.member,
-            )
         return receipt
 
     def fail(self, reason: str) -> None:
         """Gives the round up, so that it does not wait for this site. The history shows why."""
         self._calls.report_failure(self._header.ticket, str(reason))
         self._on_answer()
-
-    def _warn_if_uncorrected(self) -> None:
-        calls = self._calls
-        is_due = self._header.corrected and calls.manifest.variates and self.number > 0
-        if is_due and not (self._correction_was_read or calls.has_warned_of_correction):
-            calls.has_warned_of_correction = True
-            _log.warning(UNREAD_CORRECTION, self.number)
-
-    def _count_send(self) -> None:
-        self._sends += 1
 
     def _let_go(self) -> None:
         self._correction = self._compressor = self._next_variate = None
@@ -153,6 +129,7 @@ class Round:
             local=manifest.local,
             corrected=self._header.corrected,
             uncorrected=manifest.uncorrected,
+            counted_rounds=self._header.counted_rounds,
             owner=f"member {member!r} of job {job.name!r} (instance {instance})",
         )
 

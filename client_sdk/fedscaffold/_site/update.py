@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from fedscaffold._contract.arrays import (
@@ -100,6 +101,20 @@ class Update:
         if extra := set(self.lr_sum).difference(names):
             raise InvalidUpdate(f"lr_sum names {listed(sorted(extra, key=str))}: not trainable")
         return [_lr_sum(self.lr_sum.get(n, 0), f"lr_sum of tensor {quoted(n)}") for n in names]
+
+
+def check_needs_no_correction(correction: Tensors, update: Update) -> None:
+    """For a site that never read its correction. Its update would lead to the wrong model."""
+    untrained, rates = checked_untrained(update.untrained, correction), update.lr_sum
+    for name, values in correction.items():
+        rate = rates.get(name) if isinstance(rates, Mapping) else rates
+        took_no_step = name in untrained or (isinstance(rate, Real) and rate == 0)
+        if not took_no_step and values.any():
+            raise InvalidUpdate(
+                "this site trained without reading round.correction, which would lead the job to "
+                "the wrong model; add the correction to every gradient, use "
+                "fedscaffold.torch.train, or create the job with algorithm='fedavg'"
+            )
 
 
 def checked_untrained(names: Any, trainable: Collection[str]) -> set[str]:

@@ -14,13 +14,13 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from fedscaffold._contract.address import parse_replicas
-from fedscaffold._contract.checks import checked_timeout, listed
+from fedscaffold._contract.checks import checked_timeout
 from fedscaffold._contract.tls import TLS, checked_tls
 from fedscaffold._contract.tokens import Token, read_token
+from fedscaffold._contract.wire import PROTOCOL
 from fedscaffold._transport import watchdog
 from fedscaffold._transport.channel import Channel, HungUp
 from fedscaffold.errors import (
-    InvalidOption,
     InvalidRequest,
     ServiceUnavailable,
     StorageError,
@@ -83,6 +83,7 @@ class Connection:
         # The heartbeat's thread may be trying another replica than the site's own thread.
         self._attempt = threading.local()
         self._was_reached = False
+        self._is_recent = False
         self.aggregation = cast(AggregationServiceStub, _Stub(partial(self._invoke, "aggregation")))
         self.coordinator = cast(CoordinatorServiceStub, _Stub(partial(self._invoke, "coordinator")))
 
@@ -91,6 +92,24 @@ class Connection:
 
         Raises TimeoutError at `deadline`, which is on the monotonic clock.
         """
+        self.check_protocol(deadline=deadline)
+        return self._retry(attempt, deadline)
+
+    def check_protocol(
+        self, job: str = "", member: str = "", *, deadline: float = math.inf
+    ) -> None:
+        """Refuses an older service once, before any request that it might half understand."""
+        if self._is_recent:
+            return
+        request = CheckAccessRequest(job=JobRef(name=job), member=member)
+        if self._retry(lambda: self.aggregation.CheckAccess(request), deadline).protocol < PROTOCOL:
+            raise WrongState(
+                f"the service at {self.address} is older than this SDK; have its operator upgrade "
+                "fedscaffold there"
+            )
+        self._is_recent = True
+
+    def _retry(self, attempt: Callable[[], T], deadline: float) -> T:
         away_since, pause, hung_up_since = math.inf, _FIRST_PAUSE, math.inf
         while True:
             started = time.monotonic()
@@ -135,27 +154,6 @@ class Connection:
         # One replica's bad certificate must not stop a site that another can still serve.
         raise next((f for f in failures if isinstance(f, ServiceUnavailable)), failures[0])
 
-    def require(
-        self,
-        features: Sequence[str],
-        *,
-        job: str = "",
-        member: str = "",
-        deadline: float = math.inf,
-    ) -> None:
-        """Refuses a service that lacks one, before a request that it might half understand."""
-        if not features:
-            return
-        request = CheckAccessRequest(job=JobRef(name=job), member=member)
-        supported = self.call(
-            lambda: self.aggregation.CheckAccess(request), deadline=deadline
-        ).features
-        if lacking := [name for name in features if name not in supported]:
-            raise InvalidOption(
-                f"the service at {self.address} does not support {listed(lacking)}; "
-                "have its operator upgrade fedscaffold"
-            )
-
     def ping(self, timeout: float) -> None:
         """Asks gRPC's health service, which needs no token, giving each replica `timeout`."""
 
@@ -166,7 +164,7 @@ class Connection:
             if reply.status != reply.SERVING:
                 raise StorageError(f"the service at {channel.address} cannot reach its database")
 
-        self.call(attempt)
+        self._retry(attempt, math.inf)
 
     def connect_lanes(self, count: int) -> None:
         """Within an attempt: has that many connections ready at its replica, and at no other."""

@@ -85,7 +85,7 @@ def cancel(stream: Iterator[object]) -> None:
     cast(grpc.Call, stream).cancel()
 
 
-def model_fields(connection: Connection, model: ModelChoice) -> dict[str, Any]:
+def model_fields(model: ModelChoice) -> dict[str, Any]:
     """The field of a request that chooses this model."""
     if not isinstance(model, str):
         return {} if model is None else {"model": whole_number(model, "model", 0)}
@@ -93,17 +93,13 @@ def model_fields(connection: Connection, model: ModelChoice) -> dict[str, Any]:
         raise InvalidRequest(
             f"model must be a number, 'best', 'average' or None, not {quoted(model)}"
         )
-    if model == "average":
-        connection.require(["averaging"])
     return {model: True}
 
 
 def fetch_model(
     connection: Connection, job: aggregation_pb2.JobRef, member: str, model: ModelChoice
 ) -> Tensors:
-    request = aggregation_pb2.FetchModelRequest(
-        job=job, member=member, **model_fields(connection, model)
-    )
+    request = aggregation_pb2.FetchModelRequest(job=job, member=member, **model_fields(model))
 
     def attempt() -> Tensors:
         with download(connection.aggregation.FetchModel(request)) as (header, reader):
@@ -126,7 +122,6 @@ def fetch_totals(
     request = aggregation_pb2.FetchTotalsRequest(
         job=job, member=member, model=model, average=average
     )
-    connection.require(["sums"], job=job.name, member=member, deadline=deadline)
 
     def attempt() -> Totals | str:
         request.wait_seconds = min(max(deadline - time.monotonic(), 0), _POLL_SECONDS)

@@ -31,8 +31,8 @@ An error's `fedscaffold-error` trailer names its kind, and its code says what to
   PERMISSION_DENIED    The member was evicted, or the credentials do not admit it. Do not retry.
   DATA_LOSS            Stored data is corrupt. Do not retry; tell the operator.
 
-A feature is something that release 1 does not understand, and would ignore in silence. Job
-options after field 21 are features of the same name. Use one only if CheckAccess lists it.
+This file and coordinator.proto describe protocol 3. An older service would ignore some fields in
+silence, so call CheckAccess first, and stop if its `protocol` is lower.
 
 Discard a download that ends with any status but OK. Keepalive pings may be sent every 10 s.
 """
@@ -149,18 +149,25 @@ class JobRef(google.protobuf.message.Message):
 
     NAME_FIELD_NUMBER: builtins.int
     INSTANCE_FIELD_NUMBER: builtins.int
+    PROCESS_FIELD_NUMBER: builtins.int
     name: builtins.str
     instance: builtins.str
     """Optional. If set, a job that was deleted and made again under this name is NOT_FOUND. A
     restored job has a new instance, which agrees with the original up to the first '.'.
+    """
+    process: builtins.str
+    """Optional, for a site: a random string of at most 64 characters, the same in all the calls of
+    one process. Enroll makes it the member's process. A call that names another is then refused
+    with FAILED_PRECONDITION and the trailer "MemberDisplaced".
     """
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         instance: builtins.str = ...,
+        process: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["instance", b"instance", "name", b"name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["instance", b"instance", "name", b"name", "process", b"process"]) -> None: ...
 
 global___JobRef = JobRef
 
@@ -201,28 +208,20 @@ class EnrollRequest(google.protobuf.message.Message):
     JOB_FIELD_NUMBER: builtins.int
     MEMBER_FIELD_NUMBER: builtins.int
     EXAMPLES_FIELD_NUMBER: builtins.int
-    FEATURES_FIELD_NUMBER: builtins.int
     member: builtins.str
     examples: builtins.int
-    """The member's weight in a job weighted by examples; needed there at the first enrolment,
-    unless it comes with the member's sums. It cannot change while the member stays enrolled.
-    """
+    """The member's weight; see `weighting` in coordinator.proto."""
     @property
     def job(self) -> global___JobRef: ...
-    @property
-    def features(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The features that the site supports. A job that needs another refuses it, and names it."""
-
     def __init__(
         self,
         *,
         job: global___JobRef | None = ...,
         member: builtins.str = ...,
         examples: builtins.int | None = ...,
-        features: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_examples", b"_examples", "examples", b"examples", "job", b"job"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_examples", b"_examples", "examples", b"examples", "features", b"features", "job", b"job", "member", b"member"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_examples", b"_examples", "examples", b"examples", "job", b"job", "member", b"member"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_examples", b"_examples"]) -> typing.Literal["examples"] | None: ...
 
 global___EnrollRequest = EnrollRequest
@@ -235,11 +234,8 @@ class EnrollResponse(google.protobuf.message.Message):
     MANIFEST_FIELD_NUMBER: builtins.int
     HEARTBEAT_SECONDS_FIELD_NUMBER: builtins.int
     SUMS_FIELD_NUMBER: builtins.int
-    IGNORES_EXAMPLES_FIELD_NUMBER: builtins.int
     instance: builtins.str
     heartbeat_seconds: builtins.float
-    ignores_examples: builtins.bool
-    """Whether the job weighs its members uniformly, and so takes no account of `examples`."""
     @property
     def manifest(self) -> fedscaffold.v1.tensor_pb2.Manifest: ...
     @property
@@ -253,10 +249,9 @@ class EnrollResponse(google.protobuf.message.Message):
         manifest: fedscaffold.v1.tensor_pb2.Manifest | None = ...,
         heartbeat_seconds: builtins.float = ...,
         sums: collections.abc.Iterable[fedscaffold.v1.tensor_pb2.SumSpec] | None = ...,
-        ignores_examples: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["manifest", b"manifest"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["heartbeat_seconds", b"heartbeat_seconds", "ignores_examples", b"ignores_examples", "instance", b"instance", "manifest", b"manifest", "sums", b"sums"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["heartbeat_seconds", b"heartbeat_seconds", "instance", b"instance", "manifest", b"manifest", "sums", b"sums"]) -> None: ...
 
 global___EnrollResponse = EnrollResponse
 
@@ -266,7 +261,10 @@ class LeaveRequest(google.protobuf.message.Message):
 
     JOB_FIELD_NUMBER: builtins.int
     MEMBER_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
     member: builtins.str
+    request_id: builtins.str
+    """Optional, at most 64 characters. A repeat with the same value changes nothing."""
     @property
     def job(self) -> global___JobRef: ...
     def __init__(
@@ -274,9 +272,10 @@ class LeaveRequest(google.protobuf.message.Message):
         *,
         job: global___JobRef | None = ...,
         member: builtins.str = ...,
+        request_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["job", b"job", "member", b"member"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job", "member", b"member", "request_id", b"request_id"]) -> None: ...
 
 global___LeaveRequest = LeaveRequest
 
@@ -436,6 +435,7 @@ class RoundHeader(google.protobuf.message.Message):
     CORRECTED_FIELD_NUMBER: builtins.int
     HEARTBEAT_SECONDS_FIELD_NUMBER: builtins.int
     AVERAGE_FIELD_NUMBER: builtins.int
+    COUNTED_ROUNDS_FIELD_NUMBER: builtins.int
     CHANGES_FIELD_NUMBER: builtins.int
     LANES_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
@@ -453,12 +453,14 @@ class RoundHeader(google.protobuf.message.Message):
     heartbeat_seconds: builtins.float
     average: builtins.bool
     """For TASK_EVALUATE: the chunks hold the average as it stands after `model`."""
+    counted_rounds: builtins.int
+    """How many of the job's rounds have counted this member."""
     lanes: builtins.int
-    """How many of the `wanted_lanes` the update may ask for. Release 1 has none."""
+    """How many of the `wanted_lanes` the update may ask for."""
     data: builtins.bytes
     """With `reads_data`: what the chunks would hold. If it is not empty, none follow."""
     max_data_bytes: builtins.int
-    """The most that the `data` of an update may hold. Release 1 takes none."""
+    """The most that the `data` of an update may hold."""
     @property
     def ticket(self) -> global___Ticket: ...
     @property
@@ -476,13 +478,14 @@ class RoundHeader(google.protobuf.message.Message):
         corrected: builtins.bool = ...,
         heartbeat_seconds: builtins.float = ...,
         average: builtins.bool = ...,
+        counted_rounds: builtins.int = ...,
         changes: global___Changes | None = ...,
         lanes: builtins.int = ...,
         data: builtins.bytes = ...,
         max_data_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_total_rounds", b"_total_rounds", "changes", b"changes", "ticket", b"ticket", "total_rounds", b"total_rounds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_total_rounds", b"_total_rounds", "average", b"average", "changes", b"changes", "config_json", b"config_json", "corrected", b"corrected", "data", b"data", "heartbeat_seconds", b"heartbeat_seconds", "lanes", b"lanes", "max_data_bytes", b"max_data_bytes", "model", b"model", "task", b"task", "ticket", b"ticket", "total_rounds", b"total_rounds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_total_rounds", b"_total_rounds", "average", b"average", "changes", b"changes", "config_json", b"config_json", "corrected", b"corrected", "counted_rounds", b"counted_rounds", "data", b"data", "heartbeat_seconds", b"heartbeat_seconds", "lanes", b"lanes", "max_data_bytes", b"max_data_bytes", "model", b"model", "task", b"task", "ticket", b"ticket", "total_rounds", b"total_rounds"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_total_rounds", b"_total_rounds"]) -> typing.Literal["total_rounds"] | None: ...
 
 global___RoundHeader = RoundHeader
@@ -517,7 +520,7 @@ class LearningRateSum(google.protobuf.message.Message):
     VALUES_FIELD_NUMBER: builtins.int
     @property
     def values(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
-        """One value, or one for each trainable tensor. Zero only where y = x; that variate is kept."""
+        """One value, or one for each trainable tensor. Zero marks a tensor as `untrained`."""
 
     def __init__(
         self,
@@ -608,7 +611,9 @@ class UpdateHeader(google.protobuf.message.Message):
     DATA_FIELD_NUMBER: builtins.int
     member: builtins.str
     examples: builtins.int
-    """Weighs this member's metrics. It does not weigh the update."""
+    """The rows of the site's data. They weigh its metrics, and become the member's weight if it has
+    none yet; see `weighting` in coordinator.proto.
+    """
     compression: global___Compression.ValueType
     upload_id: builtins.int
     """For lanes to name: not 0, and new for each call."""
@@ -644,9 +649,9 @@ class UpdateHeader(google.protobuf.message.Message):
     def privacy(self) -> global___PrivacySpent: ...
     @property
     def untrained(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """The feature "untrained": the trainable tensors that the member did not train in this round,
-        each by its place among the trainable ones, from 0. Their values must equal the round's. They
-        keep their c_i, whatever `form` gives for them.
+        """The trainable tensors that the member did not train in this round, each by its place among
+        the trainable ones, from 0. Their values must equal the round's. They take the round's c as
+        their c_i, whatever `form` gives for them.
         """
 
     def __init__(
@@ -823,7 +828,7 @@ class SubmitEvaluationRequest(google.protobuf.message.Message):
     @property
     def sums(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[fedscaffold.v1.tensor_pb2.SumValues]:
         """Up to 300,000 values, zeros included. The first site to evaluate a model sets their names and
-        shapes. They are dropped once the next model exists, or the total was published. Feature: "sums".
+        shapes. They are dropped once the next model exists, or the total was published.
         """
 
     def __init__(
@@ -946,7 +951,6 @@ class FetchModelRequest(google.protobuf.message.Message):
     model: builtins.int
     best: builtins.bool
     average: builtins.bool
-    """It needs the feature "averaging"."""
     @property
     def job(self) -> global___JobRef: ...
     def __init__(
@@ -1015,7 +1019,7 @@ class SumsHeader(google.protobuf.message.Message):
     EXAMPLES_FIELD_NUMBER: builtins.int
     member: builtins.str
     examples: builtins.int
-    """The rows that they cover: at least 1. In a job weighted by examples, this is the member's weight."""
+    """The rows that they cover: at least 1. They are the member's weight if it has none yet."""
     @property
     def job(self) -> global___JobRef: ...
     @property
@@ -1185,20 +1189,18 @@ global___CheckAccessRequest = CheckAccessRequest
 class CheckAccessResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    FEATURES_FIELD_NUMBER: builtins.int
     MAX_MODEL_BYTES_FIELD_NUMBER: builtins.int
+    PROTOCOL_FIELD_NUMBER: builtins.int
     max_model_bytes: builtins.int
-    """The most bytes that a job's tensors may have. Release 1 does not say, and leaves it at 0."""
-    @property
-    def features(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The features that the service supports."""
-
+    """The most bytes that a job's tensors may have."""
+    protocol: builtins.int
+    """It rises with each change that a client may rely on."""
     def __init__(
         self,
         *,
-        features: collections.abc.Iterable[builtins.str] | None = ...,
         max_model_bytes: builtins.int = ...,
+        protocol: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["features", b"features", "max_model_bytes", b"max_model_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["max_model_bytes", b"max_model_bytes", "protocol", b"protocol"]) -> None: ...
 
 global___CheckAccessResponse = CheckAccessResponse

@@ -140,7 +140,8 @@ class AggregationServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def SubmitEvaluation(self, request, context):
-        """Files a result under the model evaluated. A member's first result for a model stands.
+        """Files a result under the model evaluated. A member's first result for a model stands, and one
+        that comes after the job's final evaluation is over is STALE.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -169,21 +170,21 @@ class AggregationServiceServicer(object):
 
     def SubmitSums(self, request_iterator, context):
         """Gives the sums that EnrollResponse lists, as a header, chunks and a closing message. A member's
-        first sums stand, and any that come after the totals were fixed are STALE. Feature: "sums".
+        first sums stand, and any that come after the totals were fixed are STALE.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def FetchTotals(self, request, context):
-        """Waits for the totals of the sums, and answers with a header and their chunks. Feature: "sums".
+        """Waits for the totals of the sums, and answers with a header and their chunks.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def CheckAccess(self, request, context):
-        """Succeeds if the caller may act as this member, and lists the features. It changes nothing.
+        """Succeeds if the caller may act as this member, and names the protocol. It changes nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

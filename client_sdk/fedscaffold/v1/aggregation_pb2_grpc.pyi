@@ -31,8 +31,8 @@ An error's `fedscaffold-error` trailer names its kind, and its code says what to
   PERMISSION_DENIED    The member was evicted, or the credentials do not admit it. Do not retry.
   DATA_LOSS            Stored data is corrupt. Do not retry; tell the operator.
 
-A feature is something that release 1 does not understand, and would ignore in silence. Job
-options after field 21 are features of the same name. Use one only if CheckAccess lists it.
+This file and coordinator.proto describe protocol 3. An older service would ignore some fields in
+silence, so call CheckAccess first, and stop if its `protocol` is lower.
 
 Discard a download that ends with any status but OK. Keepalive pings may be sent every 10 s.
 """
@@ -95,7 +95,9 @@ class AggregationServiceStub:
         fedscaffold.v1.aggregation_pb2.SubmitEvaluationRequest,
         fedscaffold.v1.aggregation_pb2.SubmitEvaluationResponse,
     ]
-    """Files a result under the model evaluated. A member's first result for a model stands."""
+    """Files a result under the model evaluated. A member's first result for a model stands, and one
+    that comes after the job's final evaluation is over is STALE.
+    """
 
     ReportFailure: grpc.UnaryUnaryMultiCallable[
         fedscaffold.v1.aggregation_pb2.ReportFailureRequest,
@@ -120,20 +122,20 @@ class AggregationServiceStub:
         fedscaffold.v1.aggregation_pb2.SubmitSumsResponse,
     ]
     """Gives the sums that EnrollResponse lists, as a header, chunks and a closing message. A member's
-    first sums stand, and any that come after the totals were fixed are STALE. Feature: "sums".
+    first sums stand, and any that come after the totals were fixed are STALE.
     """
 
     FetchTotals: grpc.UnaryStreamMultiCallable[
         fedscaffold.v1.aggregation_pb2.FetchTotalsRequest,
         fedscaffold.v1.aggregation_pb2.FetchTotalsResponse,
     ]
-    """Waits for the totals of the sums, and answers with a header and their chunks. Feature: "sums"."""
+    """Waits for the totals of the sums, and answers with a header and their chunks."""
 
     CheckAccess: grpc.UnaryUnaryMultiCallable[
         fedscaffold.v1.aggregation_pb2.CheckAccessRequest,
         fedscaffold.v1.aggregation_pb2.CheckAccessResponse,
     ]
-    """Succeeds if the caller may act as this member, and lists the features. It changes nothing."""
+    """Succeeds if the caller may act as this member, and names the protocol. It changes nothing."""
 
 class AggregationServiceAsyncStub:
     Enroll: grpc.aio.UnaryUnaryMultiCallable[
@@ -178,7 +180,9 @@ class AggregationServiceAsyncStub:
         fedscaffold.v1.aggregation_pb2.SubmitEvaluationRequest,
         fedscaffold.v1.aggregation_pb2.SubmitEvaluationResponse,
     ]
-    """Files a result under the model evaluated. A member's first result for a model stands."""
+    """Files a result under the model evaluated. A member's first result for a model stands, and one
+    that comes after the job's final evaluation is over is STALE.
+    """
 
     ReportFailure: grpc.aio.UnaryUnaryMultiCallable[
         fedscaffold.v1.aggregation_pb2.ReportFailureRequest,
@@ -203,20 +207,20 @@ class AggregationServiceAsyncStub:
         fedscaffold.v1.aggregation_pb2.SubmitSumsResponse,
     ]
     """Gives the sums that EnrollResponse lists, as a header, chunks and a closing message. A member's
-    first sums stand, and any that come after the totals were fixed are STALE. Feature: "sums".
+    first sums stand, and any that come after the totals were fixed are STALE.
     """
 
     FetchTotals: grpc.aio.UnaryStreamMultiCallable[
         fedscaffold.v1.aggregation_pb2.FetchTotalsRequest,
         fedscaffold.v1.aggregation_pb2.FetchTotalsResponse,
     ]
-    """Waits for the totals of the sums, and answers with a header and their chunks. Feature: "sums"."""
+    """Waits for the totals of the sums, and answers with a header and their chunks."""
 
     CheckAccess: grpc.aio.UnaryUnaryMultiCallable[
         fedscaffold.v1.aggregation_pb2.CheckAccessRequest,
         fedscaffold.v1.aggregation_pb2.CheckAccessResponse,
     ]
-    """Succeeds if the caller may act as this member, and lists the features. It changes nothing."""
+    """Succeeds if the caller may act as this member, and names the protocol. It changes nothing."""
 
 class AggregationServiceServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
@@ -273,7 +277,9 @@ class AggregationServiceServicer(metaclass=abc.ABCMeta):
         request: fedscaffold.v1.aggregation_pb2.SubmitEvaluationRequest,
         context: _ServicerContext,
     ) -> typing.Union[fedscaffold.v1.aggregation_pb2.SubmitEvaluationResponse, collections.abc.Awaitable[fedscaffold.v1.aggregation_pb2.SubmitEvaluationResponse]]:
-        """Files a result under the model evaluated. A member's first result for a model stands."""
+        """Files a result under the model evaluated. A member's first result for a model stands, and one
+        that comes after the job's final evaluation is over is STALE.
+        """
 
     @abc.abstractmethod
     def ReportFailure(
@@ -306,7 +312,7 @@ class AggregationServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[fedscaffold.v1.aggregation_pb2.SubmitSumsResponse, collections.abc.Awaitable[fedscaffold.v1.aggregation_pb2.SubmitSumsResponse]]:
         """Gives the sums that EnrollResponse lists, as a header, chunks and a closing message. A member's
-        first sums stand, and any that come after the totals were fixed are STALE. Feature: "sums".
+        first sums stand, and any that come after the totals were fixed are STALE.
         """
 
     @abc.abstractmethod
@@ -315,7 +321,7 @@ class AggregationServiceServicer(metaclass=abc.ABCMeta):
         request: fedscaffold.v1.aggregation_pb2.FetchTotalsRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[fedscaffold.v1.aggregation_pb2.FetchTotalsResponse], collections.abc.AsyncIterator[fedscaffold.v1.aggregation_pb2.FetchTotalsResponse]]:
-        """Waits for the totals of the sums, and answers with a header and their chunks. Feature: "sums"."""
+        """Waits for the totals of the sums, and answers with a header and their chunks."""
 
     @abc.abstractmethod
     def CheckAccess(
@@ -323,6 +329,6 @@ class AggregationServiceServicer(metaclass=abc.ABCMeta):
         request: fedscaffold.v1.aggregation_pb2.CheckAccessRequest,
         context: _ServicerContext,
     ) -> typing.Union[fedscaffold.v1.aggregation_pb2.CheckAccessResponse, collections.abc.Awaitable[fedscaffold.v1.aggregation_pb2.CheckAccessResponse]]:
-        """Succeeds if the caller may act as this member, and lists the features. It changes nothing."""
+        """Succeeds if the caller may act as this member, and names the protocol. It changes nothing."""
 
 def add_AggregationServiceServicer_to_server(servicer: AggregationServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

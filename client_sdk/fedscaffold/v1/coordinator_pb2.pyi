@@ -6,6 +6,9 @@ are read with its FetchModel. Times are seconds since the Unix epoch. Where the
 service has credentials, every call here needs the admin token, except that the viewer token may
 call ListJobs, GetJob without the manifest, WatchJob, ListMembers, ReadHistory and
 ReadEvaluations. A viewer's status has an empty config.
+
+A `request_id` is optional, and has at most 64 characters. A repeat of one of a job's last 100
+requests that had one changes nothing, and gets the same answer.
 """
 
 import builtins
@@ -97,10 +100,15 @@ class JobOptions(google.protobuf.message.Message):
     SUMS_FIELD_NUMBER: builtins.int
     MIN_SUM_SITES_FIELD_NUMBER: builtins.int
     TOLERANCE_FIELD_NUMBER: builtins.int
+    FIXED_MEMBERS_FIELD_NUMBER: builtins.int
     algorithm: builtins.str
     """"scaffold" or "fedavg". Default: "scaffold". Fixed."""
     weighting: builtins.str
-    """"uniform" or "examples". Default: "uniform". Fixed."""
+    """How members weigh in means. With "auto", each weighs the `examples` of its enrolment, or else
+    of its sums, or else of its first update that has any. If no member gives any, all weigh the
+    same; once one has, an update from a member that gives none is refused. "examples" needs them
+    at enrolment or with the sums, and refuses a change. Or "uniform". Default: "auto". Fixed.
+    """
     manual: builtins.bool
     """Rounds are opened and closed by the coordinator. Default: false. Fixed."""
     warm_start: builtins.bool
@@ -112,11 +120,16 @@ class JobOptions(google.protobuf.message.Message):
     server_learning_rate: builtins.float
     """Scales the mean update. Default: 1."""
     min_clients: builtins.int
-    """Members that must be present for the job to start. Default: 2."""
+    """Members that must be present for the job to start. Without it, all that it has named, invited
+    or enrolled, and two at least. Default: none.
+    """
     fraction: builtins.float
     """The share of present members that a round asks. Default: 1."""
     quorum: builtins.int
-    """Updates that a round needs. Without it, a majority of fraction * min_clients. Default: none."""
+    """Updates that a round needs. Without it, one from every enrolled member. With sampling or a
+    round_timeout, a majority of fraction * (min_clients, or else the enrolled members), and three
+    at least if the job has three members. Default: none.
+    """
     round_timeout: builtins.float
     """Seconds after which a round with a quorum closes. Default: none."""
     accept_failures: builtins.bool
@@ -158,6 +171,10 @@ class JobOptions(google.protobuf.message.Message):
     tolerance: builtins.float
     """Ends the job once no weight has changed by more than this in a round, for as many rounds as it
     takes to count every member twice. Default: none.
+    """
+    fixed_members: builtins.bool
+    """Only the members in the totals of the `sums` train, and every round needs all of them.
+    Default: false. Fixed.
     """
     @property
     def keep_best(self) -> global___KeepBest:
@@ -206,9 +223,10 @@ class JobOptions(google.protobuf.message.Message):
         sums: collections.abc.Iterable[fedscaffold.v1.tensor_pb2.SumSpec] | None = ...,
         min_sum_sites: builtins.int | None = ...,
         tolerance: builtins.float | None = ...,
+        fixed_members: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_accept_failures", b"_accept_failures", "_algorithm", b"_algorithm", "_averaging", b"_averaging", "_config_json", b"_config_json", "_download_compression", b"_download_compression", "_fraction", b"_fraction", "_keep_models", b"_keep_models", "_manual", b"_manual", "_max_attempts", b"_max_attempts", "_max_update_norm", b"_max_update_norm", "_max_variate_norm", b"_max_variate_norm", "_min_clients", b"_min_clients", "_min_sum_sites", b"_min_sum_sites", "_presence_timeout", b"_presence_timeout", "_quorum", b"_quorum", "_retire_after_rounds", b"_retire_after_rounds", "_round_timeout", b"_round_timeout", "_rounds", b"_rounds", "_seed", b"_seed", "_server_beta1", b"_server_beta1", "_server_beta2", b"_server_beta2", "_server_learning_rate", b"_server_learning_rate", "_server_momentum", b"_server_momentum", "_server_optimizer", b"_server_optimizer", "_server_tau", b"_server_tau", "_tolerance", b"_tolerance", "_warm_start", b"_warm_start", "_weighted_eval_losses", b"_weighted_eval_losses", "_weighting", b"_weighting", "accept_failures", b"accept_failures", "algorithm", b"algorithm", "averaging", b"averaging", "config_json", b"config_json", "corrected", b"corrected", "download_compression", b"download_compression", "fraction", b"fraction", "keep_best", b"keep_best", "keep_models", b"keep_models", "manual", b"manual", "max_attempts", b"max_attempts", "max_update_norm", b"max_update_norm", "max_variate_norm", b"max_variate_norm", "min_clients", b"min_clients", "min_sum_sites", b"min_sum_sites", "presence_timeout", b"presence_timeout", "quorum", b"quorum", "retire_after_rounds", b"retire_after_rounds", "round_timeout", b"round_timeout", "rounds", b"rounds", "seed", b"seed", "server_beta1", b"server_beta1", "server_beta2", b"server_beta2", "server_learning_rate", b"server_learning_rate", "server_momentum", b"server_momentum", "server_optimizer", b"server_optimizer", "server_tau", b"server_tau", "tolerance", b"tolerance", "warm_start", b"warm_start", "weighted_eval_losses", b"weighted_eval_losses", "weighting", b"weighting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_accept_failures", b"_accept_failures", "_algorithm", b"_algorithm", "_averaging", b"_averaging", "_config_json", b"_config_json", "_download_compression", b"_download_compression", "_fraction", b"_fraction", "_keep_models", b"_keep_models", "_manual", b"_manual", "_max_attempts", b"_max_attempts", "_max_update_norm", b"_max_update_norm", "_max_variate_norm", b"_max_variate_norm", "_min_clients", b"_min_clients", "_min_sum_sites", b"_min_sum_sites", "_presence_timeout", b"_presence_timeout", "_quorum", b"_quorum", "_retire_after_rounds", b"_retire_after_rounds", "_round_timeout", b"_round_timeout", "_rounds", b"_rounds", "_seed", b"_seed", "_server_beta1", b"_server_beta1", "_server_beta2", b"_server_beta2", "_server_learning_rate", b"_server_learning_rate", "_server_momentum", b"_server_momentum", "_server_optimizer", b"_server_optimizer", "_server_tau", b"_server_tau", "_tolerance", b"_tolerance", "_warm_start", b"_warm_start", "_weighted_eval_losses", b"_weighted_eval_losses", "_weighting", b"_weighting", "accept_failures", b"accept_failures", "algorithm", b"algorithm", "averaging", b"averaging", "config_json", b"config_json", "corrected", b"corrected", "download_compression", b"download_compression", "fraction", b"fraction", "keep_best", b"keep_best", "keep_models", b"keep_models", "manual", b"manual", "max_attempts", b"max_attempts", "max_update_norm", b"max_update_norm", "max_variate_norm", b"max_variate_norm", "min_clients", b"min_clients", "min_sum_sites", b"min_sum_sites", "presence_timeout", b"presence_timeout", "quorum", b"quorum", "retire_after_rounds", b"retire_after_rounds", "round_timeout", b"round_timeout", "rounds", b"rounds", "seed", b"seed", "server_beta1", b"server_beta1", "server_beta2", b"server_beta2", "server_learning_rate", b"server_learning_rate", "server_momentum", b"server_momentum", "server_optimizer", b"server_optimizer", "server_tau", b"server_tau", "sums", b"sums", "tolerance", b"tolerance", "warm_start", b"warm_start", "weighted_eval_losses", b"weighted_eval_losses", "weighting", b"weighting"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_accept_failures", b"_accept_failures", "_algorithm", b"_algorithm", "_averaging", b"_averaging", "_config_json", b"_config_json", "_download_compression", b"_download_compression", "_fixed_members", b"_fixed_members", "_fraction", b"_fraction", "_keep_models", b"_keep_models", "_manual", b"_manual", "_max_attempts", b"_max_attempts", "_max_update_norm", b"_max_update_norm", "_max_variate_norm", b"_max_variate_norm", "_min_clients", b"_min_clients", "_min_sum_sites", b"_min_sum_sites", "_presence_timeout", b"_presence_timeout", "_quorum", b"_quorum", "_retire_after_rounds", b"_retire_after_rounds", "_round_timeout", b"_round_timeout", "_rounds", b"_rounds", "_seed", b"_seed", "_server_beta1", b"_server_beta1", "_server_beta2", b"_server_beta2", "_server_learning_rate", b"_server_learning_rate", "_server_momentum", b"_server_momentum", "_server_optimizer", b"_server_optimizer", "_server_tau", b"_server_tau", "_tolerance", b"_tolerance", "_warm_start", b"_warm_start", "_weighted_eval_losses", b"_weighted_eval_losses", "_weighting", b"_weighting", "accept_failures", b"accept_failures", "algorithm", b"algorithm", "averaging", b"averaging", "config_json", b"config_json", "corrected", b"corrected", "download_compression", b"download_compression", "fixed_members", b"fixed_members", "fraction", b"fraction", "keep_best", b"keep_best", "keep_models", b"keep_models", "manual", b"manual", "max_attempts", b"max_attempts", "max_update_norm", b"max_update_norm", "max_variate_norm", b"max_variate_norm", "min_clients", b"min_clients", "min_sum_sites", b"min_sum_sites", "presence_timeout", b"presence_timeout", "quorum", b"quorum", "retire_after_rounds", b"retire_after_rounds", "round_timeout", b"round_timeout", "rounds", b"rounds", "seed", b"seed", "server_beta1", b"server_beta1", "server_beta2", b"server_beta2", "server_learning_rate", b"server_learning_rate", "server_momentum", b"server_momentum", "server_optimizer", b"server_optimizer", "server_tau", b"server_tau", "tolerance", b"tolerance", "warm_start", b"warm_start", "weighted_eval_losses", b"weighted_eval_losses", "weighting", b"weighting"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_accept_failures", b"_accept_failures", "_algorithm", b"_algorithm", "_averaging", b"_averaging", "_config_json", b"_config_json", "_download_compression", b"_download_compression", "_fixed_members", b"_fixed_members", "_fraction", b"_fraction", "_keep_models", b"_keep_models", "_manual", b"_manual", "_max_attempts", b"_max_attempts", "_max_update_norm", b"_max_update_norm", "_max_variate_norm", b"_max_variate_norm", "_min_clients", b"_min_clients", "_min_sum_sites", b"_min_sum_sites", "_presence_timeout", b"_presence_timeout", "_quorum", b"_quorum", "_retire_after_rounds", b"_retire_after_rounds", "_round_timeout", b"_round_timeout", "_rounds", b"_rounds", "_seed", b"_seed", "_server_beta1", b"_server_beta1", "_server_beta2", b"_server_beta2", "_server_learning_rate", b"_server_learning_rate", "_server_momentum", b"_server_momentum", "_server_optimizer", b"_server_optimizer", "_server_tau", b"_server_tau", "_tolerance", b"_tolerance", "_warm_start", b"_warm_start", "_weighted_eval_losses", b"_weighted_eval_losses", "_weighting", b"_weighting", "accept_failures", b"accept_failures", "algorithm", b"algorithm", "averaging", b"averaging", "config_json", b"config_json", "corrected", b"corrected", "download_compression", b"download_compression", "fixed_members", b"fixed_members", "fraction", b"fraction", "keep_best", b"keep_best", "keep_models", b"keep_models", "manual", b"manual", "max_attempts", b"max_attempts", "max_update_norm", b"max_update_norm", "max_variate_norm", b"max_variate_norm", "min_clients", b"min_clients", "min_sum_sites", b"min_sum_sites", "presence_timeout", b"presence_timeout", "quorum", b"quorum", "retire_after_rounds", b"retire_after_rounds", "round_timeout", b"round_timeout", "rounds", b"rounds", "seed", b"seed", "server_beta1", b"server_beta1", "server_beta2", b"server_beta2", "server_learning_rate", b"server_learning_rate", "server_momentum", b"server_momentum", "server_optimizer", b"server_optimizer", "server_tau", b"server_tau", "sums", b"sums", "tolerance", b"tolerance", "warm_start", b"warm_start", "weighted_eval_losses", b"weighted_eval_losses", "weighting", b"weighting"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_accept_failures", b"_accept_failures"]) -> typing.Literal["accept_failures"] | None: ...
     @typing.overload
@@ -219,6 +237,8 @@ class JobOptions(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_config_json", b"_config_json"]) -> typing.Literal["config_json"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_download_compression", b"_download_compression"]) -> typing.Literal["download_compression"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_fixed_members", b"_fixed_members"]) -> typing.Literal["fixed_members"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_fraction", b"_fraction"]) -> typing.Literal["fraction"] | None: ...
     @typing.overload
@@ -359,15 +379,23 @@ class MemberStatus(google.protobuf.message.Message):
     VARIATE_AGE_FIELD_NUMBER: builtins.int
     MISSED_ROUNDS_FIELD_NUMBER: builtins.int
     PRIVACY_FIELD_NUMBER: builtins.int
+    COUNTED_ROUNDS_FIELD_NUMBER: builtins.int
+    NEEDS_OWN_STATISTICS_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: builtins.str
-    """"invited" (it has access, and has never enrolled), "enrolled", "retired" or "evicted"."""
+    """"invited" (it was named or given access, and has never enrolled), "enrolled", "retired" or "evicted"."""
     present: builtins.bool
     examples: builtins.int
     variate_age: builtins.int
     """Rounds finished since the one that set its variate. Unset while it has the initial one."""
     missed_rounds: builtins.int
     """Its rounds in a row that it was absent, late or failing for."""
+    counted_rounds: builtins.int
+    """How many of the job's rounds have counted it."""
+    needs_own_statistics: builtins.bool
+    """Whether the last model that it scored did much worse with the shared normalisation statistics
+    than with its own.
+    """
     @property
     def privacy(self) -> fedscaffold.v1.aggregation_pb2.PrivacySpent: ...
     def __init__(
@@ -380,9 +408,11 @@ class MemberStatus(google.protobuf.message.Message):
         variate_age: builtins.int | None = ...,
         missed_rounds: builtins.int = ...,
         privacy: fedscaffold.v1.aggregation_pb2.PrivacySpent | None = ...,
+        counted_rounds: builtins.int = ...,
+        needs_own_statistics: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_examples", b"_examples", "_variate_age", b"_variate_age", "examples", b"examples", "privacy", b"privacy", "variate_age", b"variate_age"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_examples", b"_examples", "_variate_age", b"_variate_age", "examples", b"examples", "missed_rounds", b"missed_rounds", "name", b"name", "present", b"present", "privacy", b"privacy", "state", b"state", "variate_age", b"variate_age"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_examples", b"_examples", "_variate_age", b"_variate_age", "counted_rounds", b"counted_rounds", "examples", b"examples", "missed_rounds", b"missed_rounds", "name", b"name", "needs_own_statistics", b"needs_own_statistics", "present", b"present", "privacy", b"privacy", "state", b"state", "variate_age", b"variate_age"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_examples", b"_examples"]) -> typing.Literal["examples"] | None: ...
     @typing.overload
@@ -555,14 +585,15 @@ class JobHeader(google.protobuf.message.Message):
     exist_ok: builtins.bool
     """Returns an existing job, unchanged, if its manifest and fixed options are the same."""
     request_id: builtins.str
-    """Optional, at most 64 characters. A repeat with the same value succeeds."""
     @property
     def manifest(self) -> fedscaffold.v1.tensor_pb2.Manifest: ...
     @property
     def options(self) -> global___JobOptions: ...
     @property
     def sites(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The identities that the job admits."""
+        """The members that the job waits for, and whose identities it admits. Where the service has
+        credentials, each must have an identity.
+        """
 
     def __init__(
         self,
@@ -697,6 +728,8 @@ class ConfigureJobRequest(google.protobuf.message.Message):
     JOB_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
     FIELDS_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    request_id: builtins.str
     @property
     def job(self) -> fedscaffold.v1.aggregation_pb2.JobRef: ...
     @property
@@ -711,9 +744,10 @@ class ConfigureJobRequest(google.protobuf.message.Message):
         job: fedscaffold.v1.aggregation_pb2.JobRef | None = ...,
         options: global___JobOptions | None = ...,
         fields: collections.abc.Iterable[builtins.str] | None = ...,
+        request_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["job", b"job", "options", b"options"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["fields", b"fields", "job", b"job", "options", b"options"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fields", b"fields", "job", b"job", "options", b"options", "request_id", b"request_id"]) -> None: ...
 
 global___ConfigureJobRequest = ConfigureJobRequest
 
@@ -732,15 +766,18 @@ class FinishJobRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     JOB_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    request_id: builtins.str
     @property
     def job(self) -> fedscaffold.v1.aggregation_pb2.JobRef: ...
     def __init__(
         self,
         *,
         job: fedscaffold.v1.aggregation_pb2.JobRef | None = ...,
+        request_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["job", b"job"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job", "request_id", b"request_id"]) -> None: ...
 
 global___FinishJobRequest = FinishJobRequest
 
@@ -765,7 +802,6 @@ class RollBackJobRequest(google.protobuf.message.Message):
     model: builtins.int
     best: builtins.bool
     request_id: builtins.str
-    """Optional, at most 64 characters. A repeat of the job's latest rollback changes nothing."""
     @property
     def job(self) -> fedscaffold.v1.aggregation_pb2.JobRef: ...
     def __init__(
@@ -816,7 +852,6 @@ class ForkJobRequest(google.protobuf.message.Message):
     best: builtins.bool
     average: builtins.bool
     request_id: builtins.str
-    """Optional, at most 64 characters. A repeat with the same value succeeds."""
     @property
     def job(self) -> fedscaffold.v1.aggregation_pb2.JobRef: ...
     @property
@@ -941,8 +976,10 @@ class EnrollMemberRequest(google.protobuf.message.Message):
     JOB_FIELD_NUMBER: builtins.int
     MEMBER_FIELD_NUMBER: builtins.int
     EXAMPLES_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
     member: builtins.str
     examples: builtins.int
+    request_id: builtins.str
     @property
     def job(self) -> fedscaffold.v1.aggregation_pb2.JobRef: ...
     def __init__(
@@ -951,9 +988,10 @@ class EnrollMemberRequest(google.protobuf.message.Message):
         job: fedscaffold.v1.aggregation_pb2.JobRef | None = ...,
         member: builtins.str = ...,
         examples: builtins.int | None = ...,
+        request_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_examples", b"_examples", "examples", b"examples", "job", b"job"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_examples", b"_examples", "examples", b"examples", "job", b"job", "member", b"member"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_examples", b"_examples", "examples", b"examples", "job", b"job", "member", b"member", "request_id", b"request_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_examples", b"_examples"]) -> typing.Literal["examples"] | None: ...
 
 global___EnrollMemberRequest = EnrollMemberRequest
@@ -974,7 +1012,9 @@ class EvictMemberRequest(google.protobuf.message.Message):
 
     JOB_FIELD_NUMBER: builtins.int
     MEMBER_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
     member: builtins.str
+    request_id: builtins.str
     @property
     def job(self) -> fedscaffold.v1.aggregation_pb2.JobRef: ...
     def __init__(
@@ -982,9 +1022,10 @@ class EvictMemberRequest(google.protobuf.message.Message):
         *,
         job: fedscaffold.v1.aggregation_pb2.JobRef | None = ...,
         member: builtins.str = ...,
+        request_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["job", b"job", "member", b"member"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job", "member", b"member", "request_id", b"request_id"]) -> None: ...
 
 global___EvictMemberRequest = EvictMemberRequest
 
@@ -1073,7 +1114,9 @@ class RevokeTokenRequest(google.protobuf.message.Message):
 
     JOB_FIELD_NUMBER: builtins.int
     MEMBER_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
     member: builtins.str
+    request_id: builtins.str
     @property
     def job(self) -> fedscaffold.v1.aggregation_pb2.JobRef: ...
     def __init__(
@@ -1081,9 +1124,10 @@ class RevokeTokenRequest(google.protobuf.message.Message):
         *,
         job: fedscaffold.v1.aggregation_pb2.JobRef | None = ...,
         member: builtins.str = ...,
+        request_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["job", b"job", "member", b"member"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job", "member", b"member", "request_id", b"request_id"]) -> None: ...
 
 global___RevokeTokenRequest = RevokeTokenRequest
 
@@ -1197,7 +1241,9 @@ class AddSiteRequest(google.protobuf.message.Message):
 
     JOB_FIELD_NUMBER: builtins.int
     MEMBER_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
     member: builtins.str
+    request_id: builtins.str
     @property
     def job(self) -> fedscaffold.v1.aggregation_pb2.JobRef: ...
     def __init__(
@@ -1205,9 +1251,10 @@ class AddSiteRequest(google.protobuf.message.Message):
         *,
         job: fedscaffold.v1.aggregation_pb2.JobRef | None = ...,
         member: builtins.str = ...,
+        request_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["job", b"job", "member", b"member"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job", "member", b"member", "request_id", b"request_id"]) -> None: ...
 
 global___AddSiteRequest = AddSiteRequest
 
@@ -1232,7 +1279,6 @@ class OpenRoundRequest(google.protobuf.message.Message):
     config_json: builtins.str
     """A JSON object whose keys override the job's config in this round."""
     request_id: builtins.str
-    """Optional, at most 64 characters. A repeat with the same value succeeds."""
     @property
     def job(self) -> fedscaffold.v1.aggregation_pb2.JobRef: ...
     @property
@@ -1388,9 +1434,9 @@ class ReadEvaluationsRequest(google.protobuf.message.Message):
     FROM_MODEL_FIELD_NUMBER: builtins.int
     AVERAGE_FIELD_NUMBER: builtins.int
     from_model: builtins.int
-    """Leaves out earlier models. Release 1 sends them all the same, so a client must skip them."""
+    """Leaves out earlier models."""
     average: builtins.bool
-    """Reads the results of the average in place of the models'. It needs the feature "averaging"."""
+    """Reads the results of the average in place of the models'."""
     @property
     def job(self) -> fedscaffold.v1.aggregation_pb2.JobRef: ...
     def __init__(
@@ -1484,11 +1530,28 @@ class ReadEvaluationsResponse(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class MetricSitesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     MODEL_FIELD_NUMBER: builtins.int
     LOSS_FIELD_NUMBER: builtins.int
     METRICS_FIELD_NUMBER: builtins.int
     MEMBERS_FIELD_NUMBER: builtins.int
     METRIC_EXAMPLES_FIELD_NUMBER: builtins.int
+    METRIC_SITES_FIELD_NUMBER: builtins.int
     model: builtins.int
     loss: builtins.float
     @property
@@ -1501,6 +1564,10 @@ class ReadEvaluationsResponse(google.protobuf.message.Message):
     def metric_examples(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """The rows behind "loss" and each of `metrics`, other than those that the coordinator recorded."""
 
+    @property
+    def metric_sites(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """The sites behind each of those."""
+
     def __init__(
         self,
         *,
@@ -1509,9 +1576,10 @@ class ReadEvaluationsResponse(google.protobuf.message.Message):
         metrics: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         members: collections.abc.Iterable[global___MemberEvaluation] | None = ...,
         metric_examples: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        metric_sites: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_loss", b"_loss", "loss", b"loss"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_loss", b"_loss", "loss", b"loss", "members", b"members", "metric_examples", b"metric_examples", "metrics", b"metrics", "model", b"model"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_loss", b"_loss", "loss", b"loss", "members", b"members", "metric_examples", b"metric_examples", "metric_sites", b"metric_sites", "metrics", b"metrics", "model", b"model"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_loss", b"_loss"]) -> typing.Literal["loss"] | None: ...
 
 global___ReadEvaluationsResponse = ReadEvaluationsResponse

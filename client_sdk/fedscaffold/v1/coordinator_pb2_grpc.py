@@ -201,15 +201,15 @@ class CoordinatorServiceServicer(object):
     def RollBackJob(self, request, context):
         """Makes the next model a copy of a kept one, as a round with no participants. It discards the
         open round, gives every member a new enrolment, starts the variates, the server's optimizer
-        and the average afresh, and resumes a failed job. Feature: "rollback".
+        and the average afresh, and resumes a failed job.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ForkJob(self, request, context):
-        """Starts a job from one of this job's models, with its tensors, options, initial variates,
-        identities and evictions. Feature: "fork".
+        """Starts a job from one of this job's models, with its tensors, options, initial variates and
+        members.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -263,8 +263,7 @@ class CoordinatorServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def IssueIdentity(self, request, context):
-        """These four, and `sites` in a JobHeader, are the feature "identities".
-        Makes a site's one token for the whole service, in place of any that it had.
+        """Makes a site's one token for the whole service, in place of any that it had.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -284,7 +283,7 @@ class CoordinatorServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def AddSite(self, request, context):
-        """Has a job admit the identity of that name. It does not enrol.
+        """Names a member, as `sites` in a JobHeader does. It does not enrol.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -325,6 +324,7 @@ class CoordinatorServiceServicer(object):
 
     def RecordMetrics(self, request, context):
         """Files the coordinator's own metrics under a model. They override the sites' of the same name.
+        A score for `keep_best` of a model that is no longer kept is filed, and then NOT_FOUND.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -6,6 +6,9 @@ are read with its FetchModel. Times are seconds since the Unix epoch. Where the
 service has credentials, every call here needs the admin token, except that the viewer token may
 call ListJobs, GetJob without the manifest, WatchJob, ListMembers, ReadHistory and
 ReadEvaluations. A viewer's status has an empty config.
+
+A `request_id` is optional, and has at most 64 characters. A repeat of one of a job's last 100
+requests that had one changes nothing, and gets the same answer.
 """
 
 import abc
@@ -60,15 +63,15 @@ class CoordinatorServiceStub:
     ]
     """Makes the next model a copy of a kept one, as a round with no participants. It discards the
     open round, gives every member a new enrolment, starts the variates, the server's optimizer
-    and the average afresh, and resumes a failed job. Feature: "rollback".
+    and the average afresh, and resumes a failed job.
     """
 
     ForkJob: grpc.UnaryUnaryMultiCallable[
         fedscaffold.v1.coordinator_pb2.ForkJobRequest,
         fedscaffold.v1.coordinator_pb2.ForkJobResponse,
     ]
-    """Starts a job from one of this job's models, with its tensors, options, initial variates,
-    identities and evictions. Feature: "fork".
+    """Starts a job from one of this job's models, with its tensors, options, initial variates and
+    members.
     """
 
     WatchJob: grpc.UnaryStreamMultiCallable[
@@ -115,9 +118,7 @@ class CoordinatorServiceStub:
         fedscaffold.v1.coordinator_pb2.IssueIdentityRequest,
         fedscaffold.v1.coordinator_pb2.IssueIdentityResponse,
     ]
-    """These four, and `sites` in a JobHeader, are the feature "identities".
-    Makes a site's one token for the whole service, in place of any that it had.
-    """
+    """Makes a site's one token for the whole service, in place of any that it had."""
 
     RevokeIdentity: grpc.UnaryUnaryMultiCallable[
         fedscaffold.v1.coordinator_pb2.RevokeIdentityRequest,
@@ -134,7 +135,7 @@ class CoordinatorServiceStub:
         fedscaffold.v1.coordinator_pb2.AddSiteRequest,
         fedscaffold.v1.coordinator_pb2.AddSiteResponse,
     ]
-    """Has a job admit the identity of that name. It does not enrol."""
+    """Names a member, as `sites` in a JobHeader does. It does not enrol."""
 
     OpenRound: grpc.UnaryUnaryMultiCallable[
         fedscaffold.v1.coordinator_pb2.OpenRoundRequest,
@@ -168,7 +169,9 @@ class CoordinatorServiceStub:
         fedscaffold.v1.coordinator_pb2.RecordMetricsRequest,
         fedscaffold.v1.coordinator_pb2.RecordMetricsResponse,
     ]
-    """Files the coordinator's own metrics under a model. They override the sites' of the same name."""
+    """Files the coordinator's own metrics under a model. They override the sites' of the same name.
+    A score for `keep_best` of a model that is no longer kept is filed, and then NOT_FOUND.
+    """
 
     ReadVariates: grpc.UnaryStreamMultiCallable[
         fedscaffold.v1.coordinator_pb2.ReadVariatesRequest,
@@ -213,15 +216,15 @@ class CoordinatorServiceAsyncStub:
     ]
     """Makes the next model a copy of a kept one, as a round with no participants. It discards the
     open round, gives every member a new enrolment, starts the variates, the server's optimizer
-    and the average afresh, and resumes a failed job. Feature: "rollback".
+    and the average afresh, and resumes a failed job.
     """
 
     ForkJob: grpc.aio.UnaryUnaryMultiCallable[
         fedscaffold.v1.coordinator_pb2.ForkJobRequest,
         fedscaffold.v1.coordinator_pb2.ForkJobResponse,
     ]
-    """Starts a job from one of this job's models, with its tensors, options, initial variates,
-    identities and evictions. Feature: "fork".
+    """Starts a job from one of this job's models, with its tensors, options, initial variates and
+    members.
     """
 
     WatchJob: grpc.aio.UnaryStreamMultiCallable[
@@ -268,9 +271,7 @@ class CoordinatorServiceAsyncStub:
         fedscaffold.v1.coordinator_pb2.IssueIdentityRequest,
         fedscaffold.v1.coordinator_pb2.IssueIdentityResponse,
     ]
-    """These four, and `sites` in a JobHeader, are the feature "identities".
-    Makes a site's one token for the whole service, in place of any that it had.
-    """
+    """Makes a site's one token for the whole service, in place of any that it had."""
 
     RevokeIdentity: grpc.aio.UnaryUnaryMultiCallable[
         fedscaffold.v1.coordinator_pb2.RevokeIdentityRequest,
@@ -287,7 +288,7 @@ class CoordinatorServiceAsyncStub:
         fedscaffold.v1.coordinator_pb2.AddSiteRequest,
         fedscaffold.v1.coordinator_pb2.AddSiteResponse,
     ]
-    """Has a job admit the identity of that name. It does not enrol."""
+    """Names a member, as `sites` in a JobHeader does. It does not enrol."""
 
     OpenRound: grpc.aio.UnaryUnaryMultiCallable[
         fedscaffold.v1.coordinator_pb2.OpenRoundRequest,
@@ -321,7 +322,9 @@ class CoordinatorServiceAsyncStub:
         fedscaffold.v1.coordinator_pb2.RecordMetricsRequest,
         fedscaffold.v1.coordinator_pb2.RecordMetricsResponse,
     ]
-    """Files the coordinator's own metrics under a model. They override the sites' of the same name."""
+    """Files the coordinator's own metrics under a model. They override the sites' of the same name.
+    A score for `keep_best` of a model that is no longer kept is filed, and then NOT_FOUND.
+    """
 
     ReadVariates: grpc.aio.UnaryStreamMultiCallable[
         fedscaffold.v1.coordinator_pb2.ReadVariatesRequest,
@@ -378,7 +381,7 @@ class CoordinatorServiceServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[fedscaffold.v1.coordinator_pb2.RollBackJobResponse, collections.abc.Awaitable[fedscaffold.v1.coordinator_pb2.RollBackJobResponse]]:
         """Makes the next model a copy of a kept one, as a round with no participants. It discards the
         open round, gives every member a new enrolment, starts the variates, the server's optimizer
-        and the average afresh, and resumes a failed job. Feature: "rollback".
+        and the average afresh, and resumes a failed job.
         """
 
     @abc.abstractmethod
@@ -387,8 +390,8 @@ class CoordinatorServiceServicer(metaclass=abc.ABCMeta):
         request: fedscaffold.v1.coordinator_pb2.ForkJobRequest,
         context: _ServicerContext,
     ) -> typing.Union[fedscaffold.v1.coordinator_pb2.ForkJobResponse, collections.abc.Awaitable[fedscaffold.v1.coordinator_pb2.ForkJobResponse]]:
-        """Starts a job from one of this job's models, with its tensors, options, initial variates,
-        identities and evictions. Feature: "fork".
+        """Starts a job from one of this job's models, with its tensors, options, initial variates and
+        members.
         """
 
     @abc.abstractmethod
@@ -451,9 +454,7 @@ class CoordinatorServiceServicer(metaclass=abc.ABCMeta):
         request: fedscaffold.v1.coordinator_pb2.IssueIdentityRequest,
         context: _ServicerContext,
     ) -> typing.Union[fedscaffold.v1.coordinator_pb2.IssueIdentityResponse, collections.abc.Awaitable[fedscaffold.v1.coordinator_pb2.IssueIdentityResponse]]:
-        """These four, and `sites` in a JobHeader, are the feature "identities".
-        Makes a site's one token for the whole service, in place of any that it had.
-        """
+        """Makes a site's one token for the whole service, in place of any that it had."""
 
     @abc.abstractmethod
     def RevokeIdentity(
@@ -476,7 +477,7 @@ class CoordinatorServiceServicer(metaclass=abc.ABCMeta):
         request: fedscaffold.v1.coordinator_pb2.AddSiteRequest,
         context: _ServicerContext,
     ) -> typing.Union[fedscaffold.v1.coordinator_pb2.AddSiteResponse, collections.abc.Awaitable[fedscaffold.v1.coordinator_pb2.AddSiteResponse]]:
-        """Has a job admit the identity of that name. It does not enrol."""
+        """Names a member, as `sites` in a JobHeader does. It does not enrol."""
 
     @abc.abstractmethod
     def OpenRound(
@@ -522,7 +523,9 @@ class CoordinatorServiceServicer(metaclass=abc.ABCMeta):
         request: fedscaffold.v1.coordinator_pb2.RecordMetricsRequest,
         context: _ServicerContext,
     ) -> typing.Union[fedscaffold.v1.coordinator_pb2.RecordMetricsResponse, collections.abc.Awaitable[fedscaffold.v1.coordinator_pb2.RecordMetricsResponse]]:
-        """Files the coordinator's own metrics under a model. They override the sites' of the same name."""
+        """Files the coordinator's own metrics under a model. They override the sites' of the same name.
+        A score for `keep_best` of a model that is no longer kept is filed, and then NOT_FOUND.
+        """
 
     @abc.abstractmethod
     def ReadVariates(

@@ -18,12 +18,11 @@ class BestModel:
         self._serial = 0
 
     async def of(self, kept: KeptModels) -> int | None:
-        if kept.keep_best is None:
+        if kept.criterion is None:
             return None
         async with self._looking:
-            ranking, criterion = self._ranking, (kept.keep_best, kept.weighted)
-            if ranking is None or (ranking.keep_best, ranking.weighted) != criterion:
-                ranking = Ranking(*criterion)
+            if (ranking := self._ranking) is None or ranking.criterion != kept.criterion:
+                ranking = Ranking(kept.criterion)
                 serial = await self._query(self._results.last_serial)
                 changed = await self._query(self._results.evaluated_models)
             else:

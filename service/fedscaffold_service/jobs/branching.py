@@ -14,25 +14,34 @@ from fedscaffold_service.jobs import reading
 from fedscaffold_service.jobs.job import RunningJob
 from fedscaffold_service.jobs.registry import NewJob, Registry
 from fedscaffold_service.jobs.to_the_end import in_thread
-from fedscaffold_service.rules import membership, rollback
-from fedscaffold_service.rules.records import Blob, Rollback
+from fedscaffold_service.rules import membership, repeats, rollback
+from fedscaffold_service.rules.ranking import KeptModels
+from fedscaffold_service.rules.records import Blob
 from fedscaffold_service.rules.state import JobState
 from fedscaffold_service.store.leases import Lease
 from fedscaffold_service.tensors.upload import Data
 
 
-async def roll_back(job: RunningJob, choice: int | Literal["best"], request_id: str) -> Rollback:
-    made = await job.transactions.run(lambda state, _: rollback.made_by(state, request_id))
-    if made is not None:
-        return made
+async def roll_back(
+    job: RunningJob, choice: int | Literal["best"], request_id: str
+) -> tuple[int | None, int]:
+    """The number of the model that was copied, unless this is a repeat, and that of the copy."""
+    answer, kept = await job.transactions.run(
+        lambda state, _: (state.record.answered.get(request_id), KeptModels(state))
+    )
+    if answer:
+        return None, answer[0]
     with job.lease() as lease:
         source, weights, _ = await reading.held_model(job, choice, lease)
         copy = await in_thread(job.runtime.closing_threads, lambda: _copy(job, weights, lease))
-        made = await job.transactions.run(
-            lambda state, now: rollback.roll_back(state, source, copy, request_id, now)
+        best = await job.best.of(kept.up_to(source))
+        (number,) = await job.transactions.run(
+            lambda state, now: repeats.once(
+                state, request_id, lambda: (rollback.roll_back(state, source, copy, best, now),)
+            )
         )
     job.trouble = None  # it was about a close that is no longer due
-    return made
+    return source, number
 
 
 async def plan_fork(

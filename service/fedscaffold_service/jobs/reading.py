@@ -188,12 +188,12 @@ async def _best(job: RunningJob, admit: Operation[None]) -> int:
         return KeptModels(state)
 
     kept = await job.transactions.run(kept_models)
-    if kept.keep_best is None:
+    if kept.criterion is None:
         raise ModelNotFound(f"job {job.name!r} has no best model, since keep_best is not set")
     await job.publish(kept.publishing)
     if (best := await job.best.of(kept)) is None:
         raise ModelNotFound(
             f"job {job.name!r} has no best model yet: no kept model has the metric "
-            f"{kept.keep_best[0]!r}"
+            f"{kept.criterion.metric!r}"
         )
     return best

@@ -10,16 +10,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from fedscaffold._contract.options import JobOptions
+from fedscaffold._contract.own_statistics import shared_are_much_worse
 from fedscaffold._contract.records import ReceiptStatus
 from fedscaffold._contract.sums import Shapes, SparseSum, check_same_shapes
-from fedscaffold._contract.versions import check_site_supports
 from fedscaffold.errors import CorruptData, InvalidRequest, InvalidUpdate, StorageError
 from fedscaffold_service.algorithms.algorithm import AVERAGE
 from fedscaffold_service.jobs.job import RunningJob
 from fedscaffold_service.jobs.reading import check_averages, check_model_exists
 from fedscaffold_service.jobs.transactions import Operation
 from fedscaffold_service.jobs.transfers import Sink, Source
-from fedscaffold_service.rules import ending, membership, presence, tickets, totals
+from fedscaffold_service.rules import ending, membership, presence, repeats, tickets, totals
 from fedscaffold_service.rules.ending import Publishing
 from fedscaffold_service.rules.holdings import Changes, HeldDigests, changes_for
 from fedscaffold_service.rules.records import OpenRound, Report, StoredEvaluation, StoredSums
@@ -53,6 +53,7 @@ class Work(Struct, frozen=True):
     corrected: bool
     heartbeat_seconds: float
     seats: int
+    counted_rounds: int
     ticket: Ticket | None = None
     config_json: str = ""
     download: Download | None = None
@@ -61,11 +62,11 @@ class Work(Struct, frozen=True):
 
 
 class SiteRequests:
-    def __init__(self, job: RunningJob, name: str, guard: Guard = lambda state: None) -> None:
+    def __init__(self, job: RunningJob, name: str, process: str, guard: Guard) -> None:
         self.job, self.name = job, name
-        self._guard = guard
+        self._process, self._guard = process, guard
 
-    async def enrol(self, examples: int | None, features: Set[str]) -> tuple[float, JobOptions]:
+    async def enrol(self, examples: int | None) -> tuple[float, JobOptions]:
         """Returns the seconds between heartbeats, and the job's options."""
 
         def join(state: JobState, now: float) -> tuple[float, JobOptions]:
@@ -74,15 +75,20 @@ class SiteRequests:
                 membership.welcome_member(state, self.name)
             is_member = known is not None and known.standing == "enrolled"
             self.job.runtime.capacity.check_room_for_site(is_member=is_member)
-            check_site_supports(self.job.name, state.options, features)
-            membership.enrol(state, self.name, examples, self.job.runtime.limits)
+            totals.check_knows_its_members(state)
+            membership.enrol(state, self.name, examples, self.job.runtime.limits, now)
+            membership.set_process(state, self.name, self._process)
             presence.touch(state, self.name, now)
             return presence.heartbeat_seconds(state), state.options
 
         return await self.job.transactions.run(join)
 
-    async def leave(self) -> None:
-        await self._run(lambda state, _: membership.depart(state, self.name, "retired", "it left"))
+    async def leave(self, request_id: str) -> None:
+        await self._run(
+            lambda state, _: repeats.once(
+                state, request_id, lambda: membership.depart(state, self.name, "retired", "it left")
+            )
+        )
 
     async def heartbeat(self) -> float:
         return await self._run(lambda state, _: presence.heartbeat_seconds(state))
@@ -102,11 +108,11 @@ class SiteRequests:
             if state.members[self.name].standing != "enrolled":
                 if idle is not None:  # it left while this call waited: only a new call rejoins
                     return idle
-                membership.enrol(state, self.name, None, self.job.runtime.limits)
+                membership.enrol(state, self.name, None, self.job.runtime.limits, now)
                 presence.touch(state, self.name, now)
             totals.check_has_given(state, self.name)
             if (work := self._training(state, poll, lease)) is None:
-                idle = _work(state, "wait")
+                idle = self._work(state, "wait")
             return work
 
         work = await self.job.transactions.until(look, member=self.name, seconds=poll.seconds)
@@ -141,14 +147,6 @@ class SiteRequests:
             if not isinstance(expected, UpdateTerms):
                 return await self._receipt(ticket, expected)
             intake = Intake(job.runtime.stored, job.layout, expected, encoding, lease)
-            try:
-                update = await self._transfer(job.transfers.receive(intake, source))
-            except InvalidUpdate as refusal:
-                why = str(refusal)
-                await self._run(
-                    lambda state, _: tickets.record_refusal(state, self.name, ticket, why)
-                )
-                raise
 
             def commit(state: JobState, now: float) -> Verdict:
                 verdict = tickets.judge(state, self.name, ticket)
@@ -156,7 +154,16 @@ class SiteRequests:
                     tickets.accept(state, self.name, update, report, now)
                 return verdict
 
-            return await self._receipt(ticket, await self._transfer(self._run(commit)))
+            try:
+                update = await self._transfer(job.transfers.receive(intake, source))
+                verdict = await self._transfer(self._run(commit))
+            except InvalidUpdate as refusal:
+                why = str(refusal)
+                await self._run(
+                    lambda state, _: tickets.record_refusal(state, self.name, ticket, why)
+                )
+                raise
+            return await self._receipt(ticket, verdict)
 
     async def submit_sums(self, shapes: Shapes, examples: int, source: Source) -> ReceiptStatus:
         """They are judged before the upload, to spare it, and again at the commit."""
@@ -166,7 +173,7 @@ class SiteRequests:
             check_same_shapes(shapes, state.options.sums, "the job's")
             if list(shapes) != list(state.options.sums):
                 raise InvalidRequest("the sums are not in the order of the job's")
-            return totals.judge(state, self.name, examples, self.job.runtime.limits)
+            return totals.judge(state, self.name, examples, self.job.runtime.limits, now)
 
         if (verdict := await self._run(judge)) != "accepted":
             return verdict
@@ -195,8 +202,13 @@ class SiteRequests:
                 return False
             return model == state.record.model and state.record.phase in ("evaluating", "finished")
 
-        def begin(state: JobState, now: float) -> tuple[bool, Mapping[str, SparseSum]]:
+        def begin(state: JobState, now: float) -> tuple[bool, Mapping[str, SparseSum] | None]:
             final = is_final(state, now)
+            if not ending.takes_evaluation(state, self.name):
+                return final, None
+            misfits = shared_are_much_worse(result.loss, result.metrics)
+            if not average and misfits != state.members[self.name].needs_own_statistics:
+                state.change_member(self.name, needs_own_statistics=misfits)
             if model < ending.first_open_evaluation(state):
                 return final, {}
             if sums and not state.record.has_evaluation_sums:
@@ -210,13 +222,17 @@ class SiteRequests:
 
         job, (final, in_time) = self.job, await self._run(begin)
         key = -model if average else model
+
+        def store() -> ReceiptStatus:
+            if in_time is None:
+                return "duplicate" if job.results.has_evaluation(key, self.name) else "stale"
+            return "accepted" if job.results.add_evaluation(key, result, in_time) else "duplicate"
+
         with job.transactions.pauses.waiting_for_store():
-            first = await job.runtime.query(
-                lambda: job.results.add_evaluation(key, result, in_time)
-            )
+            receipt = await job.runtime.query(store)
         if final:
             await job.publish(await self._run(settle))
-        return "accepted" if first else "duplicate"
+        return receipt
 
     def open_call(self) -> AbstractContextManager[object]:
         """Keeps the member present meanwhile."""
@@ -226,6 +242,7 @@ class SiteRequests:
         """The start of each of this member's transactions."""
         self._guard(state)
         membership.welcome_member(state, self.name)
+        membership.check_process(state, self.name, self._process)
         presence.touch(state, self.name, now)
 
     async def _run(self, operation: Operation[T]) -> T:
@@ -260,17 +277,17 @@ class SiteRequests:
                     download += downloads.changed_variates(changes, start)
             sent = state.seats[self.name].bytes_down + download.nbytes
             state.change_seat(self.name, bytes_down=sent, lazily=True)
-        return _work(state, "train", ticket, opened.config_json, download, changes)
+        return self._work(state, "train", ticket, opened.config_json, download, changes)
 
     def _final_work(self, state: JobState, poll: Poll, lease: Lease, now: float) -> Work:
         if poll.evaluates and ending.begin_final_evaluation(state, self.name):
             average = poll.evaluates_average and AVERAGE.name in state.record.arrays
             changes = None if average else self._changes(state, poll)
             download = self._model(state, poll, lease, changes, average=average)
-            work = _work(state, "evaluate", None, state.record.config_json, download, changes)
+            work = self._work(state, "evaluate", None, state.record.config_json, download, changes)
             return replace(work, average=average)
         ending.settle_final_evaluation(state, self.name, now)
-        return _work(state, "done")
+        return self._work(state, "done")
 
     def _changes(self, state: JobState, poll: Poll) -> Changes | None:
         if poll.holdings is None or poll.header_only or not state.options.download_compression:
@@ -310,15 +327,25 @@ class SiteRequests:
         attempt = await job.runtime.query(lambda: job.results.attempt(ticket.round, ticket.attempt))
         return tickets.judge_by_history(ticket, attempt)
 
-
-def _work(
-    state: JobState,
-    task: Task,
-    ticket: Ticket | None = None,
-    config_json: str = "",
-    download: Download | None = None,
-    changes: Changes | None = None,
-) -> Work:
-    corrected, pace = state.algorithm.keeps_variates, presence.heartbeat_seconds(state)
-    model, rounds, seats = state.record.model, state.options.rounds, len(state.seats)
-    return Work(task, model, rounds, corrected, pace, seats, ticket, config_json, download, changes)
+    def _work(
+        self,
+        state: JobState,
+        task: Task,
+        ticket: Ticket | None = None,
+        config_json: str = "",
+        download: Download | None = None,
+        changes: Changes | None = None,
+    ) -> Work:
+        return Work(
+            task=task,
+            model=state.record.model,
+            total_rounds=state.options.rounds,
+            corrected=state.algorithm.keeps_variates,
+            heartbeat_seconds=presence.heartbeat_seconds(state),
+            seats=len(state.seats),
+            counted_rounds=state.members[self.name].counted_rounds,
+            ticket=ticket,
+            config_json=config_json,
+            download=download,
+            changes=changes,
+        )

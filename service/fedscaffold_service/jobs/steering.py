@@ -3,31 +3,33 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fedscaffold.errors import WrongState
+from fedscaffold.errors import ModelNotFound, WrongState
 from fedscaffold_service.jobs.job import RunningJob
 from fedscaffold_service.jobs.reading import check_model_exists
-from fedscaffold_service.rules import configuring, ending, manual, membership
-from fedscaffold_service.rules.records import OpenRound, StoredRoundSummary
+from fedscaffold_service.jobs.transactions import Operation
+from fedscaffold_service.rules import configuring, ending, manual, membership, repeats
+from fedscaffold_service.rules.records import StoredRoundSummary
 from fedscaffold_service.rules.state import JobState
 
 
-async def configure(job: RunningJob, changes: Mapping[str, Any]) -> None:
-    await job.transactions.run(lambda state, now: configuring.configure(state, changes, now))
+async def configure(job: RunningJob, changes: Mapping[str, Any], request_id: str) -> None:
+    await _once(job, request_id, lambda state, now: configuring.configure(state, changes, now))
 
 
-async def finish(job: RunningJob) -> None:
-    await job.transactions.run(ending.finish)
+async def finish(job: RunningJob, request_id: str) -> None:
+    await _once(job, request_id, ending.finish)
 
 
-async def enrol(job: RunningJob, name: str, examples: int | None) -> None:
+async def enrol(job: RunningJob, name: str, examples: int | None, request_id: str) -> None:
     limits = job.runtime.limits
-    await job.transactions.run(lambda state, _: membership.enrol(state, name, examples, limits))
-
-
-async def evict(job: RunningJob, name: str) -> None:
-    await job.transactions.run(
-        lambda state, _: membership.depart(state, name, "evicted", "the coordinator evicted it")
+    await _once(
+        job, request_id, lambda state, now: membership.enrol(state, name, examples, limits, now)
     )
+
+
+async def evict(job: RunningJob, name: str, request_id: str) -> None:
+    why = "the coordinator evicted it"
+    await _once(job, request_id, lambda state, _: membership.depart(state, name, "evicted", why))
 
 
 async def set_token_hash(job: RunningJob, name: str, token_hash: str) -> None:
@@ -37,31 +39,45 @@ async def set_token_hash(job: RunningJob, name: str, token_hash: str) -> None:
     )
 
 
-async def admit_identity(job: RunningJob, name: str) -> None:
-    runtime = job.runtime
-    identity = await runtime.query(lambda: runtime.store.identities.named(name))
-    await job.transactions.run(
-        lambda state, _: membership.admit_identity(state, identity, runtime.limits)
+async def add_site(job: RunningJob, name: str, identity: str | None, request_id: str) -> None:
+    limits = job.runtime.limits
+    await _once(
+        job, request_id, lambda state, _: membership.add_site(state, name, identity, limits)
     )
 
 
-async def end_access(job: RunningJob, name: str) -> None:
-    await job.transactions.run(lambda state, _: membership.end_access(state, name))
+async def end_access(job: RunningJob, name: str, request_id: str) -> None:
+    await _once(job, request_id, lambda state, _: membership.end_access(state, name))
 
 
 async def record_metrics(job: RunningJob, model: int, metrics: dict[str, float]) -> None:
+    def check_in_time(state: JobState, now: float) -> None:
+        best = state.options.keep_best
+        if best and best[0] in metrics and model not in state.models:
+            raise ModelNotFound(
+                f"the metrics of model {model} are recorded, but came too late for keep_best: job "
+                f"{job.name!r} no longer keeps that model; configure keep_models above "
+                f"{state.record.model - model}, the rounds by which your scores lag"
+            )
+
     await job.transactions.run(lambda state, _: check_model_exists(state, model))
     await job.runtime.query(lambda: job.results.record_metrics(model, metrics, job.runtime.limits))
+    await job.transactions.run(check_in_time)
 
 
 async def open_round(
     job: RunningJob, names: Sequence[str], config: Mapping[str, Any], request_id: str
-) -> OpenRound:
-    def attempt(state: JobState, now: float) -> OpenRound | None:
-        opened = manual.open_round(state, names, config, request_id, now)
-        if opened is None:
+) -> repeats.Answer:
+    """Returns the round's number and attempt."""
+
+    def attempt(state: JobState, now: float) -> repeats.Answer | None:
+        if answer := state.record.answered.get(request_id):
+            return answer
+        if (opened := manual.open_round(state, names, config, now)) is None:
             job.check_no_trouble()
-        return opened
+            return None
+        repeats.remember(state, request_id, answer := (opened.number, opened.attempt))
+        return answer
 
     return await job.transactions.eventually(attempt)
 
@@ -84,6 +100,12 @@ async def abort_round(job: RunningJob, number: int, attempt: int) -> None:
     await job.transactions.run(lambda state, now: manual.abort_round(state, number, attempt, now))
     if (await _ended_attempt(job, number, attempt)).discarded is None:
         raise WrongState(f"round {number} has already closed")
+
+
+async def _once(job: RunningJob, request_id: str, change: Operation[None]) -> None:
+    await job.transactions.run(
+        lambda state, now: repeats.once(state, request_id, lambda: change(state, now))
+    )
 
 
 async def _ended_attempt(job: RunningJob, number: int, attempt: int) -> StoredRoundSummary:

@@ -10,6 +10,7 @@ from fedscaffold_service.report.charts import Chart, Points
 from fedscaffold_service.report.comparison import comparison_page
 from fedscaffold_service.report.metrics import (
     Meaning,
+    Result,
     Source,
     importance,
     meaning_of,
@@ -86,18 +87,11 @@ def job_page(timeline: Timeline, focus: Focus | None = None) -> Page:
     return page
 
 
-def _latest_results(timeline: Timeline, metrics: Sequence[str]) -> Iterator[dict[str, object]]:
+def _latest_results(timeline: Timeline, metrics: Sequence[str]) -> Iterator[tuple[int, Result]]:
     for metric in metrics:
         series = timeline.evaluation[metric]
         for source, (round, value) in series.latest_overall(timeline.undone.rounds).items():
-            sites = series.count_of_sites(round) if source == Source.MEAN else None
-            yield {
-                "metric": metric,
-                "source": source,
-                "round": round,
-                "value": value,
-                "sites": sites,
-            }
+            yield round, Result(metric, source, value, *series.coverage[round][source])
 
 
 def _evaluation_chart(charts: SiteCharts, meaning: Meaning, series: Series) -> Chart:
@@ -111,14 +105,12 @@ def _evaluation_chart(charts: SiteCharts, meaning: Meaning, series: Series) -> C
     return replace(chart, note=f"{chart.note} {caveat}")
 
 
-def _results_of_average(timeline: Timeline) -> list[tuple[str, Source, float]]:
+def _results_of_average(timeline: Timeline) -> list[tuple[str, Result]]:
     """Those of its most important metric."""
     results = list(overall_results(timeline.average)) if timeline.average else []
     keep_best = timeline.status.options.keep_best
-    first = min(
-        (each for each, _, _ in results), key=lambda m: importance(m, keep_best), default=""
-    )
-    return [(meaning_of(first).title, source, v) for each, source, v in results if each == first]
+    first = min((r.metric for r in results), key=lambda m: importance(m, keep_best), default="")
+    return [(meaning_of(first).title, each) for each in results if each.metric == first]
 
 
 def _training_charts(timeline: Timeline, charts: SiteCharts) -> list[Chart]:

@@ -1,15 +1,13 @@
 """What a metric means, where its overall value comes from, and which sites do badly by it."""
 
 import enum
-import math
 import re
 import statistics
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from fedscaffold import Evaluation, ModelEvaluation
-from fedscaffold_service.algorithms.mathematics import mean_metric
 
 _SCORE_GAP, _ERROR_RATIO, _CHANCE_AUC = 0.1, 2.0, 0.6
 
@@ -87,25 +85,26 @@ def site_result(result: Evaluation, metric: str) -> float | None:
     return result.loss if metric == "loss" else result.metrics.get(metric)
 
 
-def overall_results(evaluation: ModelEvaluation) -> Iterator[tuple[str, Source, float]]:
+class Result(NamedTuple):
+    """One figure about a model. The coordinator's own cover no sites and no rows."""
+
+    metric: str
+    source: Source
+    value: float
+    sites: int
+    rows: int
+
+
+def overall_results(evaluation: ModelEvaluation) -> Iterator[Result]:
     loss = {} if evaluation.loss is None else {"loss": evaluation.loss}
     for metric, value in (loss | evaluation.metrics).items():
-        if _is_mean(evaluation, metric, value):
-            yield metric, Source.MEAN, value
-        elif metric == "pooled_auc" and metric in evaluation.metric_examples:  # not a recorded one
-            yield "auc", Source.POOLED, value
+        sites, rows = evaluation.metric_sites.get(metric), evaluation.metric_examples.get(metric, 0)
+        if sites is None:
+            yield Result(metric, Source.RECORDED, value, 0, 0)
+        elif metric == "pooled_auc":
+            yield Result("auc", Source.POOLED, value, sites, rows)
         else:
-            yield metric, Source.RECORDED, value
-
-
-def _is_mean(evaluation: ModelEvaluation, metric: str, value: float) -> bool:
-    """`record_metrics` replaces a mean, and the record does not always say that it did."""
-    results = ((each.examples, site_result(each, metric)) for each in evaluation.members.values())
-    weighted = [(examples, result) for examples, result in results if result is not None]
-    return any(
-        any(weight for weight, _ in pairs) and math.isclose(mean_metric(pairs), value)
-        for pairs in (weighted, [(1, result) for _, result in weighted])
-    )
+            yield Result(metric, Source.MEAN, value, sites, rows)
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,8 @@ class Series:
     """It takes 12 bytes for each site's value."""
 
     def __init__(self, numbers: SiteNumbers) -> None:
+        self.coverage: dict[int, dict[Source, tuple[int, int]]] = {}
+        """For an evaluation: the sites and the rows behind each round's overall values."""
         self._numbers = numbers
         self._overall: defaultdict[Source, dict[int, float]] = defaultdict(dict)
         self._by_round: dict[int, tuple[NDArray[np.int32], NDArray[np.float64]]] = {}
@@ -53,9 +55,6 @@ class Series:
     def latest_overall(self, without: Container[int] = ()) -> dict[Source, tuple[int, float]]:
         """Each source's last round, and its value there."""
         return {source: max(points.items()) for source, points in self._sources(without)}
-
-    def count_of_sites(self, round: int) -> int:
-        return len(self._by_round[round][0]) if round in self._by_round else 0
 
     def latest_of_sites(self, without: Container[int] = ()) -> dict[str, tuple[int, float]]:
         """Each site's last round, and its value there."""

@@ -143,11 +143,13 @@ class Timeline:
 
     def _add_evaluation(self, evaluation: ModelEvaluation) -> None:
         overall: defaultdict[str, dict[Source, float]] = defaultdict(dict)
-        for metric, source, value in overall_results(evaluation):
-            overall[metric][source] = value
+        coverage: defaultdict[str, dict[Source, tuple[int, int]]] = defaultdict(dict)
+        for metric, source, value, sites, rows in overall_results(evaluation):
+            overall[metric][source], coverage[metric][source] = value, (sites, rows)
         for metric in self._kept(overall, self.evaluation):
-            sites = {name: site_result(each, metric) for name, each in evaluation.members.items()}
-            self.evaluation[metric].set(evaluation.model, overall[metric], sites)
+            scores = {name: site_result(each, metric) for name, each in evaluation.members.items()}
+            self.evaluation[metric].set(evaluation.model, overall[metric], scores)
+            self.evaluation[metric].coverage[evaluation.model] = coverage[metric]
 
     def _add_attempt(self, summary: RoundSummary) -> None:
         parts, closed = summary.participants.values(), summary.discarded is None

@@ -56,7 +56,7 @@ def _of_round(summary: RoundSummary) -> Iterator[tuple[str, float]]:
 
 
 def _of_evaluation(evaluation: ModelEvaluation) -> Iterator[tuple[str, float]]:
-    for metric, source, value in overall_results(evaluation):
+    for metric, source, value, *_ in overall_results(evaluation):
         yield f"eval/{_FOLDER_OF_SOURCE[source]}/{_plain(metric)}", value
     for site, result in evaluation.members.items():
         for metric, value in {**result.metrics, "loss": result.loss}.items():

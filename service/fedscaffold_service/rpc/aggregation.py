@@ -4,8 +4,7 @@ from contextlib import nullcontext
 
 from fedscaffold._contract.checks import MAX_REASON_LENGTH, optional_examples, printable
 from fedscaffold._contract.sums import shapes_from_proto, shapes_to_proto, sums_from_proto
-from fedscaffold._contract.versions import supported_features
-from fedscaffold._contract.wire import RECEIPT_CODES
+from fedscaffold._contract.wire import PROTOCOL, RECEIPT_CODES
 from fedscaffold.errors import InvalidRequest, InvalidUpdate, PermissionDenied
 from fedscaffold.v1 import aggregation_pb2 as pb
 from fedscaffold_service.jobs import reading, totals
@@ -32,7 +31,7 @@ class AggregationService:
 
     async def Enroll(self, call: Call[pb.EnrollRequest]) -> pb.EnrollResponse:
         site = await self._site(call)
-        enrolment = site.enrol(requests.examples(call.request), set(call.request.features))
+        enrolment = site.enrol(requests.examples(call.request))
         with site.job.transactions.pauses.waiting_for_store():
             pace, options = await self._audit.after(enrolment, "enrolled", **_entry(site, call))
         return pb.EnrollResponse(
@@ -40,12 +39,12 @@ class AggregationService:
             manifest=site.job.layout.manifest.to_proto(),
             heartbeat_seconds=pace,
             sums=shapes_to_proto(options.sums),
-            ignores_examples=options.weighting == "uniform",
         )
 
     async def Leave(self, call: Call[pb.LeaveRequest]) -> pb.LeaveResponse:
         site = await self._site(call)
-        await self._audit.after(site.leave(), "left", **_entry(site, call))
+        leaving = site.leave(requests.request_id(call.request))
+        await self._audit.after(leaving, "left", **_entry(site, call))
         return pb.LeaveResponse()
 
     async def FetchRound(self, call: Call[pb.FetchRoundRequest]) -> None:
@@ -160,7 +159,7 @@ class AggregationService:
                 lambda state, _: call.caller.check(state)
             )
         return pb.CheckAccessResponse(
-            features=supported_features(),
+            protocol=PROTOCOL,
             max_model_bytes=min(self._limits.max_model_bytes, 2**64 - 1),
         )
 
@@ -175,7 +174,8 @@ class AggregationService:
 
     async def _site(self, call: Call[NamesMember]) -> SiteRequests:
         name = self._limits.name(call.request.member, "member")
-        return SiteRequests(await self._job(call), name, call.caller.check)
+        process = requests.short_id(call.request.job.process, "process")
+        return SiteRequests(await self._job(call), name, process, call.caller.check)
 
 
 def _data_of(call: Call[pb.UpdateHeader]) -> Source:

@@ -37,7 +37,7 @@ class CoordinatorService:
     async def CreateJob(self, call: Call[pb.JobHeader]) -> pb.CreateJobResponse:
         runtime = self._registry.runtime
         new = await runtime.query(
-            lambda: requests.new_job(call.request, self._limits, runtime.store.identities)
+            lambda: requests.new_job(call.request, self._limits, self._identity_of)
         )
         job = await self._registry.create(new, call.next_chunk)
         await self._record_creation(call, job, new)
@@ -58,12 +58,14 @@ class CoordinatorService:
     async def ConfigureJob(self, call: Call[pb.ConfigureJobRequest]) -> pb.ConfigureJobResponse:
         job, changes = await self._job(call), requests.option_changes(call.request)
         entry = {"job": job.name, "options": list(changes), **call.origin}
-        await self._audit.after(steering.configure(job, changes), "job_configured", **entry)
+        change = steering.configure(job, changes, requests.request_id(call.request))
+        await self._audit.after(change, "job_configured", **entry)
         return pb.ConfigureJobResponse()
 
     async def FinishJob(self, call: Call[pb.FinishJobRequest]) -> pb.FinishJobResponse:
         job = await self._job(call)
-        await self._audit.after(steering.finish(job), "job_finished", job=job.name, **call.origin)
+        change = steering.finish(job, requests.request_id(call.request))
+        await self._audit.after(change, "job_finished", job=job.name, **call.origin)
         return pb.FinishJobResponse()
 
     async def RollBackJob(self, call: Call[pb.RollBackJobRequest]) -> pb.RollBackJobResponse:
@@ -73,10 +75,10 @@ class CoordinatorService:
         choice: int | Literal["best"] = "best" if request.best else request.model
 
         async def roll_back_and_record() -> int:
-            made = await branching.roll_back(job, choice, requests.request_id(request))
-            entry = {"job": job.name, "model": made.source, "copy": made.copy, **call.origin}
+            source, copy = await branching.roll_back(job, choice, requests.request_id(request))
+            entry = {"job": job.name, "model": source, "copy": copy, **call.origin}
             await self._audit.record("job_rolled_back", **entry)
-            return made.copy
+            return copy
 
         copy = await to_the_end(asyncio.create_task(roll_back_and_record()))
         return pb.RollBackJobResponse(model=copy)
@@ -120,13 +122,15 @@ class CoordinatorService:
 
     async def EnrollMember(self, call: Call[pb.EnrollMemberRequest]) -> pb.EnrollMemberResponse:
         job, name = await self._job(call), self._member(call)
-        enrolment = steering.enrol(job, name, requests.examples(call.request))
+        examples, request_id = requests.examples(call.request), requests.request_id(call.request)
+        enrolment = steering.enrol(job, name, examples, request_id)
         await self._audit.after(enrolment, "enrolled", job=job.name, member=name, **call.origin)
         return pb.EnrollMemberResponse()
 
     async def EvictMember(self, call: Call[pb.EvictMemberRequest]) -> pb.EvictMemberResponse:
         job, name = await self._job(call), self._member(call)
-        await self._change_access(call, job, name, steering.evict(job, name), "evicted")
+        change = steering.evict(job, name, requests.request_id(call.request))
+        await self._change_access(call, job, name, change, "evicted")
         return pb.EvictMemberResponse()
 
     async def IssueToken(self, call: Call[pb.IssueTokenRequest]) -> pb.IssueTokenResponse:
@@ -139,12 +143,14 @@ class CoordinatorService:
 
     async def RevokeToken(self, call: Call[pb.RevokeTokenRequest]) -> pb.RevokeTokenResponse:
         job, name = await self._job(call), self._member(call)
-        await self._change_access(call, job, name, steering.end_access(job, name), "token_revoked")
+        change = steering.end_access(job, name, requests.request_id(call.request))
+        await self._change_access(call, job, name, change, "token_revoked")
         return pb.RevokeTokenResponse()
 
     async def AddSite(self, call: Call[pb.AddSiteRequest]) -> pb.AddSiteResponse:
         job, name = await self._job(call), self._member(call)
-        change = steering.admit_identity(job, name)
+        identity = await job.runtime.query(lambda: self._identity_of(name))
+        change = steering.add_site(job, name, identity, requests.request_id(call.request))
         await self._change_access(call, job, name, change, "site_added")
         return pb.AddSiteResponse()
 
@@ -182,8 +188,10 @@ class CoordinatorService:
         self._limits.check("max_members", len(request.members), "the number of members")
         names = [self._limits.name(name, "member") for name in request.members]
         config = config_from_json(request.config_json)
-        opened = await steering.open_round(job, names, config, requests.request_id(request))
-        return pb.OpenRoundResponse(round=opened.number, attempt=opened.attempt)
+        number, attempt = await steering.open_round(
+            job, names, config, requests.request_id(request)
+        )
+        return pb.OpenRoundResponse(round=number, attempt=attempt)
 
     async def CloseRound(self, call: Call[pb.CloseRoundRequest]) -> None:
         job = await self._job(call)
@@ -247,6 +255,12 @@ class CoordinatorService:
         if sites := [m.name for m in new.members if m.identity and m.standing != "evicted"]:
             entry["sites"] = sites
         await self._audit.record("job_created", **entry, **call.origin)
+
+    def _identity_of(self, site: str) -> str | None:
+        """It reads the store. Where anyone may join, a named site needs no identity."""
+        known = self._registry.runtime.store.identities
+        identity = known.find(site) if self._admission.gate.is_open else known.named(site)
+        return identity.id if identity else None
 
     def _warn_if_open(self) -> None:
         if self._admission.gate.is_open:

@@ -39,6 +39,7 @@ def round_header(work: Work) -> aggregation_pb2.RoundHeader:
         config_json=work.config_json,
         corrected=work.corrected,
         average=work.average,
+        counted_rounds=work.counted_rounds,
         heartbeat_seconds=work.heartbeat_seconds,
         changes=_changes(work.changes) if work.changes else None,
     )
@@ -86,6 +87,8 @@ def member_pages(model: int, members: list[Member]) -> Iterator[list[coordinator
             variate_age=None if member.variate_round is None else model - member.variate_round,
             missed_rounds=member.missed_rounds,
             privacy=_privacy(member.privacy),
+            counted_rounds=member.counted_rounds,
+            needs_own_statistics=member.needs_own_statistics,
         )
         for member in members
     )
@@ -113,7 +116,9 @@ def evaluations(
     results: ModelResults, means: dict[str, float]
 ) -> Iterator[coordinator_pb2.ReadEvaluationsResponse]:
     metrics = {name: value for name, value in means.items() if name != "loss"}
-    examples = {name: min(n, 2**64 - 1) for name, n in results.examples_behind(means).items()}
+    coverage = results.coverage(means)
+    examples = {name: min(rows, 2**64 - 1) for name, (_, rows) in coverage.items()}
+    sites = {name: count for name, (count, _) in coverage.items()}
     for page in _pages(
         coordinator_pb2.MemberEvaluation(
             member=site.member, loss=site.loss, examples=site.examples, metrics=site.metrics
@@ -126,6 +131,7 @@ def evaluations(
             metrics=metrics,
             members=page,
             metric_examples=examples,
+            metric_sites=sites,
         )
 
 

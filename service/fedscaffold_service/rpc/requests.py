@@ -1,7 +1,7 @@
 """Checks the fields of requests, and turns them into plain values."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from google.protobuf.message import Message
@@ -24,7 +24,7 @@ from fedscaffold._contract.options import (
     with_options,
 )
 from fedscaffold._contract.records import ModelChoice
-from fedscaffold._contract.versions import unknown_fields
+from fedscaffold._contract.wire import unknown_fields
 from fedscaffold.errors import InvalidOption, InvalidRequest, InvalidUpdate
 from fedscaffold.v1 import aggregation_pb2, coordinator_pb2
 from fedscaffold_service.jobs.registry import NewJob
@@ -32,10 +32,9 @@ from fedscaffold_service.limits import Limits
 from fedscaffold_service.rules.holdings import HeldDigests
 from fedscaffold_service.rules.records import Member, Report, StoredEvaluation, StoredPrivacy
 from fedscaffold_service.rules.tickets import Ticket
-from fedscaffold_service.store.identities import Identities
 from fedscaffold_service.tensors.intake import Encoding
 
-_LONGEST_REQUEST_ID = 64
+_LONGEST_ID = 64
 
 
 class NamesJob(Protocol):
@@ -51,7 +50,9 @@ class HasRequestId(Protocol):
     request_id: str
 
 
-def new_job(header: coordinator_pb2.JobHeader, limits: Limits, identities: Identities) -> NewJob:
+def new_job(
+    header: coordinator_pb2.JobHeader, limits: Limits, identity_of: Callable[[str], str | None]
+) -> NewJob:
     name = limits.name(header.name, "job")
     count = len(header.manifest.tensors) + len(header.manifest.tied)
     limits.check("max_tensors", count, "the number of tensors")
@@ -65,7 +66,7 @@ def new_job(header: coordinator_pb2.JobHeader, limits: Limits, identities: Ident
     manifest = manifest.correcting(options.corrected)
     limits.check("max_members", len(header.sites), "the number of sites")
     sites = dict.fromkeys(limits.name(site, "site") for site in header.sites)
-    members = tuple(Member(site, "invited", identity=identities.named(site).id) for site in sites)
+    members = tuple(Member(site, "invited", identity=identity_of(site)) for site in sites)
     return NewJob(
         name,
         manifest,
@@ -78,9 +79,13 @@ def new_job(header: coordinator_pb2.JobHeader, limits: Limits, identities: Ident
 
 
 def request_id(request: HasRequestId) -> str:
-    if len(request.request_id) > _LONGEST_REQUEST_ID:
-        raise InvalidRequest(f"request_id has more than {_LONGEST_REQUEST_ID} characters")
-    return request.request_id
+    return short_id(request.request_id, "request_id")
+
+
+def short_id(text: str, field: str) -> str:
+    if len(text) > _LONGEST_ID:
+        raise InvalidRequest(f"{field} has more than {_LONGEST_ID} characters")
+    return text
 
 
 def model_choice(

@@ -6,16 +6,14 @@ still the same, so a departure in between makes it run again.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import takewhile
 
 from msgspec import Struct
 
 from fedscaffold_service.algorithms.algorithm import Algorithm
 from fedscaffold_service.algorithms.arrays import MODEL, STEP, TOTAL
 from fedscaffold_service.algorithms.mathematics import needs_recomputing
-from fedscaffold_service.rules import ending, membership, rounds, stopping
+from fedscaffold_service.rules import divergence, ending, membership, ranking, rounds, stopping
 from fedscaffold_service.rules.records import Blob, KeptModel, OpenRound, StoredStep, StoredUpdate
-from fedscaffold_service.rules.rounds import ranking
 from fedscaffold_service.rules.state import JobState
 
 
@@ -143,6 +141,7 @@ def commit(state: JobState, done: Plan, reduced: Reduced, best: int | None, now:
             variate_digest=each.update.variate_digest,
             variate_round=opened.number if each.update.variate else None,
             missed_rounds=0,
+            counted_rounds=state.members[each.member].counted_rounds + (opened.number > 0),
         )
     missing = _missing(state, opened)
     summary = rounds.end_round(state, opened, now, discarded=None, drifts=reduced.drifts)
@@ -150,11 +149,9 @@ def commit(state: JobState, done: Plan, reduced: Reduced, best: int | None, now:
     state.change(stepless=tuple(each.member for each in done.counted if each.update.took_no_step))
     if opened.number > 0:
         state.models.put(opened.number, KeptModel(opened.number, model, step))
-        state.change(arrays=arrays)
-    too_old = opened.number - state.options.keep_models
-    for number in list(takewhile(lambda number: number <= too_old, state.models)):
-        if number != best:
-            state.models.remove(number)
+        state.change(arrays=arrays, closed_rounds=state.record.closed_rounds + 1)
+        divergence.note_norm(state, max(each.update.norm for each in done.counted))
+    ranking.drop_old_models(state, besides={best, divergence.last_sound_model(state)})
     counts = f"{len(done.counted)} of {len(summary.participants)} members that it asked"
     state.note("closed", f"round {opened.number} closed with {counts}")
     for name in missing:
@@ -162,6 +159,8 @@ def commit(state: JobState, done: Plan, reduced: Reduced, best: int | None, now:
     if reduced.largest_change is not None:
         counted = (each.member for each in done.counted)
         stopping.note_movement(state, counted, reduced.largest_change)
+    if why := divergence.failure(state):
+        ending.fail(state, why)
 
 
 def fail(state: JobState, done: Plan, why: str, now: float) -> None:
@@ -176,9 +175,10 @@ def _missing(state: JobState, opened: OpenRound) -> list[str]:
     """Those who let the round down. It was an absent member's round if it would have been asked."""
     names = {n for s in ("pending", "failed", "absent") for n in state.seats.group(s)}
     if not state.options.manual:
-        rank = ranking(state.options.seed, opened.number, opened.attempt)
+        rank = rounds.ranking(state.options.seed, opened.number, opened.attempt)
         for name in state.members.group("absent") - state.seats.keys():
-            if opened.last_rank is None or rank(name) <= opened.last_rank:
+            is_due = opened.last_rank is None or rank(name) <= opened.last_rank
+            if is_due and state.trains(state.members[name]):
                 names.add(name)
     return sorted(names)
 

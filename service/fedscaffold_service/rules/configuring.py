@@ -29,7 +29,7 @@ def configure(state: JobState, changes: Mapping[str, Any], now: float) -> None:
         state.change(movement=None)
     extended = extended and not rounds.has_all_rounds(state)
     if state.record.phase == "failed":
-        state.change(phase="running", failure="", failed_attempts=0, retry_at=0.0)
+        state.change(phase="running", failure="", failed_attempts=0, retry_at=0.0, growth=None)
         presence.renew_round_timeout(state, state.seats, now)
     elif state.record.phase in ("evaluating", "finished") and extended:
         # Its sites have gone home, so it starts as a new job does.

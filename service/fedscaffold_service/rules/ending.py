@@ -51,6 +51,17 @@ def settle_final_evaluation(state: JobState, name: str, now: float) -> None:
         state.change(evaluated_at=now)
 
 
+def takes_evaluation(state: JobState, name: str) -> bool:
+    """A finished job's results stand. One that was finished with no final evaluation, as a manual
+    job is, still takes it from those who trained.
+    """
+    record = state.record
+    if record.phase != "finished" or state.options.manual:
+        return True
+    is_newcomer = record.closed_rounds > 0 and not state.members[name].counted_rounds
+    return record.evaluated_model != record.model and not is_newcomer
+
+
 def finish_if_evaluated(state: JobState, now: float) -> float:
     """Returns when to look again, if time alone can finish the job."""
     if next(awaited_evaluators(state), None) is not None:

@@ -5,21 +5,19 @@ from typing import Any
 
 from fedscaffold._contract.checks import config_from_json, config_to_json
 from fedscaffold.errors import WrongState
-from fedscaffold_service.rules import ending, membership, rounds, totals
+from fedscaffold_service.rules import ending, membership, quorum, rounds, totals
 from fedscaffold_service.rules.records import OpenRound
 from fedscaffold_service.rules.state import JobState
 
 
 def open_round(
-    state: JobState, names: Sequence[str], config: Mapping[str, Any], request_id: str, now: float
+    state: JobState, names: Sequence[str], config: Mapping[str, Any], now: float
 ) -> OpenRound | None:
     """None while `c` is being recomputed after a departure."""
     record = state.record
     _check_manual(state)
     ending.check_not_failed(state)
     if record.round is not None:
-        if request_id and request_id == record.round.request_id:
-            return record.round
         raise WrongState(f"round {record.round.number} of job {record.name!r} is still open")
     if record.phase == "finished" or rounds.has_all_rounds(state):
         raise WrongState(f"job {record.name!r} has finished; configure more rounds to go on")
@@ -28,12 +26,14 @@ def open_round(
     asked = {membership.enrolled_member(state, name).name for name in names} or (
         state.members.group("present") | state.members.group("absent")
     )
+    if state.options.fixed_members:
+        asked = {name for name in asked if state.members[name].in_totals}
     if not asked:
         raise WrongState(f"job {record.name!r} has no enrolled member to ask")
     config_json = config_to_json(config_from_json(record.config_json) | dict(config))
     if record.total_is_stale:
         return None
-    return rounds.open_round(state, asked, now, config_json=config_json, request_id=request_id)
+    return rounds.open_round(state, asked, now, config_json=config_json)
 
 
 def seal_round(state: JobState, number: int, attempt: int) -> bool:
@@ -44,6 +44,8 @@ def seal_round(state: JobState, number: int, attempt: int) -> bool:
     ending.check_not_failed(state)
     if not state.seats.group("submitted"):
         raise WrongState(f"round {number} has no update to count; wait for one, or abort it")
+    if len(state.seats.group("submitted")) < quorum.updates_needed(state):
+        raise WrongState(f"round {number} needs an update from every member in the totals")
     if not opened.sealed:
         rounds.set_sealed(state, opened, True)
     return True

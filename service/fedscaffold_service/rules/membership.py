@@ -3,8 +3,9 @@
 from typing import Literal
 
 from fedscaffold._contract.checks import quoted
-from fedscaffold.errors import InvalidRequest, MemberEvicted, MemberNotFound
+from fedscaffold.errors import MemberDisplaced, MemberEvicted, MemberNotFound
 from fedscaffold_service.limits import Limits
+from fedscaffold_service.rules import weighting
 from fedscaffold_service.rules.records import Identity, Member, ServerVariate
 from fedscaffold_service.rules.state import JobState
 
@@ -36,30 +37,32 @@ def enrolled_member(state: JobState, name: str) -> Member:
     return member
 
 
-def enrol(state: JobState, name: str, examples: int | None, limits: Limits) -> None:
-    """A newcomer has the initial variate, so the stored total of the others' is still right.
-
-    In a job with sums, a member may bring its weight with those. It cannot train before then.
-    """
+def enrol(state: JobState, name: str, examples: int | None, limits: Limits, now: float) -> None:
+    """A newcomer has the initial variate, so the stored total of the others' is still right."""
     member = _member_or_newcomer(state, name, limits)
-    if state.options.weighting == "examples":
-        if examples is None and member.examples is None and not state.options.sums:
-            raise InvalidRequest(
-                f"job {state.record.name!r} is weighted by examples, "
-                f"so member {quoted(name)} must give its number of examples"
-            )
-        if member.standing == "enrolled" and len({examples, member.examples} - {None}) > 1:
-            raise InvalidRequest(
-                f"member {quoted(name)} is enrolled with {member.examples} examples, not "
-                f"{examples}; to change its weight, it must leave or be evicted, and enrol again"
-            )
-    if name not in state.members:
+    weighting.check_examples(state, member, examples)
+    if examples is not None:
+        weighting.set_examples(state, member, examples, now)
+    elif name not in state.members:
         state.members.put(name, member)
-    if examples not in (None, member.examples):
-        state.change_member(name, examples=examples)
     if member.standing != "enrolled":
         state.change_member(name, standing="enrolled", enrolment=member.enrolment + 1)
         state.note("enrolled", f"member {name!r} enrolled", name)
+
+
+def set_process(state: JobState, name: str, process: str) -> None:
+    """The calls of the member's process before this one fail from now on."""
+    if process and process != state.members[name].process:
+        state.change_member(name, process=process)
+        state.woken.add(name)
+
+
+def check_process(state: JobState, name: str, process: str) -> None:
+    if process and state.members[name].process not in ("", process):
+        raise MemberDisplaced(
+            f"another process has joined job {state.record.name!r} as {quoted(name)}, and has "
+            "taken this one's place; each site needs a name of its own, and one Client"
+        )
 
 
 def depart(state: JobState, name: str, standing: Literal["retired", "evicted"], why: str) -> None:
@@ -76,6 +79,9 @@ def depart(state: JobState, name: str, standing: Literal["retired", "evicted"], 
         token_hash=None if standing == "evicted" else member.token_hash,
         identity=member.identity,
         ended_identity_hash=member.ended_identity_hash,
+        process=member.process,
+        counted_rounds=member.counted_rounds,
+        departed_at=state.record.model,
     )
     state.members.put(name, remains)
     if member.variate is not None:
@@ -90,8 +96,8 @@ def set_token_hash(state: JobState, name: str, token_hash: str, limits: Limits) 
     _give_access(state, name, limits, token_hash=token_hash)
 
 
-def admit_identity(state: JobState, identity: Identity, limits: Limits) -> None:
-    _give_access(state, identity.name, limits, identity=identity.id)
+def add_site(state: JobState, name: str, identity: str | None, limits: Limits) -> None:
+    _give_access(state, name, limits, identity=identity)
 
 
 def end_access(state: JobState, name: str) -> None:
@@ -112,7 +118,7 @@ def end_identity_token(state: JobState, identity: Identity) -> None:
         state.woken.add(identity.name)
 
 
-def _give_access(state: JobState, name: str, limits: Limits, **credential: str) -> None:
+def _give_access(state: JobState, name: str, limits: Limits, **credential: str | None) -> None:
     """It enrols nobody: `c` moves only when the site comes."""
     if name in state.members:
         welcome_member(state, name)
@@ -123,11 +129,10 @@ def _give_access(state: JobState, name: str, limits: Limits, **credential: str) 
 
 
 def carried_over(state: JobState) -> tuple[Member, ...]:
-    """The members that a fork starts with: the identities, and whoever must stay out."""
+    """The members that a fork starts with. It waits for those that have not departed."""
     return tuple(
-        Member(each.name, "evicted" if is_out else "invited", identity=each.identity)
-        for each in state.members.values()
-        if (is_out := each.standing == "evicted") or each.identity
+        Member(m.name, "invited" if m.standing == "enrolled" else m.standing, identity=m.identity)
+        for m in state.members.values()
     )
 
 

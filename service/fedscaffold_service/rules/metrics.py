@@ -1,8 +1,8 @@
 """Means of the sites' metrics."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import dataclass, replace
 
 from fedscaffold_service.algorithms.mathematics import mean_metric
 from fedscaffold_service.rules.records import StoredCoverage, StoredEvaluation
@@ -26,15 +26,27 @@ class ModelResults:
         )
         return mean_metrics(reports) | self._pooled | self.recorded
 
-    def examples_behind(self, names: Iterable[str]) -> dict[str, int]:
-        """For those of `names` that come from the sites."""
-        examples = Counter[str]()
+    def without(self, members: Set[str]) -> "ModelResults":
+        """As if those had not scored the model, unless nobody else has. Totals stay whole."""
+        return replace(self, sites=[s for s in self.sites if s.member not in members] or self.sites)
+
+    def sites_behind(self, metric: str) -> list[str]:
+        """Empty for a metric that the coordinator recorded."""
+        if metric in self.recorded:
+            return []
+        if self.totals and metric in self._pooled:
+            return self.totals.members
+        return [site.member for site in self.sites if metric == "loss" or metric in site.metrics]
+
+    def coverage(self, names: Iterable[str]) -> dict[str, tuple[int, int]]:
+        """The sites and the rows behind those of `names` that come from the sites."""
+        sites, rows = Counter[str](), Counter[str]()
         for site in self.sites:
-            examples.update(dict.fromkeys({*site.metrics, "loss"}, site.examples))
-        found = {
-            **examples,
-            **dict.fromkeys(self._pooled, self.totals.examples if self.totals else 0),
-        }
+            sites.update(given := {*site.metrics, "loss"})
+            rows.update(dict.fromkeys(given, site.examples))
+        found = {name: (count, rows[name]) for name, count in sites.items()}
+        if totals := self.totals:
+            found |= dict.fromkeys(totals.metrics, (len(totals.members), totals.examples))
         return {name: found[name] for name in names if name in found and name not in self.recorded}
 
     @property

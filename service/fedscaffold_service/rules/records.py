@@ -58,7 +58,7 @@ class StoredSums(Record, frozen=True):
 class Member(Record, frozen=True):
     name: str
     standing: Standing
-    """One that is "invited" has a token or an identity, and has never enrolled."""
+    """One that is "invited" was named or given a token, and has never enrolled."""
     enrolment: int = 0
     examples: int | None = None
     present: bool = False
@@ -84,6 +84,13 @@ class Member(Record, frozen=True):
     """The `id` of the `Identity` that the job admits under this name."""
     ended_identity_hash: str | None = None
     """That identity's `ended_hash`, which stops calls that were admitted before it ended."""
+    process: str = ""
+    """The last one that enrolled under this name and identified itself."""
+    counted_rounds: int = 0
+    """How many of the job's `closed_rounds` counted it."""
+    departed_at: int = 0
+    """The job's latest model when it was retired or evicted."""
+    needs_own_statistics: bool = False
 
     blob_fields = ("variate", "sums")
 
@@ -171,7 +178,6 @@ class OpenRound(Record, frozen=True):
     """The rank at which sampling stopped. None if it took every present member."""
     sealed: bool = False
     """It takes no more updates, and its reduction is due."""
-    request_id: str = ""
 
     blob_fields = ("variate",)
 
@@ -195,10 +201,16 @@ class KeptModel(Record, frozen=True):
     blob_fields = ("weights", "step")
 
 
-class Rollback(Record, frozen=True):
-    request_id: str
-    source: int
-    copy: int
+class Growth(Record, frozen=True):
+    """How the norm of a round's largest update has grown beyond its usual size."""
+
+    usual: float
+    sound: int
+    """The last model that came from updates of about that size."""
+    peak: float = 0.0
+    peak_at: int = 0
+    rises: int = 0
+    """The rounds since `sound` that set a new peak."""
 
 
 class Movement(Record, frozen=True):
@@ -243,12 +255,16 @@ class JobRecord(Record, frozen=True):
     """What the algorithm keeps, by name."""
     undone: tuple[tuple[int, int], ...] = ()
     """The first and the last model that each rollback undid, while any of them is kept."""
-    last_rollback: Rollback | None = None
+    answered: dict[str, tuple[int, ...]] = {}
+    """By their ids, the latest requests that must not be repeated, and their answers."""
     totals: StoredSums | None = None
     has_evaluation_sums: bool = False
     evaluated_model: int | None = None
     """The last model whose final evaluation has run its course."""
     movement: Movement | None = None
+    growth: Growth | None = None
+    closed_rounds: int = 0
+    """Those that updates made a model in, which leaves out a warm start and rollbacks."""
 
     blob_fields = ("frozen", "initial_variates", "variate_total", "arrays", "round", "totals")
 

@@ -1,23 +1,13 @@
 """Going back to a kept model. The job moves forward to a copy of it, so no number is reused."""
 
 from fedscaffold.errors import WrongState
-from fedscaffold_service.rules import ending, rounds
-from fedscaffold_service.rules.records import Blob, KeptModel, Rollback, StoredRoundSummary
+from fedscaffold_service.rules import ending, ranking, rounds
+from fedscaffold_service.rules.records import Blob, KeptModel, StoredRoundSummary
 from fedscaffold_service.rules.state import JobState
 
 
-def made_by(state: JobState, request_id: str) -> Rollback | None:
-    """What this request has already done, if it is a repeat."""
-    last = state.record.last_rollback
-    return last if request_id and last is not None and last.request_id == request_id else None
-
-
-def roll_back(
-    state: JobState, source: int, copy: Blob | None, request_id: str, now: float
-) -> Rollback:
-    """Makes `copy`, which holds model `source`, the next model."""
-    if (made := made_by(state, request_id)) is not None:
-        return made
+def roll_back(state: JobState, source: int, copy: Blob | None, best: int | None, now: float) -> int:
+    """Makes `copy`, which holds model `source`, the next model, and returns its number."""
     if rounds.next_attempt(state)[0] == 0:
         raise WrongState(f"job {state.record.name!r} is in its warm start, with nothing to undo")
     rounds.discard_round(state, f"the job was rolled back to model {source}", now)
@@ -28,20 +18,20 @@ def roll_back(
     state.new_history.append(
         StoredRoundSummary(sequence, number, attempt, now, now, None, {}, [], rolled_back_to=source)
     )
-    # The next close drops the models that are one too many.
     state.models.put(number, KeptModel(number, copy))
-    oldest, made = min(state.models), Rollback(request_id, source, number)
+    state.change(model=number)
+    ranking.drop_old_models(state, besides={best}, last=source)
+    oldest = next(iter(state.models))
     undone = (*state.record.undone, (source + 1, number - 1))
     state.change(
-        model=number,
         sequence=sequence,
         attempts=0,
         arrays={},
         undone=tuple((first, last) for first, last in undone if last >= max(first, oldest)),
-        last_rollback=made,
+        growth=None,
     )
     state.note("rolled_back", f"rolled back: model {number} is a copy of model {source}")
-    return made
+    return number
 
 
 def _resume(state: JobState, now: float) -> None:

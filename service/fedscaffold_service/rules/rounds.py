@@ -46,7 +46,6 @@ def open_round(
     *,
     config_json: str,
     last_rank: int | None = None,
-    request_id: str = "",
 ) -> OpenRound:
     opened = OpenRound(
         *next_attempt(state),
@@ -56,7 +55,6 @@ def open_round(
         server_learning_rate=state.options.server_learning_rate,
         variate=server_variate(state),
         last_rank=last_rank,
-        request_id=request_id,
     )
     state.change(phase="running", round=opened)
     for name in members:

@@ -1,11 +1,9 @@
 """When an automatic job opens, tops up, seals or discards a round."""
 
 import math
-from fractions import Fraction
-from functools import lru_cache
 
-from fedscaffold._contract.options import JobOptions
 from fedscaffold_service.rules import ending, presence, rounds, totals
+from fedscaffold_service.rules.quorum import available, members_needed, share_of, updates_needed
 from fedscaffold_service.rules.records import OpenRound, Seat
 from fedscaffold_service.rules.rounds import first_ranked, ranking
 from fedscaffold_service.rules.state import JobState
@@ -17,26 +15,6 @@ def advance(state: JobState, now: float) -> float:
     """Does all that is due, and returns the time at which more may be."""
     presence.mark_absences(state, now)
     return min(_advance_rounds(state, now), state.next_absence)
-
-
-@lru_cache(1024)
-def share_of(fraction: float, members: int) -> int:
-    """`fraction · members` rounded down, exact for the decimal typed: 0.29 of 100 is 29."""
-    return math.floor(Fraction(repr(fraction)) * members)
-
-
-def quorum_of(options: JobOptions) -> int:
-    return options.quorum or share_of(options.fraction, options.min_clients) // 2 + 1
-
-
-def members_needed(state: JobState) -> int:
-    """How many must be present for a round to open."""
-    starting = state.record.phase == "waiting"
-    return state.options.min_clients if starting else quorum_of(state.options)
-
-
-def updates_needed(state: JobState) -> int:
-    return 1 if state.options.manual else quorum_of(state.options)
 
 
 def _advance_rounds(state: JobState, now: float) -> float:
@@ -60,11 +38,11 @@ def _advance_rounds(state: JobState, now: float) -> float:
 
 
 def _open_if_ready(state: JobState, now: float) -> None:
-    options, present = state.options, state.members.group("present")
+    options, present = state.options, available(state)
     if state.record.total_is_stale or len(present) < members_needed(state):
         return
     number, attempt = rounds.next_attempt(state)
-    count = max(quorum_of(options), share_of(options.fraction, len(present)))
+    count = max(updates_needed(state), share_of(options.fraction, len(present)))
     asked, last_rank = list(present), None
     if number > 0 and count < len(present):
         rank = ranking(options.seed, number, attempt)
@@ -80,7 +58,7 @@ def _steer(state: JobState, opened: OpenRound, now: float) -> float:
         _run_again(state, opened, failure, now)
         return state.record.retry_at if state.record.phase == "running" else math.inf
     pending = state.seats.group("pending")
-    lacking = quorum_of(state.options) - len(state.seats.group("submitted"))
+    lacking = updates_needed(state) - len(state.seats.group("submitted"))
     if lacking <= 0 and (overdue or not pending):
         rounds.set_sealed(state, opened, True)
         return math.inf
@@ -101,7 +79,7 @@ def _top_up(state: JobState, opened: OpenRound, lacking: int, now: float) -> flo
     """Asks other present members, and then failed ones whose backoff is over."""
     if lacking <= 0:
         return math.inf
-    present, seats = state.members.group("present"), state.seats
+    present, seats = available(state), state.seats
     rank = ranking(state.options.seed, opened.number, opened.attempt)
     others = (present - seats.keys()) | (present & seats.group("dropped"))
     retries = {n: _retry_time(seats[n]) for n in present & seats.group("failed")}

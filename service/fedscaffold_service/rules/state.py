@@ -49,7 +49,11 @@ class JobState:
         self.members = Table(
             {m.name: m for m in members},
             _member_group,
-            weight=lambda m: self.weight_of(m) if m.standing == "enrolled" else 0,
+            trainers=self.trains,
+            weighed=lambda m: m.standing == "enrolled" and m.examples is not None,
+            weight=lambda m: (
+                self.weight_of(m) if m.standing == "enrolled" and self.trains(m) else 0
+            ),
             held_weight=lambda m: self.weight_of(m) if m.variate is not None else 0,
             with_sums=lambda m: m.sums is not None,
         )
@@ -111,7 +115,11 @@ class JobState:
         self.events.append(Event(kind, text, member))
 
     def weight_of(self, member: Member) -> int:
-        return member.examples or 1 if self.options.weighting == "examples" else 1
+        return 1 if self.options.weighting == "uniform" else member.examples or 1
+
+    def trains(self, member: Member) -> bool:
+        """Whether the job's rounds are for this member."""
+        return member.in_totals if self.options.fixed_members else member.standing == "enrolled"
 
     def records(self) -> Iterator[Record]:
         yield self.record

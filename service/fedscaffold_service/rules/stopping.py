@@ -21,8 +21,8 @@ def note_movement(state: JobState, counted: Iterable[str], largest_change: float
         state.change(movement=Movement(number, largest_change, number + 1))
         return
     since = before.still_since if before and before.number == number - 1 else number
-    enrolled = (member for member in state.members.values() if member.standing == "enrolled")
-    has_stopped = all(len(m.counted_in) == 2 and m.counted_in[0] >= since for m in enrolled)
+    trainers = filter(state.trains, state.members.values())
+    has_stopped = all(len(m.counted_in) == 2 and m.counted_in[0] >= since for m in trainers)
     state.change(movement=Movement(number, largest_change, since, has_stopped))
 
 

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from fedscaffold._contract.records import ReceiptStatus
 from fedscaffold.errors import InvalidUpdate
-from fedscaffold_service.rules import rounds
+from fedscaffold_service.rules import rounds, weighting
 from fedscaffold_service.rules.records import OpenRound, Report, StoredRoundSummary, StoredUpdate
 from fedscaffold_service.rules.state import JobState
 
@@ -57,6 +57,7 @@ def judge_by_history(ticket: Ticket, attempt: StoredRoundSummary | None) -> Rece
 
 def accept(state: JobState, name: str, update: StoredUpdate, report: Report, now: float) -> None:
     """For an update that `judge` wants."""
+    weighting.weigh_by_update(state, name, update, report, now)
     state.change_seat(
         name, status="submitted", reason="", answered_at=now, update=update, report=report
     )

@@ -9,7 +9,7 @@ from fedscaffold._contract.checks import listed, quoted
 from fedscaffold._contract.records import ReceiptStatus
 from fedscaffold.errors import WrongState
 from fedscaffold_service.limits import Limits
-from fedscaffold_service.rules import membership
+from fedscaffold_service.rules import membership, quorum
 from fedscaffold_service.rules.records import Blob, StoredSums
 from fedscaffold_service.rules.state import JobState
 
@@ -26,10 +26,20 @@ def check_takes_sums(state: JobState) -> None:
         raise WrongState(f"job {state.record.name!r} takes no sums; it was created without `sums`")
 
 
-def judge(state: JobState, name: str, examples: int, limits: Limits) -> ReceiptStatus:
+def check_knows_its_members(state: JobState) -> None:
+    """For a site that enrols. Totals that were fixed too early could not be made again."""
+    if state.options.sums and not (state.members or state.options.min_clients):
+        raise WrongState(
+            f"job {state.record.name!r} adds up sums once, so it must know whom to wait for; have "
+            "the coordinator name its sites, with `sites` or add_site, or configure min_clients"
+        )
+
+
+def judge(state: JobState, name: str, examples: int, limits: Limits, now: float) -> ReceiptStatus:
     """Also sets the member's weight, which even one that is too late for the totals needs."""
-    weighted = state.options.weighting == "examples"
-    membership.enrol(state, name, examples if weighted else None, limits)
+    how = state.options.weighting
+    is_weight = how == "examples" or (how == "auto" and state.members[name].examples is None)
+    membership.enrol(state, name, examples if is_weight else None, limits, now)
     member = state.members[name]
     if member.in_totals or member.sums is not None:
         return "duplicate"
@@ -48,12 +58,14 @@ def check_has_given(state: JobState, name: str) -> None:
 
 
 def owing(state: JobState) -> Iterator[str]:
-    """The members that are here, and may still be computing their sums."""
-    return (name for name in state.members.group("present") if state.members[name].sums is None)
+    """The members whose sums the job waits for. With `min_clients`, only those that are here."""
+    groups = ["present"] if state.options.min_clients else ["present", "absent", "invited"]
+    names = (name for group in groups for name in state.members.group(group))
+    return (name for name in names if state.members[name].sums is None)
 
 
 def givers_needed(state: JobState) -> int:
-    return max(state.options.min_clients, state.options.min_sum_sites)
+    return max(quorum.members_to_start(state), state.options.min_sum_sites)
 
 
 def is_due(state: JobState) -> bool:

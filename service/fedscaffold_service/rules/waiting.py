@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass
 
-from fedscaffold._contract.checks import listed
-from fedscaffold_service.rules import ending, rounds, schedule, stopping, totals
+from fedscaffold._contract.checks import listed, quoted
+from fedscaffold._contract.options import needs_everyone
+from fedscaffold._contract.own_statistics import remedy
+from fedscaffold_service.rules import divergence, ending, quorum, rounds, stopping, totals
 from fedscaffold_service.rules.records import OpenRound
 from fedscaffold_service.rules.state import JobState
+
+_MOST_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -15,13 +19,26 @@ class Waiting:
 
 
 def waiting_for(state: JobState) -> Waiting:
-    waiting = _by_phase(state)
-    if stepless := state.record.stepless:
-        remark = f"{listed(stepless)} took no step in the last round"
-        waiting = Waiting(f"{waiting.detail}; {remark}", waiting.members)
-    if mismatch := totals.mismatch(state):
-        return Waiting(f"{waiting.detail}; {mismatch}", waiting.members)
-    return waiting
+    waiting, stepless = _by_phase(state), state.record.stepless
+    misfits = sorted(m.name for m in state.members.values() if m.needs_own_statistics)
+    remarks = (
+        waiting.detail,
+        stepless and f"{listed(stepless)} took no step in the last round",
+        totals.mismatch(state),
+        misfits and remedy(misfits),
+    )
+    return Waiting("; ".join(str(remark) for remark in remarks if remark), waiting.members)
+
+
+def _shortfall(state: JobState) -> str:
+    """The members that counted in fewer than all rounds, the fewest first."""
+    closed = state.record.closed_rounds
+    counts = ((member.counted_rounds, member.name) for member in state.members.values())
+    if not (short := sorted(each for each in counts if each[0] < closed)):
+        return ""
+    named = ", ".join(f"{quoted(name)} in {count}" for count, name in short[:_MOST_NAMED])
+    rest = f", and {len(short) - _MOST_NAMED} more in fewer than all" * (len(short) > _MOST_NAMED)
+    return f"; of its {closed} rounds, it counted {named}{rest}"
 
 
 def _by_phase(state: JobState) -> Waiting:
@@ -29,7 +46,8 @@ def _by_phase(state: JobState) -> Waiting:
     if record.phase == "failed":
         return Waiting(record.failure)
     if record.phase == "finished":
-        return Waiting(f"finished at model {record.model}{stopping.verdict(state)}")
+        verdicts = stopping.verdict(state) + divergence.verdict(state) + _shortfall(state)
+        return Waiting(f"finished at model {record.model}{verdicts}")
     if record.phase == "evaluating":
         names = tuple(sorted(ending.awaited_evaluators(state)))
         return Waiting(f"waiting for {listed(names)} to evaluate the final model", names)
@@ -61,22 +79,22 @@ def _for_sums(state: JobState) -> Waiting:
     given, needed = state.members.sums["with_sums"], totals.givers_needed(state)
     if given >= needed:
         return Waiting("adding up the sums")
-    option = "min_clients" if needed == state.options.min_clients else "min_sum_sites"
+    option = "min_sum_sites" if needed > (state.options.min_clients or 0) else "min_clients"
     return Waiting(f"waiting for sums: {given} of the {needed} members that {option} asks for")
 
 
 def _between_rounds(state: JobState) -> Waiting:
     number, attempt = rounds.next_attempt(state)
     if state.record.total_is_stale:
-        return Waiting("recomputing the server's variate after a departure")
+        return Waiting("recomputing the server's variate after a change in the members")
     if state.options.manual:
         return Waiting(f"waiting for the coordinator to open round {number}")
-    present, needed = len(state.members.group("present")), schedule.members_needed(state)
+    present, needed = len(quorum.available(state)), quorum.members_needed(state)
     if present >= needed:
         return Waiting(f"pausing before attempt {attempt} at round {number}")
-    absent = tuple(sorted(state.members.group("absent")))
+    away = quorum.unavailable(state)
     detail = f"waiting for members before round {number}: {present} of the {needed} needed present"
-    return Waiting(detail + (f"; absent: {listed(absent)}" if absent else ""), absent)
+    return Waiting(detail + _whereabouts(state, away), tuple(away))
 
 
 def _within(state: JobState, opened: OpenRound) -> Waiting:
@@ -89,10 +107,29 @@ def _within(state: JobState, opened: OpenRound) -> Waiting:
         return Waiting(f"waiting for the coordinator to close round {opened.number}")
     detail = (
         f"round {opened.number} is waiting for more members: it has "
-        f"{len(seats.group('submitted'))} of the {schedule.updates_needed(state)} "
+        f"{len(seats.group('submitted'))} of the {quorum.updates_needed(state)} "
         "updates that it needs"
     )
-    failed, absent = sorted(seats.group("failed")), sorted(state.members.group("absent"))
-    for label, names in (("failed", failed), ("absent", absent)):
-        detail += f"; {label}: {listed(names)}" if names else ""
-    return Waiting(detail, tuple(sorted({*failed, *absent} - seats.group("submitted"))))
+    failed = sorted(seats.group("failed"))
+    away = [name for name in quorum.unavailable(state) if name not in seats.group("submitted")]
+    detail += f"; failed: {listed(failed)}" if failed else ""
+    return Waiting(detail + _whereabouts(state, away), tuple(sorted({*failed, *away})))
+
+
+def _whereabouts(state: JobState, away: list[str]) -> str:
+    """Where the awaited members are, and how to go on without them."""
+    labels = {
+        "invited": "not joined yet",
+        "absent": "absent",
+        "retired": "left",
+        "evicted": "evicted",
+    }
+    text = ""
+    for group, label in labels.items():
+        if names := [name for name in away if name in state.members.group(group)]:
+            text += f"; {label}: {listed(names)}"
+    if away and state.options.fixed_members:
+        return f"{text}; the totals include them, so only a new job can do without them"
+    if away and needs_everyone(state.options):
+        return f"{text}; `fedscaffold member evict` lets the job go on without one"
+    return text

@@ -80,6 +80,11 @@ class Results:
             found.append(ModelResults(model, sites, recorded, totals.get(model)))
         return found
 
+    def has_evaluation(self, model: int, member: str) -> bool:
+        query = sa.select(evaluations.c.key).where(self._row(model, member))
+        with self._database.reading() as connection:
+            return connection.scalar(query) is not None
+
     def add_evaluation(
         self, model: int, result: StoredEvaluation, sums: Mapping[str, SparseSum] | None = None
     ) -> bool:

@@ -159,8 +159,7 @@ class Intake(Upload[StoredUpdate]):
         elif self._encoding.compression:
             variate = equations.variate_from_corrected(variate, *self._variates(block))
         if (untrained := self._untrained_in(block)) is not None:
-            c_i = self._stored.variate(self._expected.start.c_i, block)
-            variate = np.where(untrained, c_i, variate)
+            variate = np.where(untrained, self._variates(block)[0], variate)
         self._keep_variate(block, variate)
 
     def _untrained_in(self, block: Block) -> Array | None:

@@ -1,18 +1,14 @@
-"""Meeting a newer or an older release. tests/system/compatibility has release 1 itself."""
+"""Meeting a newer or an older release."""
 
-import dataclasses
 
 import numpy as np
 import pytest
 
-from fedscaffold import Client, FedScaffoldError, InvalidOption, WrongState
-from fedscaffold._contract import versions
-from fedscaffold._contract.options import OPTIONS
+from fedscaffold import Client, Coordinator, FedScaffoldError, InvalidOption, WrongState
 from fedscaffold._coordinator import coordinator as coordinator_module
 from fedscaffold._coordinator import job as job_module
-from fedscaffold._site import client as client_module
 from fedscaffold.v1.coordinator_pb2 import JobOptions
-from fedscaffold_service.rpc import replies
+from fedscaffold_service.rpc import aggregation, replies
 
 WEIGHTS = {"w": np.zeros(3)}
 FIELD_999 = b"\xb8\x3e\x01"
@@ -49,17 +45,25 @@ def test_a_status_with_newer_options_and_values_is_read(coordinator, job_name, m
     assert "only a newer fedscaffold can show" in caplog.text
 
 
-def test_a_site_is_refused_for_a_feature_that_it_lacks(service, coordinator, job_name, monkeypatch):
-    monkeypatch.setattr(versions, "_OPTIONS_OF_RELEASE_1", set())
-    monkeypatch.setitem(OPTIONS, "seed", dataclasses.replace(OPTIONS["seed"], binds_sites=True))
-    job = coordinator.create_job(job_name, WEIGHTS, seed=1)
-    coordinator.create_job(f"{job_name}-plain", WEIGHTS, rounds=1)
-    Client(service.address, job=job_name, name="new").close()
-    monkeypatch.setattr(client_module, "supported_features", list)
-    Client(service.address, job=f"{job_name}-plain", name="old").close()
-    with pytest.raises(WrongState, match="uses 'seed', which this site does not support"):
-        Client(service.address, job=job_name, name="old")
-    assert list(job.status().members) == ["new"]
+def test_an_older_service_is_refused_before_it_is_asked_for_anything(
+    service, coordinator, job_name, monkeypatch
+):
+    job = coordinator.create_job(job_name, WEIGHTS)
+    monkeypatch.setattr(aggregation, "PROTOCOL", aggregation.PROTOCOL - 1)
+    older = pytest.raises(WrongState, match="older than this SDK; have its operator upgrade")
+    with older:
+        Client(service.address, job=job_name, name="a")
+    with Coordinator(service.address) as newer, older:
+        newer.create_job(f"{job_name}-2", WEIGHTS)
+    assert not job.status().members
+    assert f"{job_name}-2" not in [each.name for each in coordinator.jobs()]
+
+
+def test_a_newer_service_is_used(service, coordinator, job_name, monkeypatch):
+    job = coordinator.create_job(job_name, WEIGHTS)
+    monkeypatch.setattr(aggregation, "PROTOCOL", aggregation.PROTOCOL + 1)
+    Client(service.address, job=job_name, name="a").close()
+    assert list(job.status().members) == ["a"]
 
 
 def test_a_task_of_a_newer_kind_stops_the_site(service, coordinator, job_name, monkeypatch):

@@ -28,7 +28,7 @@ class Scenario:
 
     def join(self, *names, examples=None):
         for name in names:
-            membership.enrol(self.state, name, examples, Limits())
+            membership.enrol(self.state, name, examples, Limits(), self.now)
             presence.touch(self.state, name, self.now)
         self.advance()
 

@@ -9,6 +9,7 @@ from fedscaffold import InvalidRequest
 from fedscaffold._contract.checks import listed, quoted
 from fedscaffold._contract.files import replacing
 from fedscaffold._contract.manifest import Manifest
+from fedscaffold._contract.own_statistics import remedy
 from fedscaffold._contract.records import ModelChoice
 from fedscaffold._tooling import manifest_of
 from fedscaffold_service.cli.connecting import NamedJob
@@ -40,6 +41,8 @@ def export(
         write(tensors, None if adapter else Kinds.of(manifest), draft)
     if is_folder and manifest.local:
         warn(f"{file} lacks {listed(manifest.local)}, which stay on each site")
+    if misfits := [m.name for m in job.status().members.values() if m.needs_own_statistics]:
+        warn(remedy(misfits))
     which = f"model {choice}" if isinstance(choice, int) else f"the {choice or 'latest'} model"
     which = f"the adapter of {which}" if adapter else which
     size = byte_size(file.stat().st_size)

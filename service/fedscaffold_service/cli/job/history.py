@@ -85,7 +85,7 @@ def _round_rows(
     rounds: Sequence[RoundSummary], evaluations: Mapping[int, ModelEvaluation]
 ) -> Iterator[Row]:
     if 0 in evaluations and not _has_warm_start(rounds):
-        yield {"round": 0} | _results(evaluations[0])
+        yield {"round": 0} | _overall(evaluations[0])
     for summary in rounds:
         yield {
             "round": summary.number,
@@ -101,7 +101,7 @@ def _round_rows(
             "not_counted": not_counted(summary) or None,
             **_rollback(summary),
             **_prefixed("train", summary.metrics),
-            **_results(evaluations.get(summary.number) if summary.discarded is None else None),
+            **_overall(evaluations.get(summary.number) if summary.discarded is None else None),
         }
 
 
@@ -137,6 +137,19 @@ def _rollback(summary: RoundSummary) -> Row:
 
 def _has_warm_start(rounds: Sequence[RoundSummary]) -> bool:
     return any(summary.number == 0 and summary.discarded is None for summary in rounds)
+
+
+def _overall(evaluation: ModelEvaluation | None) -> Row:
+    """With the sites and rows behind the results, and behind any one that has others."""
+    if evaluation is None or not evaluation.members:
+        return _results(evaluation)
+    row = _results(evaluation)
+    for column, whole, each in (
+        ("eval_sites", len(evaluation.members), evaluation.metric_sites),
+        ("eval_rows", evaluation.examples, evaluation.metric_examples),
+    ):
+        row |= {column: whole} | _prefixed(column, {m: n for m, n in each.items() if n != whole})
+    return row
 
 
 def _results(result: Any) -> Row:

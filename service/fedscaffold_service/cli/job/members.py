@@ -22,7 +22,7 @@ def enroll(
     job: NamedJob,
     member: MemberName,
     examples: Annotated[
-        int | None, typer.Option(metavar="N", help="Its weight, in a job weighted by examples.")
+        int | None, typer.Option(metavar="N", help="Its weight: the rows of its data.")
     ] = None,
 ) -> None:
     """Enrol a member ahead of its site, or let an evicted one back in."""
@@ -44,12 +44,12 @@ def print_members(status: JobStatus) -> None:
     print_table(
         (
             *("member", "state", "present", "awaited", "examples"),
-            *("variate age", "missed rounds", "epsilon", "delta"),
+            *("counted rounds", "variate age", "missed rounds", "epsilon", "delta"),
         ),
         (
             (
                 *(member.name, member.state, member.present, member.name in awaited),
-                *(member.examples, member.variate_age, member.missed_rounds),
+                *(member.examples, member.counted_rounds, member.variate_age, member.missed_rounds),
                 member.privacy and member.privacy.epsilon,
                 member.privacy and member.privacy.delta,
             )

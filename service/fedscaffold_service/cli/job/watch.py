@@ -61,18 +61,24 @@ def watch(
     if not as_json:
         if average:
             say(f"averaged {_evaluation_line(average)}")
-        say(f"Job {job.name} has finished at model {status.model}.")
+        say(f"Job {job.name} has {status.detail}.")
 
 
 def _evaluation_line(evaluation: ModelEvaluation) -> str:
-    results = list(overall_results(evaluation))
-    parts = [f"model {evaluation.model}"]
+    """A figure that covers other sites or rows than the rest says so."""
+    parts, whole = [f"model {evaluation.model}"], (len(evaluation.members), evaluation.examples)
     if evaluation.members:
-        parts.append(f"evaluated by {counted(len(evaluation.members), 'site')}")
-    for source in Source:
-        if values := [f"{metric}={cell(v)}" for metric, each, v in results if each == source]:
-            parts.append(f"{source}: {' '.join(values)}")
+        parts.append(f"evaluated by {_coverage(*whole)}")
+    figures: dict[Source, list[str]] = {source: [] for source in Source}
+    for metric, source, value, sites, rows in overall_results(evaluation):
+        own = f" ({_coverage(sites, rows)})" if sites and (sites, rows) != whole else ""
+        figures[source].append(f"{metric}={cell(value)}{own}")
+    parts += (f"{source}: {' '.join(values)}" for source, values in figures.items() if values)
     return printable("  ".join(parts))
+
+
+def _coverage(sites: int, rows: int) -> str:
+    return f"{counted(sites, 'site')} on {counted(rows, 'row')}"
 
 
 def _round_line(summary: RoundSummary) -> str:

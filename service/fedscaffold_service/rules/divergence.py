@@ -1,0 +1,69 @@
+"""Tells a job whose updates grow without bound from one that is only getting under way.
+
+A warm-up or the escape from a saddle also makes updates grow, but not to such a size.
+"""
+
+from msgspec.structs import replace
+
+from fedscaffold_service.rules.records import Growth
+from fedscaffold_service.rules.state import JobState
+
+_STILL_USUAL, _SUSPECT, _RUNAWAY = 2, 100, 1000
+"""Multiples of the usual norm."""
+_HUGE_NORM = 1000.0
+_FEWEST_RISES = 3
+_ROUNDS_TO_SETTLE = 10
+
+
+def note_norm(state: JobState, norm: float) -> None:
+    """`norm` is that of the largest update in the round that has just made the latest model."""
+    number, growth = state.record.model, state.record.growth
+    if state.options.manual or not (growth or norm):
+        return
+    if growth is None:
+        growth = Growth(norm, number)
+    elif norm <= _STILL_USUAL * growth.usual:
+        growth = Growth(growth.usual, number)
+    elif norm > growth.peak:
+        growth = replace(growth, peak=norm, peak_at=number, rises=growth.rises + 1)
+    elif number >= growth.peak_at + _ROUNDS_TO_SETTLE:
+        growth = Growth(growth.peak, number)
+    state.change(growth=growth)
+
+
+def last_sound_model(state: JobState) -> int | None:
+    """The job keeps it, whatever `keep_models` says."""
+    return state.record.growth.sound if state.record.growth else None
+
+
+def failure(state: JobState) -> str | None:
+    """Why the job must stop, if it must."""
+    growth = _grown(state, _RUNAWAY)
+    if growth is None or growth.peak < _HUGE_NORM:
+        return None
+    return (
+        f"it is diverging: {_account(state, growth)}. Model {growth.sound} is the last sound one, "
+        "so mend that and roll back to it"
+    )
+
+
+def verdict(state: JobState) -> str:
+    """For the status of a job that has ended."""
+    growth = _grown(state, _SUSPECT)
+    return f"; it may be diverging: {_account(state, growth)}" if growth else ""
+
+
+def _grown(state: JobState, factor: float) -> Growth | None:
+    growth = state.record.growth
+    has_grown = growth and growth.rises >= _FEWEST_RISES and growth.peak > factor * growth.usual
+    return growth if has_grown else None
+
+
+def _account(state: JobState, growth: Growth) -> str:
+    cause = "a learning rate that is too high"
+    if state.algorithm.keeps_variates:
+        cause = f"lr_sum with momentum or Adam, which need variate= in its place, or {cause}"
+    return (
+        f"its updates' norm has grown from {growth.usual:.2g} to {growth.peak:.2g} since model "
+        f"{growth.sound}. The likely cause is {cause}"
+    )
