@@ -31,8 +31,8 @@ class Assignment:
     """Whose state a `state_dir` must hold."""
     counted_rounds: int = 0
     """The job's closed rounds that counted this member; 0 for a newcomer."""
-    statistics: OwnStatistics = field(default_factory=OwnStatistics)
-    """The client's, which outlast the round."""
+    statistics: OwnStatistics | None = None
+    """The client's, which outlast the round. A Flower client keeps none."""
 
     @property
     def with_variates(self) -> list[str]:

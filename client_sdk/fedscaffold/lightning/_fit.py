@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from fedscaffold._site.client import Client
@@ -83,7 +84,7 @@ class _FitCallback(Callback):  # type: ignore[misc]
         self._client, self._options = client, options
         self._progress, self._validation, self._stack = progress, validation, stack
         self._total: int | None = None
-        self._examples = 0
+        self._rows_seen = 0
         self._has_started = False
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -119,7 +120,7 @@ class _FitCallback(Callback):  # type: ignore[misc]
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._examples += size_of(batch)
+        self._rows_seen += size_of(batch)
 
     def finish(self) -> None:
         if not self._has_started:
@@ -147,9 +148,16 @@ class _FitCallback(Callback):  # type: ignore[misc]
             return
         logged = numbers_in(self._trainer.callback_metrics)
         metrics = {name: v for name, v in logged.items() if name not in self._validation.names}
-        counts = self._processes.meet("the end of a round", self._examples)
-        rounds.submit(sum(counts), metrics)
+        counts = self._processes.meet("the end of a round", self._share_of_examples())
+        rounds.submit(None if None in counts else round(sum(filter(None, counts))), metrics)
         self._next_round(in_epoch=in_epoch)
+
+    def _share_of_examples(self) -> float | None:
+        """This process's part of the site's training rows. A stream shows its own in an epoch."""
+        sizes = [_rows_of(loader) for loader in self._trainer.fit_loop._combined_loader.flattened]
+        if None not in sizes:
+            return sum(filter(None, sizes))
+        return self._rows_seen / self._progress.epochs if self._progress.counts_epochs else None
 
     def _next_round(self, *, in_epoch: bool) -> None:
         with _ended_by_sigterm():
@@ -159,7 +167,7 @@ class _FitCallback(Callback):  # type: ignore[misc]
             return
         if round.total != self._total:
             self._reschedule(round.total)
-        self._examples = 0
+        self._rows_seen = 0
         self._progress.move_to(self._rounds.earlier_rounds, in_epoch=in_epoch)
         self._rounds.begin(self._trainer.optimizers, self._schedule)
 
@@ -175,6 +183,17 @@ class _FitCallback(Callback):  # type: ignore[misc]
         for optimizer in trainer.optimizers:
             optimizer.state.update({p: states[p] for p in parameters_of(optimizer) if p in states})
         self._schedule = self._progress.schedule()
+
+
+def _rows_of(loader: Any) -> float | None:
+    """The rows that a loader draws from, divided among the processes that share them."""
+    data, sampler = getattr(loader, "dataset", None), getattr(loader, "sampler", None)
+    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", sampler)
+    sharers = getattr(sampler, "num_replicas", 1)
+    # Under DDP, Lightning wraps a sampler of the user's.
+    sampler = getattr(getattr(sampler, "dataset", None), "_sampler", sampler)
+    rows = sized_len(getattr(sampler, "indices", data))
+    return None if rows is None else rows / sharers
 
 
 def _class_names(instance: object) -> set[str]:

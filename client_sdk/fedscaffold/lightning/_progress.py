@@ -19,13 +19,14 @@ class FitProgress:
     """
     Attributes:
         counts_epochs: Whether a round is a number of epochs, rather than of steps.
+        epochs: That number.
     """
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._loop = trainer.fit_loop
-        self._epochs, self._steps = max(trainer.max_epochs or 0, 0), max(trainer.max_steps, 0)
-        if not self._epochs and not self._steps:
+        self.epochs, self._steps = max(trainer.max_epochs or 0, 0), max(trainer.max_steps, 0)
+        if not self.epochs and not self._steps:
             raise InvalidRequest(
                 "set the trainer's max_epochs or max_steps to the work of one round"
             )
@@ -58,7 +59,7 @@ class FitProgress:
 
     def span(self, rounds: int | None) -> None:
         """Schedulers and modules read the job's length from these limits."""
-        self._loop.max_epochs = self._epochs * (rounds or 0) or -1
+        self._loop.max_epochs = self.epochs * (rounds or 0) or -1
         self._loop.epoch_loop.max_steps = self._steps * (rounds or 0) or -1
 
     def measure(self) -> None:
@@ -67,28 +68,26 @@ class FitProgress:
         if trainer.lightning_module.automatic_optimization and self._is_sized:
             batches = trainer.num_training_batches
             self._steps_an_epoch = math.ceil(batches / trainer.accumulate_grad_batches)
-        if self._epochs and self._steps:
+        if self.epochs and self._steps:
             per_epoch = self._steps_an_epoch or trainer.num_training_batches
             if self._steps_an_epoch is None:
                 per_epoch *= len(trainer.optimizers)
-            self.counts_epochs = self._epochs * per_epoch <= self._steps
-            self._epochs, self._steps = (
-                (self._epochs, 0) if self.counts_epochs else (0, self._steps)
-            )
+            self.counts_epochs = self.epochs * per_epoch <= self._steps
+            self.epochs, self._steps = (self.epochs, 0) if self.counts_epochs else (0, self._steps)
 
     def has_done(self, rounds: int) -> bool:
         if self.counts_epochs:
             # Lightning counts an epoch that a stop has cut short.
             if self._trainer.should_stop and not self._loop.epoch_loop._num_ready_batches_reached():
                 return False
-            return bool(self._trainer.current_epoch >= rounds * self._epochs)
+            return bool(self._trainer.current_epoch >= rounds * self.epochs)
         return bool(self._trainer.global_step >= rounds * self._steps)
 
     def move_to(self, rounds: int, *, in_epoch: bool) -> None:
         """To where `rounds` whole rounds would have left the trainer."""
         trainer, per_epoch = self._trainer, self._steps_an_epoch
         if self.counts_epochs:
-            if (epoch := rounds * self._epochs) != trainer.current_epoch:
+            if (epoch := rounds * self.epochs) != trainer.current_epoch:
                 self._set_counters(epoch, epoch * per_epoch if per_epoch else trainer.global_step)
             return
         if (step := rounds * self._steps) == trainer.global_step:
@@ -129,7 +128,7 @@ class FitProgress:
 
     def _replay(self, earlier_rounds: int) -> None:
         trainer, per_epoch = self._trainer, self._steps_an_epoch or 1
-        steps = self._epochs * per_epoch if self.counts_epochs else self._steps
+        steps = self.epochs * per_epoch if self.counts_epochs else self._steps
         for step in range(earlier_rounds * steps, (earlier_rounds + 1) * steps):
             epoch, steps_before = divmod(step, per_epoch)
             batches = (steps_before + 1) * trainer.accumulate_grad_batches

@@ -47,7 +47,7 @@ class Budget:
         if not isinstance(ledger, str | os.PathLike) or Path(ledger).expanduser().is_dir():
             raise InvalidRequest(f"ledger must be the path of a file, not {quoted(ledger)}")
         self._path = Path(ledger).expanduser().resolve()
-        self._accountant = engine.accountant
+        self._engine, self._accountant = engine, engine.accountant
         self._look_ahead = LookAhead(self._epsilon, self._epsilon_of)
         self._restore()
 

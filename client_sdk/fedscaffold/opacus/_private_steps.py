@@ -3,7 +3,7 @@
 import math
 import secrets
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -42,6 +42,8 @@ class PrivateSteps:
         devices = {parameter.device for parameter in optimizer.params}
         if len(devices) != 1:
             raise InvalidRequest("private training needs its parameters on one device")
+        data = None if budget is None else budget._engine.dataset
+        self.examples = len(data) if isinstance(data, Sized) else None
         self.stopped = False
         self._device = devices.pop()
         self._optimizer = optimizer

@@ -1,4 +1,4 @@
-"""Notices a loop that clips its gradients before the correction is added.
+"""Notices a loop whose own arithmetic clips its gradients before the correction is added.
 
 Clipping leaves a mark: gradients that differ from each other, but whose size is the same.
 """

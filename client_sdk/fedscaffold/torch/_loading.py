@@ -19,11 +19,12 @@ from fedscaffold._contract.manifest import (
     supported_dtype,
 )
 from fedscaffold._contract.module_names import is_extra_state, is_running_statistic
+from fedscaffold._site.evaluator import Evaluator
 from fedscaffold.errors import InvalidRequest
 from fedscaffold.torch._arrays import array_dtype, to_tensor
 from fedscaffold.torch._names import ModelState, matching
 from fedscaffold.torch._opaque_state import without_fingerprints
-from fedscaffold.torch._site_state import SiteState
+from fedscaffold.torch._site_state import SiteState, check_local_state
 
 # PyTorch's observers size these at their first batch, and to fit whatever they load.
 _OBSERVED = ("min_val", "max_val", "scale", "zero_point")
@@ -42,10 +43,14 @@ def load(
     Tensors that `weights` lack stay as they are, with a warning unless they are known as local.
 
     Args:
-        local: Glob patterns of the tensors that the job leaves on each site.
-        state_dir: Where `train` saves those. A model that has not had them yet gets them.
+        local: Glob patterns of the tensors that the job leaves on each site. Inside a site's
+            `evaluate`, they are known.
+        state_dir: Where `train` saves those. A model that has not had them yet gets them. Outside
+            `evaluate`, it also gets the site's own statistics, unless the job's scored better.
     """
-    state, local = ModelState(model), checked_patterns(local, "local")
+    evaluator = Evaluator.current()
+    member = evaluator or Evaluator()
+    state, local = ModelState(model), (*checked_patterns(local, "local"), *member.local)
     tensors = state.tensors
     arrays = without_fingerprints(
         as_arrays(weights, "weights", InvalidRequest), state.opaque, local
@@ -60,8 +65,13 @@ def load(
     if problems := layout_differences(model, given, arrays, casts=True):
         problems += [f"the model also has {listed(rest)}"] if rest.keys() - known else []
         raise InvalidRequest(f"the model does not match the weights: {summarised(problems)}")
-    if state_dir is not None:
-        SiteState(state_dir, owner=None).restore_tensors(rest)
+    saved = None if state_dir is None else SiteState(state_dir, member.owner)
+    check_local_state(member, model, sorted(matching(rest, member.local)), saved)
+    if saved is not None and state_dir is not None:
+        saved.restore_tensors(rest)
+        member.statistics.keep_in(state_dir)
+        if evaluator is None:  # or else it is the evaluator that chooses the statistics
+            arrays = member.statistics.for_site(arrays)
     elif unknown := [name for name in rest if name not in known]:
         warnings.warn(
             f"the weights lack {listed(unknown)}, which the model keeps as they are; "

@@ -9,7 +9,7 @@ from fedscaffold._contract.manifest import Tensors
 from fedscaffold._contract.records import Evaluation
 from fedscaffold._site.assignment import Assignment, assignment_of
 from fedscaffold._site.client import Client
-from fedscaffold._site.evaluator import Evaluate
+from fedscaffold._site.evaluator import Evaluate, Evaluator
 from fedscaffold._site.round import Round
 from fedscaffold.errors import InvalidRequest, WrongState
 from fedscaffold.torch._processes import Processes, process_count
@@ -111,7 +111,8 @@ class SharedRounds:
 
     def _follow(self) -> SharedRound | None:
         while (heading := self._processes.receive()) == "evaluate":
-            self._evaluated({})
+            with Evaluator().running():  # so that `load` takes the weights as they are
+                self._evaluated({})
         if heading is None:
             return None
         return SharedRound(self._processes, self._shared({}), heading, None)

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,12 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fedscaffold._contract.checks import listed
 from fedscaffold._contract.files import make_directory, replacing
 from fedscaffold._contract.manifest import TensorSpec, differences, summarised
-from fedscaffold.errors import CorruptData, InvalidRequest
+from fedscaffold._site.assignment import Assignment
+from fedscaffold._site.evaluator import Evaluator
+from fedscaffold.errors import CorruptData, InvalidRequest, WrongState
 from fedscaffold.torch._arrays import array_dtype
 from fedscaffold.torch._names import named_tensors
 from fedscaffold.torch._processes import Processes
@@ -26,12 +29,49 @@ _FIELDS = {"owner": str | None, "tensors": dict, "optimizer": str, "optimizer_st
 # The file that each live tensor or optimizer is at least as new as. Restoring it again would undo
 # what the user did between rounds.
 _up_to_date: Any = WeakIdKeyDictionary()
+# The member whose local tensors each live layer holds, or each client's statistics go with.
+_trained_for: Any = WeakIdKeyDictionary()
+_GO_ON = "go-on-without-state"
+
+
+def note_local_state(member: Assignment, model: torch.nn.Module) -> None:
+    """From now on, the model's local tensors are this member's."""
+    for holder in filter(lambda h: h is not None, (member.statistics, *model.modules())):
+        _trained_for[holder] = member.owner
+
+
+def check_local_state(
+    member: Assignment | Evaluator,
+    model: torch.nn.Module,
+    local: Collection[str],
+    state: "SiteState | None",
+) -> None:
+    """Refuses a member that has trained local tensors, which neither `model` nor `state` holds."""
+    if not (local and member.counted_rounds) or (state is not None and state.lets_site_go_on):
+        return
+    layers = [m for m in model.modules() if m._parameters or m._buffers]
+    if all(_trained_for.get(layer) == member.owner for layer in layers):
+        return
+    # A site that has not restarted may evaluate a copy of its model.
+    if isinstance(member, Evaluator) and member.statistics in _trained_for:
+        return
+    cause = "this call has no state_dir" if state is None else "its state_dir holds no state"
+    raise WrongState(
+        f"this site has trained in {member.counted_rounds} of the job's rounds, but {cause}, so "
+        f"the local tensors {listed(local)} would start again; give train, and load in evaluate, "
+        "the site's state_dir. If the state is lost, or you restore it yourself, put an empty file "
+        f"named {_GO_ON} in a state_dir, and the site goes on with what its model holds"
+    )
 
 
 class SiteState:
     def __init__(self, directory: str | os.PathLike[str], owner: str | None) -> None:
         self._path = Path(directory).expanduser().resolve() / "site-state.pt"
         self._owner = owner
+
+    @property
+    def lets_site_go_on(self) -> bool:
+        return self._path.exists() or self._path.with_name(_GO_ON).exists()
 
     def restore(
         self,
@@ -43,7 +83,7 @@ class SiteState:
         """Only the first process reads the directory, since the others may be on other machines."""
 
         def read() -> tuple[dict[str, torch.Tensor], dict[str, Any] | None]:
-            self._prepare()
+            make_directory(self._path.parent)  # so that it fails before any training
             self.restore_tensors(local)
             others_need = local if processes.count > 1 else {}
             copies = {name: tensor.detach().cpu() for name, tensor in others_need.items()}
@@ -59,17 +99,13 @@ class SiteState:
             _up_to_date[optimizer] = self._path
         vars(self).pop("_saved", None)
 
-    def _prepare(self) -> None:
-        """Refuses, before any training, a directory that this site could not save to."""
-        make_directory(self._path.parent)
-        saved = self._saved and self._saved["owner"]
-        if saved and self._owner and saved != self._owner:
+    def restore_tensors(self, local: Mapping[str, torch.Tensor]) -> None:
+        saved = self._owner and self._saved and self._saved["owner"]
+        if saved and saved != self._owner:
             raise InvalidRequest(
                 f"{self._path} belongs to {saved}, not to {self._owner}; "
                 "give each site and job its own state_dir"
             )
-
-    def restore_tensors(self, local: Mapping[str, torch.Tensor]) -> None:
         behind = {name: t for name, t in local.items() if _up_to_date.get(t) != self._path}
         if behind and self._saved:
             tensors = self._saved["tensors"]
@@ -117,6 +153,7 @@ class SiteState:
         }
         with replacing(self._path, sole_writer=True) as draft, draft.open("wb") as file:
             torch.save(content, file)
+        self._path.with_name(_GO_ON).unlink(missing_ok=True)  # a later loss is refused again
         for name in local:
             _up_to_date[tensors[name]] = self._path
 

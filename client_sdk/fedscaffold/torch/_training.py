@@ -20,13 +20,15 @@ from fedscaffold._site.update import Update
 from fedscaffold.errors import InvalidRequest, InvalidUpdate, WrongState
 from fedscaffold.torch._arrays import to_tensor
 from fedscaffold.torch._bound_model import BoundModel
+from fedscaffold.torch._clipping_calls import REMEDY, ClippingCalls
 from fedscaffold.torch._early_clipping import EarlyClipping
 from fedscaffold.torch._gradient_changes import Clip, GradientChanges, ProximalTerm
 from fedscaffold.torch._gradient_record import GradientRecord
 from fedscaffold.torch._optimizers import TRAINER_CALLS, check_optimizers, parameters_of
 from fedscaffold.torch._processes import Processes
+from fedscaffold.torch._running_statistics import RunningStatistics
 from fedscaffold.torch._shared_rounds import SharedRound
-from fedscaffold.torch._site_state import SiteState
+from fedscaffold.torch._site_state import SiteState, check_local_state, note_local_state
 from fedscaffold.torch._step_hooks import OutsideChanges, StepHooks
 
 if TYPE_CHECKING:
@@ -54,9 +56,9 @@ def train(
     Args:
         round: From `Client.rounds`, `fedscaffold.torch.rounds` or the Flower bridge.
         optimizer: One, or a list of those that share the model's parameters between them.
-        max_grad_norm: Clips the gradients after the correction. Use it in place of your own call.
+        max_grad_norm: Clips the gradients after the correction. Your own call would be refused.
         proximal: FedProx's μ. It adds μ · (y − x) to each gradient, for the round's weights x.
-        state_dir: Keeps the local tensors and the optimizer's state across restarts.
+        state_dir: Keeps the local tensors, own statistics and optimizer's state across restarts.
         privacy: Counts the steps of an Opacus optimizer, and ends the block before one overspends.
     """
     options = BlockOptions(
@@ -120,7 +122,12 @@ class Training:
     def report(
         self, *, examples: int | None = None, metrics: Mapping[str, Any] | None = None
     ) -> None:
-        """Adds to what the update carries. `examples` weighs the metrics, not the update."""
+        """Adds to what the update carries.
+
+        Args:
+            examples: The size of the site's data set, which weighs its metrics. The first is also
+                the site's weight, unless its `Client` gave one.
+        """
         if not self._is_open:
             raise WrongState("call report inside the train block, which submits at its end")
         if examples is not None:
@@ -170,11 +177,10 @@ class Training:
         if any(optimizer in _hooked for optimizer in optimizers):
             raise WrongState("this optimizer is in another train block already")
         private = _private_steps(given, model, options.privacy, processes)
-        state = None
-        if options.state_dir is not None:
-            state = SiteState(options.state_dir, assignment.owner)
-            state.restore(model, bound.local, optimizers, processes)
+        self._examples = None if private is None else private.examples
+        state = _restored_state(assignment, processes, model, bound, optimizers, options)
         bound.load()
+        statistics = RunningStatistics(model)
         for optimizer in given:
             optimizer.zero_grad(set_to_none=True)  # they belong to other weights
         record = _record(assignment, bound, options)
@@ -182,7 +188,9 @@ class Training:
         proximal = None
         if options.proximal:
             proximal = ProximalTerm(options.proximal, bound.trainable, assignment.weights)
-        changes = GradientChanges(bound.trainable, early_clipping, record, proximal, options.clip)
+        calls = ClippingCalls(bound.trainable[name] for name in assignment.with_variates)
+        clip = options.clip and calls.allowed()(options.clip)
+        changes = GradientChanges(bound.trainable, early_clipping, record, proximal, clip)
         self._changes = changes
         admit = None if private is None else private.admit
         # A local parameter needs no correction, but it does need noise.
@@ -191,6 +199,9 @@ class Training:
         with ExitStack() as stack:
             if private is not None:
                 stack.enter_context(private.running())
+            else:
+                stack.enter_context(calls.refused())
+            stack.enter_context(statistics.counting())
             for optimizer, hooks in zip(optimizers, all_hooks, strict=True):
                 _hooked.add(optimizer)
                 stack.callback(_hooked.discard, optimizer)
@@ -224,6 +235,29 @@ class Training:
         # Only now, so that a refused update cannot leave NaN for every restart to pick up.
         if state is not None:
             processes.from_first(lambda: state.save(model, bound.local, optimizers))
+        if (own := assignment.statistics) is not None and changes.steps:
+            earlier = own.differing_from(assignment.weights)
+            own.update(statistics.own(bound.changed(bound.buffers), assignment.weights, earlier))
+
+
+def _restored_state(
+    assignment: Assignment,
+    processes: Processes,
+    model: torch.nn.Module,
+    bound: BoundModel,
+    optimizers: Sequence[torch.optim.Optimizer],
+    options: BlockOptions,
+) -> SiteState | None:
+    directory = options.state_dir
+    state = None if directory is None else SiteState(directory, assignment.owner)
+    if bound.local:
+        processes.from_first(lambda: check_local_state(assignment, model, bound.local, state))
+        note_local_state(assignment, model)
+    if state is not None:
+        state.restore(model, bound.local, optimizers, processes)
+    if directory is not None and assignment.statistics is not None:
+        assignment.statistics.keep_in(directory)
+    return state
 
 
 def _private_steps(
@@ -305,7 +339,6 @@ def _warn_of_the_loop(changed_outside: list[str], early_clipping: EarlyClipping 
     if early_clipping is not None and early_clipping.was_seen():
         warnings.warn(
             "the gradients look clipped before the correction is added, which keeps the job from "
-            "its optimum; remove the clipping and pass max_grad_norm= to train, or let "
-            f"{TRAINER_CALLS} run your trainer",
+            f"its optimum; {REMEDY}",
             stacklevel=at_the_with_statement,
         )

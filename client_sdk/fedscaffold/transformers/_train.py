@@ -161,6 +161,8 @@ class _RoundsCallback(TrainerCallback):
     def _end_round(self) -> None:
         self._is_due = False
         rounds, data = self._rounds, self._trainer.train_dataset
+        if data is None:  # a subclass builds the loader itself
+            data = getattr(self._loader, "dataset", None)
         done = rounds.earlier_rounds + 1
         rounds.submit(len(data) if has_length(data) else None, weighted_means(self._logs))
         following = rounds.fetch()

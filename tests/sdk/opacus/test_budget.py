@@ -44,6 +44,14 @@ def test_epsilon_in_the_status_and_history_is_the_accountants(federate, ledger):
     assert sites.job.status().members["a"].privacy == budget.spent == expected[-1]
 
 
+def test_the_update_gives_the_size_of_the_engines_data_unless_told_another(federate, ledger):
+    sites, site = federate(network()), PrivateSite()
+    site.round(sites, site.budget(ledger))
+    with sites.torch_round(site.model, site.optimizer, privacy=site.budget(ledger)) as run:
+        run.report(examples=20)
+    assert [each.participants["a"].examples for each in sites.job.history()] == [len(DATA), 20]
+
+
 def test_a_restart_after_five_of_ten_rounds_spends_the_same(federate, ledger):
     sites = federate(network())
     for _ in range(2):

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import callbacks
 from lightning.pytorch.plugins import MixedPrecision
 from torch import optim
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, SubsetRandomSampler
 
 import fedscaffold.lightning
 import fedscaffold.torch
@@ -20,6 +20,7 @@ from tests.sdk.trainers.sites import (
     Module,
     Network,
     ScriptedClient,
+    Stream,
     assert_same_model,
 )
 
@@ -288,3 +289,26 @@ def test_a_wrapped_optimizer_in_a_train_block_points_to_fit(federate):
     block = federate(site.model).torch_round(site.model, site.model.optimizers())
     with pytest.raises(InvalidRequest, match=r"fedscaffold\.lightning\.fit"), block:
         pytest.fail("the block ran")
+
+
+@pytest.mark.parametrize(
+    ("limit", "loaders", "examples"),
+    [
+        ({"steps": 2}, DataLoader(ROWS, 2), 14),
+        ({"epochs": 3}, DataLoader(ROWS, 4, drop_last=True), 14),
+        ({"steps": 2}, DataLoader(ROWS, 2, sampler=SubsetRandomSampler(range(6))), 6),
+        ({"steps": 2}, [DataLoader(ROWS, 2), DataLoader(ROWS[:4], 2)], 18),
+        ({"epochs": 2}, DataLoader(Stream(), 2), 14),
+        ({"steps": 2}, DataLoader(Stream(), 2), None),
+    ],
+)
+def test_the_updates_examples_are_the_size_of_the_data(lone_job, limit, loaders, examples):
+    class FirstLoader(Module):
+        def training_step(self, batch):
+            return super().training_step(batch[0] if isinstance(batch, list) else batch)
+
+    site = LightningSite(**limit)
+    site.model, site.loaders = FirstLoader(site.network, "constant"), [loaders]
+    assert [each.participants["a"].examples for each in lone_job(site, 2).history()] == [
+        examples
+    ] * 2

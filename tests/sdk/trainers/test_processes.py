@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.sdk.torch.ranks import Line, assert_as_by_hand, beside_another_site, launch
+from tests.sdk.torch.ranks import Line, X, assert_as_by_hand, beside_another_site, launch
 from tests.sdk.trainers.parallel_sites import LineModule
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(500)]
@@ -22,6 +22,7 @@ def test_two_processes_under_torchrun_equal_one_on_the_joined_batch(federate, se
         launch(SITES, tmp_path, service.address, jobs, torchrun=True)
     for job in jobs.values():
         assert_as_by_hand(job, tmp_path)
+        assert {each.participants["a"].examples for each in job.history()} == {len(X)}
 
 
 def test_a_process_that_dies_fails_the_round_and_hangs_nothing(federate, service, tmp_path):
