@@ -1,5 +1,6 @@
 """Describes a model to the service: what is trained, averaged, frozen, tied or kept local."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,19 +9,24 @@ import torch
 from numpy.typing import ArrayLike
 
 from fedscaffold._contract.checks import checked_patterns, listed, quoted
+from fedscaffold._contract.corrected import default_corrected, notice_of
 from fedscaffold._contract.manifest import Tensors
 from fedscaffold._coordinator.coordinator import Coordinator
-from fedscaffold._coordinator.job import Job
+from fedscaffold._coordinator.job import Job, manifest_of
 from fedscaffold.errors import InvalidRequest
 from fedscaffold.torch._arrays import array_dtype, memory_of, to_array
 from fedscaffold.torch._names import ModelState, matching, named_tensors
 from fedscaffold.torch._opaque_state import fingerprints
+
+_log = logging.getLogger("fedscaffold.corrected")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Description:
     weights: Tensors
     """In state_dict order, with the aliases and without the local tensors."""
+    shapes: dict[str, tuple[int, ...]]
+    """Of the parameters in the same order, with the local ones."""
     trainable: list[str]
     buffers: list[str]
     frozen: list[str]
@@ -43,6 +49,7 @@ def create_job(
     """Starts a job from `model`, with the options of `Coordinator.create_job`.
 
     Parameters that require a gradient are trained, the others are frozen, and buffers are averaged.
+    Of a model with several layers, only the last is corrected, unless `corrected` says otherwise.
 
     Args:
         local: Glob patterns of the tensors that stay on each site.
@@ -50,7 +57,14 @@ def create_job(
         frozen: Patterns of the buffers that never change, and so need not move.
     """
     found = describe(model, local=local, buffers=buffers, frozen=frozen)
-    return coordinator.create_job(
+    corrected = default_corrected(
+        found.shapes,
+        {*found.trainable, *(a for a, each in found.tied.items() if each in found.trainable)},
+        options,
+        initial_variates=initial_variates,
+        existing=(lambda: coordinator.job(name).status().options) if exist_ok else None,
+    )
+    job = coordinator.create_job(
         name,
         found.weights,
         buffers=found.buffers,
@@ -59,8 +73,11 @@ def create_job(
         local=found.local,
         initial_variates=initial_variates,
         exist_ok=exist_ok,
-        **options,
+        **options | {"corrected": corrected},
     )
+    if corrected and not options.get("corrected") and manifest_of(job).uncorrected:
+        _log.warning("job %r %s; corrected=['*'] corrects all", name, notice_of(corrected))
+    return job
 
 
 def frozen_tensors(model: torch.nn.Module) -> Tensors:
@@ -94,7 +111,15 @@ def describe(
     for name, tensor in shared.items():
         array_dtype(name, tensor)
     tied = aliases(shared)
-    found = Description(weights={}, trainable=[], buffers=[], frozen=[], tied=tied, local=local)
+    shapes = {
+        name: tuple(tensor.shape)
+        for name, tensor in tensors.items()
+        if (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter))
+        and not torch.nn.parameter.is_lazy(tensor)
+    }
+    found = Description(
+        weights={}, shapes=shapes, trainable=[], buffers=[], frozen=[], tied=tied, local=local
+    )
     for name, tensor in shared.items():
         if name in tied:
             continue

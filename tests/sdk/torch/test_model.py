@@ -41,7 +41,7 @@ class Adapted(nn.Module):
 def test_a_model_with_every_kind_of_tensor_trains_as_it_would_alone(federate):
     model, images = Everything(), torch.randn(8, 1, 4, 4, device=DEVICE)
     alone, start = copy.deepcopy(model), copy.deepcopy(model.state_dict())
-    sites = federate(model)
+    sites = federate(model, corrected=["*"])
     site = Everything()
     optimizer = optim.SGD(site.parameters(), lr=0.1, momentum=0.5)
     for _ in range(3):
@@ -157,7 +157,7 @@ def test_a_change_that_the_update_would_lose_is_refused(federate, change, reason
 @pytest.mark.parametrize("holds_base", [True, False])
 def test_a_round_moves_only_the_adapters(federate, holds_base):
     model = Adapted()
-    sites = federate(model)
+    sites = federate(model, corrected=["*"])
     site = copy.deepcopy(model) if holds_base else Adapted()
     sites.join("a", frozen=frozen_tensors(site))
     optimizer = optim.SGD(site.parameters(), lr=0.1)

@@ -11,6 +11,7 @@ import typer
 
 from fedscaffold import Coordinator, InvalidOption, InvalidRequest, JobOptions, LimitExceeded
 from fedscaffold._contract.checks import listed, quoted
+from fedscaffold._contract.corrected import notice_of
 from fedscaffold._contract.module_names import is_extra_state, is_running_statistic
 from fedscaffold._contract.options import OPTIONS
 from fedscaffold._tooling import manifest_of, max_model_bytes
@@ -19,6 +20,7 @@ from fedscaffold_service.cli.connecting import Connected, JobName, NamedJob
 from fedscaffold_service.cli.exits import FAILED
 from fedscaffold_service.cli.job.export import model_choice
 from fedscaffold_service.cli.job.model_files import open_model, read_model
+from fedscaffold_service.cli.job.model_files.layers import corrected_in_file
 from fedscaffold_service.cli.job.model_files.model import Kinds, Model, ModelFile
 from fedscaffold_service.cli.job.option_flags import CHANGEABLE, AnyOptions, ChangedOptions
 from fedscaffold_service.cli.job.status import state_line
@@ -71,17 +73,29 @@ def create(
             raise InvalidRequest(
                 f"{quoted(alias)} is tied to {quoted(target)}, so --local needs both or neither"
             )
+    buffers = (buffers | as_in_file.intersection(known.buffers)) - staying
+    fixed = (fixed | as_in_file.intersection(known.frozen)) - staying
+    variates = read_model(initial_variates).tensors if initial_variates else None
+    corrected = corrected_in_file(
+        model,
+        aliases,
+        options,
+        buffers=buffers,
+        untrained=fixed | staying,
+        initial_variates=variates,
+        existing=(lambda: coordinator.job(name).status().options) if exist_ok else None,
+    )
     job = coordinator.create_job(
         name,
         {each: array for each, array in model.tensors.items() if each not in staying},
-        buffers=(buffers | as_in_file.intersection(known.buffers)) - staying,
-        frozen=(fixed | as_in_file.intersection(known.frozen)) - staying,
+        buffers=buffers,
+        frozen=fixed,
         tied={alias: target for alias, target in aliases.items() if alias not in staying},
         local=known.local + [glob.escape(each) if each in names else each for each in local],
-        initial_variates=read_model(initial_variates).tensors if initial_variates else None,
+        initial_variates=variates,
         sites=site or (),
         exist_ok=exist_ok,
-        **options,
+        **options | {"corrected": corrected},
     )
     manifest = manifest_of(job)
     kinds = [
@@ -94,6 +108,8 @@ def create(
     if staying:
         kinds.append(counted(len(staying), "local tensor"))
     say(f"Job {job.name} has {', '.join(kinds)}.")
+    if corrected and "corrected" not in options and manifest.uncorrected:
+        say(f"It {notice_of(corrected)}; --corrected '*' corrects all.")
     if site:
         warn_of_revoked(coordinator, site)
 

@@ -1,8 +1,10 @@
 import dataclasses
+import io
 import re
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from fedscaffold import JobNotFound, JobOptions
 from fedscaffold._tooling import manifest_of
@@ -141,3 +143,45 @@ def test_a_bad_flag_is_named_and_creates_nothing(cli, coordinator, job_name, mod
     assert cause in cli.error("job", "create", job_name, model, *flags.split())
     with pytest.raises(JobNotFound):
         coordinator.job(job_name)
+
+
+def layers(count):
+    """In a module's order."""
+    shapes = {"weight": (3, 3), "bias": (3,)}
+    return {f"net.{n}.{part}": np.ones(shapes[part]) for n in range(count) for part in shapes}
+
+
+def test_only_the_last_layer_of_a_file_is_corrected(cli, coordinator, job_name):
+    np.savez("model.npz", **layers(3))
+    assert "It corrects only 'net.2.*'" in cli("job", "create", job_name, "model.npz")
+    assert set(coordinator.job(job_name).variates()) == {"net.2.weight", "net.2.bias"}
+    for flag in ("--frozen", "--local"):
+        assert "'net.1.*'" in cli("job", "create", job_name + flag, "model.npz", flag, "net.2.*")
+
+
+def test_plain_arrays_are_corrected_whole(cli, coordinator, job_name):
+    safetensors.numpy.save_file({"u": np.ones((3, 2)), "v": np.ones((2, 3))}, "m.safetensors")
+    assert "corrects" not in cli("job", "create", job_name, "m.safetensors")
+    assert set(coordinator.job(job_name).variates()) == {"u", "v"}
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "sorted.npz"])
+def test_a_file_without_an_order_needs_its_last_layer_named(cli, coordinator, job_name, file):
+    safetensors.numpy.save_file(layers(11), "model.safetensors")
+    np.savez("sorted.npz", **dict(sorted(layers(11).items())))
+    assert "probably with --corrected 'net.10.*'" in cli.error("job", "create", job_name, file)
+    cli("job", "create", job_name, file, "--corrected", "*")
+    cli("job", "create", job_name, file, "--exist-ok")
+    assert len(coordinator.job(job_name).variates()) == 22
+    cli("job", "create", f"{job_name}-2", file, "--algorithm", "fedavg")
+
+
+@pytest.mark.parametrize(
+    ("typed", "expected"), [("", "2"), ("net.0.*, net.1.*", "01"), ("*", "012")]
+)
+def test_a_terminal_is_asked_for_it(cli, coordinator, job_name, monkeypatch, typed, expected):
+    safetensors.numpy.save_file(layers(3), "model.safetensors")
+    monkeypatch.setattr("sys.stdin", terminal := io.StringIO(f"{typed}\n"))
+    terminal.isatty = lambda: True
+    assert "[net.2.*]" in cli("job", "create", job_name, "model.safetensors")
+    assert {name.split(".")[1] for name in coordinator.job(job_name).variates()} == set(expected)

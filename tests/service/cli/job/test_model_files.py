@@ -71,7 +71,7 @@ def test_a_state_dict_keeps_its_dtypes_and_ties(cli, coordinator, job_name):
     ).bfloat16()
     model[2].weight = model[0].weight
     torch.save(model.state_dict(), "in.pt")
-    cli("job", "create", job_name, "in.pt")
+    cli("job", "create", job_name, "in.pt", "--corrected", "*")
     assert set(coordinator.job(job_name).variates()) == set(dict(model.named_parameters()))
     cli("job", "export", job_name, "out.pt")
     exported = torch.load("out.pt", weights_only=True)

@@ -224,8 +224,10 @@ def test_a_file_gives_the_job_that_its_model_gives(
 ):
     model = tied_model()
     save(model, name)
-    cli("job", "create", job_name, name)
+    order = ["--corrected", "2.*"] if name.endswith(".safetensors") else []
+    cli("job", "create", job_name, name, *order)
     job, expected = coordinator.job(job_name), federate(model).job
+    assert set(job.variates()) == set(expected.variates())
     assert layout_of(job) == layout_of(expected)
     np.testing.assert_equal(job.weights(), expected.weights())
 

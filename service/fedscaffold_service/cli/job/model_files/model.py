@@ -45,6 +45,8 @@ class Model:
     kinds: Kinds | None = None
     left_out: Sequence[str] = ()
     """The entries of the file that are not in the model."""
+    is_ordered: bool = True
+    """Whether the format keeps the order in which the tensors were saved."""
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ def open_file(path: Path) -> ModelFile:
         if name in sizes and alias not in sizes and alias != "format"
     }
     stored = {name: size for name, size in sizes.items() if name not in tied}
-    return ModelFile(stored, lambda: Model(_tensors(path), tied, kinds))
+    return ModelFile(stored, lambda: Model(_tensors(path), tied, kinds, is_ordered=False))
 
 
 def write(tensors: Tensors, kinds: Kinds | None, path: Path) -> None:

@@ -53,6 +53,7 @@ def open_index(index: Path, open_shard: Callable[[Path], ModelFile]) -> ModelFil
             },
             {alias: tensor for part in parts.values() for alias, tensor in part.tied.items()},
             left_out=[entry for part in parts.values() for entry in part.left_out],
+            is_ordered=False,
         )
 
     return ModelFile({n: size for s in shards.values() for n, size in s.sizes.items()}, read)
