@@ -2,7 +2,7 @@
 
 import sys
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import IO, Any, TypeVar
 
@@ -29,14 +29,21 @@ from fedscaffold_service.maintenance.snapshot import chosen_jobs
 from fedscaffold_service.rules.records import Blob, JobRecord, StoredRoundSummary
 from fedscaffold_service.rules.state import JobState
 from fedscaffold_service.store import schema
-from fedscaffold_service.store.database import decode
+from fedscaffold_service.store.database import decode, encode
 from fedscaffold_service.store.interface import Store
 from fedscaffold_service.store.leases import Lease
+from fedscaffold_service.store.migrations.versions import v3_old_defaults
+from fedscaffold_service.store.rows import save_changes
 from fedscaffold_service.tensors.layout import Layout
 
 T = TypeVar("T")
 
 _ROWS_AT_ONCE = 16
+_HISTORY = (
+    sa.select(schema.history.c.record)
+    .where(schema.history.c.job == sa.bindparam("job"))
+    .execution_options(yield_per=_ROWS_AT_ONCE)
+)
 
 
 class Backup:
@@ -68,40 +75,57 @@ class Backup:
         left = set(self.jobs)
         for name in self._contents.jobs:
             if name in left:
-                entry = _entry(self._archive, EntryKind.JOB, JobEntry)
-                record = _restore_job(entry, self._archive, store)
-                here = store.identities.all()
-                self.namesakes |= {e.name for e in entry.identities if here[e.name].id != e.id}
-                yield record
+                yield self._restore_job(store)
                 left.remove(name)
             elif left:
                 _skip_job(self._archive)
+
+    def _restore_job(self, store: Store) -> JobRecord:
+        archive, text = self._archive, self._archive.read(EntryKind.JOB).decode()
+        entry = self._upgraded(text, history=())
+        proto = tensor_pb2.Manifest.FromString(archive.read(EntryKind.MANIFEST))
+        manifest = Manifest.from_proto(proto)
+        saved = JobState(entry.record, entry.members, entry.seats, entry.models)
+        items = inventory(saved, Layout(manifest))
+        # A site may hold a ticket for a round that this job will open again, from other weights.
+        # A new instance voids every such ticket.
+        original = JobInstance.parse(saved.record.instance).original
+        instance = str(JobInstance(original, uuid.uuid4().hex))
+        with store.keeper.lease() as lease:
+            # New keys, since this store may still be deleting the blobs of the job that was saved.
+            keys = {}
+            while items:
+                key = archive.read(EntryKind.BLOB).decode()
+                keys[key] = _copy_blob(archive, items.pop(key), lease)
+            state = JobState(saved.record)
+            _put_records(state, entry, instance, keys)
+
+            def fill(connection: sa.Connection) -> None:
+                store.identities.add_missing(connection, entry.identities)
+                _copy_results(archive, instance, connection)
+                if self._contents.store_format < schema.FORMAT_VERSION:
+                    # An upgrade needs the history, which comes after the records in a backup.
+                    history = connection.scalars(_HISTORY, {"job": instance})
+                    state.mark_stored()
+                    _put_records(state, self._upgraded(text, history), instance, keys)
+                    save_changes(connection, state)
+
+            store.add_job(state, manifest, Limits(max_jobs=sys.maxsize), fill)
+        here = store.identities.all()
+        self.namesakes |= {e.name for e in entry.identities if here[e.name].id != e.id}
+        return state.record
+
+    def _upgraded(self, text: str, history: Iterable[str]) -> JobEntry:
+        entry = decode(text, dict[str, Any])
+        if self._contents.store_format < 3:
+            v3_old_defaults.upgrade_job(entry["record"], entry["members"], history)
+        return decode(encode(entry), JobEntry)
 
 
 def _skip_job(archive: ArchiveReader) -> None:
     while (kind := archive.next_kind()) is not EntryKind.END:
         archive.read(kind)
     archive.read(EntryKind.END)
-
-
-def _restore_job(entry: JobEntry, archive: ArchiveReader, store: Store) -> JobRecord:
-    saved = JobState(entry.record, entry.members, entry.seats, entry.models)
-    manifest = Manifest.from_proto(tensor_pb2.Manifest.FromString(archive.read(EntryKind.MANIFEST)))
-    items = inventory(saved, Layout(manifest))
-    with store.keeper.lease() as lease:
-        # New keys, since this store may still be deleting the blobs of the job that was saved.
-        keys = {}
-        while items:
-            key = archive.read(EntryKind.BLOB).decode()
-            keys[key] = _copy_blob(archive, items.pop(key), lease)
-        state = _as_new_job(saved, keys)
-
-        def fill(connection: sa.Connection) -> None:
-            store.identities.add_missing(connection, entry.identities)
-            _copy_results(archive, state.record.instance, connection)
-
-        store.add_job(state, manifest, Limits(max_jobs=sys.maxsize), fill)
-    return state.record
 
 
 def _copy_blob(archive: ArchiveReader, item: Item, lease: Lease) -> Blob:
@@ -114,16 +138,14 @@ def _copy_blob(archive: ArchiveReader, item: Item, lease: Lease) -> Blob:
     return writer.key
 
 
-def _as_new_job(saved: JobState, keys: Mapping[Blob, Blob]) -> JobState:
-    """A site may hold a ticket for a round that this job will open again, from other weights.
-
-    A new instance voids every such ticket."""
-    instance = JobInstance(JobInstance.parse(saved.record.instance).original, uuid.uuid4().hex)
-    state = JobState(replace(saved.record.with_blobs(keys), instance=str(instance)))
+def _put_records(
+    state: JobState, entry: JobEntry, instance: str, keys: Mapping[Blob, Blob]
+) -> None:
+    saved = JobState(entry.record, entry.members, entry.seats, entry.models)
+    state.record = replace(saved.record.with_blobs(keys), instance=instance)
     for table, rows in zip(state.tables, saved.tables, strict=True):
         for key, row in rows.items():
             table.put(key, row.with_blobs(keys))
-    return state
 
 
 def _copy_results(archive: ArchiveReader, instance: str, connection: sa.Connection) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """The number of the latest migration."""
 
 metadata = sa.MetaData()

@@ -3,10 +3,13 @@
 import psycopg
 import pytest
 
+from fedscaffold import StorageError
 from fedscaffold_service.store.cluster.pairing import MARKER
+from fedscaffold_service.store.cluster.store import open_cluster
+from fedscaffold_service.store.schema import FORMAT_VERSION
 from testbed.cluster import BUCKET
 from tests.support.replicas import replica
-from tests.system.compatibility.old_defaults import go_on, recorded_outcome, unpack
+from tests.system.compatibility.old_defaults import assert_goes_on_as_recorded, unpack
 
 pytestmark = pytest.mark.slow
 
@@ -27,4 +30,19 @@ def stored(place, seaweed, tmp_path):
 def test_a_clusters_jobs_go_on_to_the_same_bits(stored, command, tmp_path):
     with replica(stored, tmp_path) as address:
         assert command("check", *stored.flags).status == 0
-        assert go_on(address) == recorded_outcome()
+        assert_goes_on_as_recorded(address)
+
+
+def test_the_store_is_not_upgraded_under_a_replica_that_still_runs(stored, postgres):
+    def version():
+        return postgres.execute("SELECT * FROM alembic_version", database=stored.name)
+
+    with psycopg.connect(stored.database, application_name="older", autocommit=True) as older:
+        older.execute("INSERT INTO replicas VALUES ('id', 'older', true, 1, 0, 0)")
+        refused = pytest.raises(StorageError, match="stop all its replicas")
+        with refused, open_cluster(stored.database, stored.blobs):
+            pass
+        assert version() == [("2",)]
+        older.execute("SET application_name = ''")  # a killed replica leaves its row
+        with open_cluster(stored.database, stored.blobs):
+            assert version() == [(str(FORMAT_VERSION),)]

@@ -25,11 +25,6 @@ def unpack(name, folder):
     return folder
 
 
-def recorded_outcome():
-    """What `go_on` returned when the same code that had stored the jobs served them."""
-    return json.loads((RECORDED / "outcome.json").read_text())
-
-
 class Sites:
     """Takes one job's sites through their turns. Each descends a quadratic of its own."""
 
@@ -162,6 +157,24 @@ def go_on(address):
         for name, sites in jobs.items():
             sites.run(3, silent="c" if name in ("absent", "timeout") else "")
         return {name: _outcome(sites) for name, sites in jobs.items()}
+
+
+def assert_goes_on_as_recorded(address):
+    _assert_rounds_are_counted(address)
+    assert go_on(address) == json.loads((RECORDED / "outcome.json").read_text())
+
+
+def _assert_rounds_are_counted(address):
+    """A warm start, a discard and a rollback count for nobody."""
+    with Coordinator(address) as coordinator:
+        for job, expected in {
+            "default": {"a": 2, "b": 2, "c": 1},
+            "timeout": {"a": 2, "b": 2, "c": 1},
+            "sampled": {"a": 1, "b": 1, "c": 1, "d": 1, "e": 0},
+            "rolled back": {"a": 4, "b": 4},
+        }.items():
+            members = coordinator.job(job).status().members
+            assert {name: member.counted_rounds for name, member in members.items()} == expected
 
 
 def _outcome(sites):

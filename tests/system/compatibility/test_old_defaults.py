@@ -3,14 +3,14 @@
 import pytest
 
 from fedscaffold_service import LocalService
-from tests.system.compatibility.old_defaults import RECORDED, go_on, recorded_outcome, unpack
+from tests.system.compatibility.old_defaults import RECORDED, assert_goes_on_as_recorded, unpack
 
 
 @pytest.mark.slow
 def test_a_state_directory_goes_on_to_the_same_bits(cli, tmp_path):
     with LocalService(unpack("state.tar.xz", tmp_path / "stored")) as service:
         cli("check", "--state-dir", "stored")
-        assert go_on(service.address) == recorded_outcome()
+        assert_goes_on_as_recorded(service.address)
 
 
 @pytest.mark.slow
@@ -19,4 +19,4 @@ def test_a_backup_goes_on_to_the_same_bits(cli, tmp_path):
     cli("restore", RECORDED / "backup", "--state-dir", "restored")
     cli("check", "--state-dir", "restored")
     with LocalService(tmp_path / "restored") as service:
-        assert go_on(service.address) == recorded_outcome()
+        assert_goes_on_as_recorded(service.address)

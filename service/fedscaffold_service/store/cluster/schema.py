@@ -55,5 +55,15 @@ def check_prepared(connection: Connection) -> None:
         raise StorageError("no replica has ever used this database; check its name")
 
 
+def check_unused(connection: Connection) -> None:
+    """Before a migration, since a replica that goes on would write records of the old format."""
+    query = "SELECT 1 FROM replicas JOIN pg_stat_activity ON application_name = application"
+    if not _is_new(connection) and connection.execute(query).fetchall():
+        raise StorageError(
+            "an older fedscaffold is still using this database; stop all its replicas, "
+            "and then start this one to upgrade the store"
+        )
+
+
 def _is_new(connection: Connection) -> bool:
     return connection.execute("SELECT to_regclass('store')").fetchall() == [(None,)]

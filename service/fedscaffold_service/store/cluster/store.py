@@ -17,6 +17,7 @@ from fedscaffold_service.store.cluster.postgres import PostgresDatabase, databas
 from fedscaffold_service.store.cluster.session import Session
 from fedscaffold_service.store.cluster.trial import tried_out
 from fedscaffold_service.store.interface import JobRows, Store, StoredJob, named_blobs
+from fedscaffold_service.store.schema import FORMAT_VERSION
 
 
 class ClusterStore(Store):
@@ -83,6 +84,8 @@ def open_cluster(
             connection.execute("SET lock_timeout = 0")
             connection.execute("SELECT pg_advisory_lock(%s)", (lock_key("setting up"),))
             if prepare:
+                if database.format_version() < FORMAT_VERSION:
+                    schema.check_unused(connection)
                 database.migrate()
             else:
                 schema.check_prepared(connection)

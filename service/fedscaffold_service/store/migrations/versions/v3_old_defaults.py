@@ -1,0 +1,80 @@
+"""Writes down the defaults that each job was created with, and counts its rounds."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from fractions import Fraction
+from typing import Any
+
+import msgspec
+import sqlalchemy as sa
+from alembic import op
+
+from fedscaffold.errors import CorruptData
+from fedscaffold_service.store.database import decode, encode
+
+revision = "3"
+down_revision = "2"
+
+Json = dict[str, Any]
+
+_OLD_DEFAULTS = {"weighting": "uniform", "min_clients": 2}
+_HISTORY = sa.text("SELECT record FROM history WHERE job = :job").execution_options(yield_per=16)
+
+
+class _Participant(msgspec.Struct):
+    name: str
+    outcome: str
+
+
+class _Attempt(msgspec.Struct):
+    number: int
+    discarded: str | None
+    participants: list[_Participant]
+    rolled_back_to: int | None = None
+
+
+def upgrade() -> None:
+    connection = op.get_bind()
+    for job, name, text in connection.execute(
+        sa.text("SELECT instance, name, record FROM jobs")
+    ).all():
+        of_job = {"job": job}
+        texts = connection.scalars(sa.text("SELECT record FROM members WHERE job = :job"), of_job)
+        try:
+            record, members = decode(text, Json), [decode(each, Json) for each in texts]
+            upgrade_job(record, members, connection.scalars(_HISTORY, of_job))
+        except (CorruptData, LookupError, TypeError, ValueError) as error:
+            raise CorruptData(
+                f"the store was not upgraded, since job {name!r} is damaged: {error}"
+            ) from None
+        update = sa.text("UPDATE jobs SET record = :record WHERE instance = :job")
+        connection.execute(update, of_job | {"record": encode(record)})
+        if rows := [of_job | {"key": each["name"], "record": encode(each)} for each in members]:
+            update = sa.text("UPDATE members SET record = :record WHERE job = :job AND key = :key")
+            connection.execute(update, rows)
+
+
+def upgrade_job(record: Json, members: list[Json], history: Iterable[str]) -> None:
+    """Changes the records of one job in place, be they from a store or from a backup."""
+    options = record["options"] = _OLD_DEFAULTS | record["options"]
+    if options.get("quorum") is None:
+        asked = math.floor(Fraction(repr(options.get("fraction", 1))) * options["min_clients"])
+        options["quorum"] = asked // 2 + 1
+
+    record["answered"] = {}
+    if (rollback := record.pop("last_rollback", None)) and rollback["request_id"]:
+        record["answered"][rollback["request_id"]] = [rollback["copy"]]
+    if (opened := record.get("round")) and (request_id := opened.pop("request_id", "")):
+        record["answered"][request_id] = [opened["number"], opened["attempt"]]
+
+    record["closed_rounds"], counted = 0, Counter[str]()
+    for text in history:
+        with suppress(CorruptData):  # `check` reports it, and the job has never needed it
+            each = decode(text, _Attempt)
+            if each.number > 0 and each.discarded is None and each.rolled_back_to is None:
+                record["closed_rounds"] += 1
+                counted.update(one.name for one in each.participants if one.outcome == "counted")
+    for member in members:
+        member["counted_rounds"] = counted[member["name"]]
