@@ -7,6 +7,7 @@ import time
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from types import TracebackType
 from typing import Any, Self
@@ -28,7 +29,9 @@ from fedscaffold._contract.records import Evaluation, ModelChoice, Receipt, Tota
 from fedscaffold._contract.sums import check_same_shapes, checked_sums, shapes_from_proto, shapes_of
 from fedscaffold._contract.tls import TLS
 from fedscaffold._contract.tokens import NO_JOB, Token
+from fedscaffold._site.assignment import owner_of
 from fedscaffold._site.calls import FetchedWork, SiteCalls
+from fedscaffold._site.evaluator import Evaluate, Evaluator
 from fedscaffold._site.heartbeat import Heartbeat
 from fedscaffold._site.round import Round
 from fedscaffold._transport.channel import answered_by_service
@@ -36,8 +39,6 @@ from fedscaffold._transport.connection import connect
 from fedscaffold._transport.streams import fetch_model, fetch_totals
 from fedscaffold.errors import FedScaffoldError, InvalidRequest, MemberDisplaced, WrongState
 from fedscaffold.v1 import aggregation_pb2 as pb
-
-Evaluate = Callable[[Tensors], Evaluation | None]
 
 # A site that is crashing should not hang on a service that is down too.
 _PARTING_SECONDS = 3.0
@@ -98,6 +99,8 @@ class Client:
         self._sum_shapes = shapes_from_proto(reply.sums)
         self._unanswered: pb.RoundHeader | None = None
         self._evaluated: tuple[int, bool] | None = None
+        owner = owner_of(self.name, self.job, reply.instance)
+        self._evaluator = Evaluator(owner=owner, local=manifest.local)
         self._has_left = False
         self._heartbeat = Heartbeat(
             partial(self._calls.heartbeat, self.name), reply.heartbeat_seconds
@@ -148,8 +151,15 @@ class Client:
         return self._next_round(None, time.monotonic() + checked_timeout(timeout))
 
     def weights(self, model: ModelChoice = None) -> Tensors:
-        """The latest model, a kept one by number, `"best"` or `"average"`."""
-        return fetch_model(self._calls.connection, self._calls.job, self.name, model)
+        """The latest model, a kept one by number, `"best"` or `"average"`.
+
+        The latest and the average have the normalisation statistics that this site has trained,
+        unless its evaluation found the job's better.
+        """
+        weights = fetch_model(self._calls.connection, self._calls.job, self.name, model)
+        if model in (None, "average"):
+            return self._evaluator.statistics.for_site(weights, average=model == "average")
+        return weights
 
     def submit_sums(self, sums: Mapping[str, ArrayLike], *, examples: int) -> Receipt:
         """Gives the arrays that the job's `sums` option names, each a sum over this site's rows.
@@ -226,6 +236,7 @@ class Client:
                 deadline=deadline,
                 make_room=make_room,
             )
+            self._evaluator = replace(self._evaluator, counted_rounds=work.header.counted_rounds)
             self._heartbeat.keep_up_with(work.header.heartbeat_seconds)
             # A job that is given more rounds must not wait for a site whose loop has ended.
             self._heartbeat.is_paused = work.header.task == pb.TASK_DONE
@@ -237,7 +248,8 @@ class Client:
                 self._unanswered = work.header
                 self._evaluate(evaluate, work)
                 settle = partial(self._settle, work.header)
-                return Round(self._calls, work, on_answer=settle, leave=self.leave)
+                statistics = self._evaluator.statistics
+                return Round(self._calls, work, statistics, on_answer=settle, leave=self.leave)
             if work.header.task == pb.TASK_EVALUATE:
                 self._evaluate(evaluate, work)
                 evaluates, evaluates_average = work.header.average, False
@@ -248,8 +260,9 @@ class Client:
     def _evaluate(self, evaluate: Evaluate | None, work: FetchedWork) -> None:
         model, average = work.header.model, work.header.average
         if evaluate is not None and (model, average) != self._evaluated:
+            evaluator, is_last = self._evaluator, work.header.task == pb.TASK_EVALUATE
             try:
-                result = evaluate(work.weights)
+                result = evaluator.run(evaluate, work.weights, average=average, is_last=is_last)
             except StopIteration as error:  # it would end the loop as if the job had finished
                 raise RuntimeError("evaluate raised StopIteration") from error
             if result is not None and _is_defined(result, model):

@@ -8,9 +8,10 @@ from numpy.typing import ArrayLike
 
 from fedscaffold._contract.checks import parsed_config
 from fedscaffold._contract.manifest import Tensors
-from fedscaffold._contract.records import JobInstance, PrivacySpent, Receipt
-from fedscaffold._site.assignment import Assignment, assignment_of
+from fedscaffold._contract.records import PrivacySpent, Receipt
+from fedscaffold._site.assignment import Assignment, assignment_of, owner_of
 from fedscaffold._site.calls import FetchedWork, SiteCalls
+from fedscaffold._site.own_statistics import OwnStatistics
 from fedscaffold._site.update import Update, check_needs_no_correction
 from fedscaffold.errors import WrongState
 
@@ -31,6 +32,7 @@ class Round:
         self,
         calls: SiteCalls,
         work: FetchedWork,
+        statistics: OwnStatistics,
         *,
         on_answer: Callable[[], None],
         leave: Callable[[], None],
@@ -42,7 +44,7 @@ class Round:
         self.weights: Tensors = work.weights
         self._correction: Tensors | None = work.correction
         self._calls, self._header, self._compressor = calls, header, work.compressor
-        self._next_variate = work.next_variate
+        self._next_variate, self._statistics = work.next_variate, statistics
         self._on_answer, self._leave = on_answer, leave
         self._was_trained = self._correction_was_read = False
 
@@ -112,7 +114,6 @@ class Round:
                 "put all of a round's epochs in one train block"
             )
         manifest, job, member = self._calls.manifest, self._calls.job, self._header.ticket.member
-        instance = JobInstance.parse(job.instance).original
 
         def submit(update: Update) -> Receipt:
             receipt = self.submit(**vars(update))
@@ -130,7 +131,8 @@ class Round:
             corrected=self._header.corrected,
             uncorrected=manifest.uncorrected,
             counted_rounds=self._header.counted_rounds,
-            owner=f"member {member!r} of job {job.name!r} (instance {instance})",
+            owner=owner_of(member, job.name, job.instance),
+            statistics=self._statistics,
         )
 
     def __repr__(self) -> str:

@@ -1,6 +1,5 @@
 """Meeting a newer or an older release."""
 
-
 import numpy as np
 import pytest
 
