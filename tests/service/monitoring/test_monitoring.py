@@ -90,7 +90,7 @@ def test_metrics_count_what_happened(tmp_path):
         with pytest.raises(Unauthenticated):
             deployment.new_coordinator("wrong").jobs()
 
-        eventually(lambda: metric("calls_total", method="ListJobs", code="UNAUTHENTICATED") == 1)
+        eventually(lambda: metric("calls_total", method="CheckAccess", code="UNAUTHENTICATED") == 1)
         eventually(lambda: metric("refusals_total") == 1)
         assert [metric("updates_total", receipt=r) for r in ("accepted", "duplicate")] == [1, 1]
         # The initial model, and the update twice, since one so small travels in its header.

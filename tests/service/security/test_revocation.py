@@ -35,7 +35,7 @@ def revoke_as_another_replica_would(deployment, job, name):
     """Changes the job's state, and tells nothing to this service's open calls."""
 
     async def revoke():
-        await steering.end_access(await deployment.running.registry.find(job.name), name)
+        await steering.end_access(await deployment.running.registry.find(job.name), name, "")
 
     on_loop(revoke())
 
