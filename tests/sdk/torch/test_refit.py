@@ -1,20 +1,24 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from copy import deepcopy
 
 import numpy as np
 import pytest
 import torch
-from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.metrics import log_loss
 from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 
 import fedscaffold.torch
-from fedscaffold import Client, InvalidOption, InvalidRequest
+from fedscaffold import Client, Evaluation, InvalidOption, InvalidRequest, WrongState
+from fedscaffold.torch import _refit
+from fedscaffold_service.cli.job.export import export
 from fedscaffold_service.simulation import simulate, split_by_label
 
 
 def network(outputs):
-    """Its features are far from zero and of very different sizes, which whitening must undo."""
+    """Its features are far from zero and of very different sizes, which slows a plain search."""
     torch.manual_seed(0)
     body = nn.Linear(4, 4)
     with torch.no_grad():
@@ -33,54 +37,135 @@ def features_of(model, inputs):
     return model[0](inputs).detach().double().numpy()
 
 
+def logistic(features, labels, penalty=1):
+    solver = LogisticRegression(C=1 / penalty, solver="newton-cg", tol=1e-10, max_iter=1000)
+    return solver.fit(np.asarray(features, np.float64), labels)
+
+
+def least_loss(inputs, labels):
+    features = features_of(network(3), inputs)
+    return log_loss(labels, logistic(features, labels).predict_proba(features))
+
+
 @pytest.fixture
 def refitted(service, coordinator, job_name):
-    """Three unequal sites, sorted by target, refit over gRPC. It gives each site's model."""
+    """Three unequal sites, sorted by target, refit over gRPC. It gives one site's model."""
 
-    def run(outputs, inputs, targets, **options):
-        fedscaffold.torch.create_refit_job(
-            coordinator, job_name, network(outputs), min_clients=3, **options
-        )
-        shares = targets.argsort(stable=True).split([40, 80, 120])
-        models = [
-            nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5), nn.Linear(4, outputs)) for _ in shares
-        ]
+    def run(model, inputs, targets, *, evaluate=None, compression=None, **options):
+        fedscaffold.torch.create_refit_job(coordinator, job_name, model, sites=[*"abc"], **options)
+        order = targets.reshape(len(targets), -1)[:, 0].float().argsort(stable=True)
+        shares = order.tensor_split([len(order) // 20, len(order) // 2])
 
-        def site(number):
-            batches = [(inputs[rows], targets[rows]) for rows in shares[number].split(32)]
-            with Client(service.address, job=job_name, name=f"site-{number}") as client:
-                fedscaffold.torch.refit(client, models[number], batches)
+        def site(name, share):
+            batches = [(inputs[rows], targets[rows]) for rows in share.split(512)]
+            for parameter in (own := deepcopy(model)).parameters():
+                nn.init.ones_(parameter)
+            with Client(service.address, job=job_name, name=name, compression=compression) as each:
+                fedscaffold.torch.refit(each, own, batches, evaluate=evaluate)
+            assert own.training
+            return own.eval().requires_grad_(False)
 
         with ThreadPoolExecutor(3) as threads:
-            list(threads.map(site, range(3)))
-        for model in models:
-            assert model.training
-            torch.testing.assert_close(model[0].state_dict(), network(outputs)[0].state_dict())
-        return models[0].eval()
+            first, *others = threads.map(site, "abc", shares)
+        detail = coordinator.job(job_name).status().detail
+        assert "rounds" in options or detail.endswith("which has stopped moving")
+        for other in others:
+            torch.testing.assert_close(other.state_dict(), first.state_dict(), rtol=0, atol=0)
+        return first
 
     return run
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("classes", "outputs"), [(3, 3), (2, 1)])
-def test_a_classifier_gets_the_pooled_logistic_regression(refitted, classes, outputs):
+@pytest.mark.parametrize(
+    ("classes", "outputs", "options"),
+    [(3, 3, {}), (2, 2, {"penalty": 30}), (2, 1, {"loss": "binary_cross_entropy"})],
+)
+def test_a_classifier_gets_the_pooled_logistic_regression(refitted, classes, outputs, options):
     inputs, labels = examples(classes)
-    loss = "binary_cross_entropy" if outputs == 1 else "cross_entropy"
-    model = refitted(outputs, inputs, labels, loss=loss)
-    features = features_of(model, inputs)
-    solver = LogisticRegression(C=1e9, solver="newton-cg", tol=1e-10).fit(features, labels)
-    scores = model(inputs).detach()
-    found = scores.sigmoid() if outputs == 1 else scores.softmax(1)
-    np.testing.assert_allclose(found, solver.predict_proba(features)[:, -outputs:], atol=0.01)
+    model = refitted(network(outputs), inputs, labels, compression="int8", **options)
+    features = features_of(network(outputs), inputs)
+    expected = logistic(features, labels, options.get("penalty", 1)).predict_proba(features)
+    found = model(inputs).sigmoid() if outputs == 1 else model(inputs).softmax(1)
+    np.testing.assert_allclose(found, expected[:, -outputs:], atol=2e-3)
 
 
-def test_a_regression_gets_the_pooled_least_squares(refitted):
+@pytest.mark.parametrize(
+    ("unit", "penalty", "bias"), [(1, 1, True), (1e-6, 0, True), (1e6, 5, False)]
+)
+def test_a_regression_gets_the_pooled_ridge(refitted, unit, penalty, bias):
     inputs, labels = examples(3)
-    targets = labels + inputs[:, 3]
-    model = refitted(1, inputs, targets, loss="squared_error")
-    features = features_of(model, inputs)
-    expected = LinearRegression().fit(features, targets).predict(features)
-    np.testing.assert_allclose(model(inputs).detach()[:, 0], expected, atol=0.01, rtol=0.01)
+    features = network(1)[0](inputs).detach()
+    targets = unit * torch.column_stack([labels + inputs[:, 3] + 100, inputs[:, 0]])
+    model = refitted(
+        nn.Linear(4, 2, bias), features, targets, loss="squared_error", penalty=penalty
+    )
+    solver = Ridge(penalty, fit_intercept=bias).fit(features.double(), targets.double())
+    np.testing.assert_allclose(model(features), solver.predict(features.double()), atol=1e-3 * unit)
+
+
+def made_up_rows(rows, features, classes, signal):
+    random = torch.Generator().manual_seed(0)
+    mixing, truth = (torch.randn(features, n, generator=random) for n in (features, classes))
+    hidden = torch.randn(rows, features, generator=random)
+    chances = (hidden @ truth * signal / features**0.5).softmax(1)
+    inputs = (hidden + hidden @ mixing / features**0.5 / 2 + 1).relu()
+    return inputs / 4, torch.multinomial(chances, 1, generator=random)[:, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rows", "features", "classes"), [(300, 128, 2), (10_000, 64, 10)])
+def test_few_rows_are_not_overfitted_and_many_are_fitted(
+    refitted, coordinator, job_name, rows, features, classes
+):
+    inputs, labels = made_up_rows(rows + 2000, features, classes, signal=2)
+    model = refitted(nn.Linear(features, classes), inputs[:rows], labels[:rows])
+    expected = logistic(inputs[:rows], labels[:rows]).predict_proba(inputs[rows:].double())
+    held_out = nn.functional.cross_entropy(model(inputs[rows:]), labels[rows:]).item()
+    assert held_out == pytest.approx(log_loss(labels[rows:], expected), abs=2e-4)
+    assert coordinator.job(job_name).status().model < 40
+
+
+def test_the_result_does_not_depend_on_what_the_sums_leave_out(refitted, monkeypatch):
+    inputs, labels = examples(3)
+    inputs[5:, 0], whole = 0, _refit.sums_of
+    monkeypatch.setattr(_refit, "sums_of", lambda rows: whole(rows * torch.tensor([0, 0, 1, 1])))
+    model = refitted(nn.Linear(4, 3), inputs, labels)
+    expected = logistic(inputs, labels).predict_proba(inputs.double())
+    np.testing.assert_allclose(model(inputs).softmax(1), expected, atol=5e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_a_layer_converges_as_far_as_its_dtype_allows(refitted, dtype):
+    inputs, labels = examples(3)
+    inputs = inputs.to(dtype)
+    model = refitted(nn.Linear(4, 3, dtype=dtype), inputs, labels).double()
+    expected = logistic(inputs.double(), labels).predict_proba(inputs.double())
+    np.testing.assert_allclose(model(inputs.double()).softmax(1), expected, atol=0.01)
+
+
+def test_a_refit_that_is_cut_short_says_so(refitted, coordinator, job_name):
+    with pytest.warns(UserWarning, match="ended before its layer had converged"):
+        refitted(network(3), *examples(3), rounds=3)
+    assert "has not converged" in coordinator.job(job_name).status().detail
+
+
+def test_the_best_model_and_the_export_load_into_the_network(
+    refitted, coordinator, job_name, tmp_path
+):
+    inputs, labels = examples(3)
+    first = network(3).eval()
+
+    def evaluate(weights):
+        fedscaffold.torch.load(model := deepcopy(first), weights)
+        return Evaluation(
+            loss=nn.functional.cross_entropy(model(inputs), labels).item(), examples=9
+        )
+
+    result = refitted(network(3), inputs, labels, evaluate=evaluate, keep_best=("loss", "min"))
+    best = evaluate(coordinator.job(job_name).weights("best"))
+    assert best.loss == pytest.approx(least_loss(inputs, labels), abs=2e-3)
+    export(coordinator.job(job_name), tmp_path / "model.pt")
+    torch.testing.assert_close(torch.load(tmp_path / "model.pt"), result.state_dict())
 
 
 def test_the_simulator_refits_the_model_that_its_job_made():
@@ -106,9 +191,7 @@ def test_the_simulator_refits_the_model_that_its_job_made():
         progress=False,
         rounds=1,
     ).runs
-    solver = LogisticRegression(C=1e9).fit(inputs, labels)
-    least = -solver.predict_log_proba(inputs)[range(240), labels].mean()
-    assert run.results["refitted"]["loss"] == pytest.approx(least, abs=1e-3)
+    assert run.results["refitted"]["loss"] == pytest.approx(least_loss(inputs, labels), abs=1e-4)
 
 
 def test_the_simulator_takes_a_refits_options_and_asks_for_them_before_it_trains():
@@ -137,15 +220,10 @@ def test_the_simulator_takes_a_refits_options_and_asks_for_them_before_it_trains
         with pytest.raises(InvalidOption, match=r"refit_options.*(needs rounds|3 sites)"):
             compare(refit_options={"loss": "squared_error", **endless})
     assert not trained
-    (run,) = compare(refit_options={"loss": "squared_error"}).runs
+    (run,) = compare(refit_options={"loss": "squared_error", "penalty": 0}).runs
     features = np.column_stack([features_of(model, inputs), np.ones(240)])
     (least,) = np.linalg.lstsq(features, targets.double().numpy(), rcond=None)[1] / 240
     assert run.results["refitted"]["error"] == pytest.approx(least, abs=1e-4)
-
-
-def test_a_refit_that_would_not_wait_for_its_sites_gets_a_warning(coordinator, job_name):
-    with pytest.warns(UserWarning, match="set min_clients to the number of sites"):
-        fedscaffold.torch.create_refit_job(coordinator, job_name, network(3))
 
 
 @pytest.mark.parametrize(
@@ -154,6 +232,8 @@ def test_a_refit_that_would_not_wait_for_its_sites_gets_a_warning(coordinator, j
         (3, {"layer": "head"}, "no Linear layer 'head'.*'2'"),
         (3, {"local": ["2.*"]}, "tied or local"),
         (3, {"frozen": ["0.weight"]}, "sets 'frozen' itself"),
+        (3, {"server_momentum": 0.7}, "sets 'server_momentum' itself"),
+        (3, {"penalty": -1}, "penalty must be a finite number"),
         (1, {}, "binary_cross_entropy"),
         (3, {"loss": "hinge"}, "loss must be one of"),
     ],
@@ -204,12 +284,12 @@ class TwoLayers(nn.Module):
         (lambda m, x: m.last(m.first(x)).log_softmax(1), None),
     ],
 )
-@pytest.mark.filterwarnings("error:the refit fits")
+@pytest.mark.filterwarnings("error:the refit fits", "ignore:.*converged")
 def test_only_the_layer_that_makes_the_scores_is_refitted(
     service, coordinator, job_name, run, refusal
 ):
     fedscaffold.torch.create_refit_job(
-        coordinator, job_name, model := TwoLayers(run), min_clients=1, min_sum_sites=1, rounds=1
+        coordinator, job_name, model := TwoLayers(run), min_clients=1, min_sum_sites=1, rounds=2
     )
     expected = pytest.raises(InvalidRequest, match=refusal) if refusal else nullcontext()
     with Client(service.address, job=job_name, name="site") as client, expected:
@@ -227,11 +307,12 @@ def test_only_the_layer_that_makes_the_scores_is_refitted(
         lambda m, x: m.last(x).flip(1),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*converged")
 def test_a_model_that_changes_the_layers_outputs_gets_a_warning(
     service, coordinator, job_name, run
 ):
     fedscaffold.torch.create_refit_job(
-        coordinator, job_name, model := TwoLayers(run), min_clients=1, min_sum_sites=1, rounds=1
+        coordinator, job_name, model := TwoLayers(run), min_clients=1, min_sum_sites=1, rounds=2
     )
     client = Client(service.address, job=job_name, name="site")
     with client, pytest.warns(UserWarning, match="outputs of layer 'last' to the targets"):
@@ -255,10 +336,8 @@ def test_a_model_that_is_compiled_whole_is_refitted(lone_site):
     (model := Network(*network(3))).compile(backend="eager", fullgraph=True)
     inputs, labels = examples(3)
     fedscaffold.torch.refit(lone_site, model, [(inputs, labels)])
-    solver = LogisticRegression(C=1e9).fit(inputs, labels)
-    least = -solver.predict_log_proba(inputs)[range(240), labels].mean()
     loss = nn.functional.cross_entropy(model.eval()(inputs), labels).item()
-    assert loss == pytest.approx(least, abs=1e-3)
+    assert loss == pytest.approx(least_loss(inputs, labels), abs=1e-4)
 
 
 def test_a_layer_that_is_prepared_for_quantization_is_refused(coordinator):
@@ -267,10 +346,11 @@ def test_a_layer_that_is_prepared_for_quantization_is_refused(coordinator):
         fedscaffold.torch.create_refit_job(coordinator, "never", nn.Sequential(layer))
 
 
-def test_a_refit_under_adam_has_no_default_momentum(coordinator, job_name):
-    adam = {"server_optimizer": "adam", "server_learning_rate": 0.01, "min_clients": 3}
-    job = fedscaffold.torch.create_refit_job(coordinator, job_name, network(3), **adam)
-    assert job.status().options.server_momentum == 0
+def test_a_job_from_before_the_penalty_says_how_to_redo_it(lone_site, coordinator, job_name):
+    old = {"fedscaffold.refit": {"layer": "2", "loss": "cross_entropy"}}
+    coordinator.job(job_name).configure(config=old)
+    with pytest.raises(WrongState, match="give that to create_refit_job"):
+        fedscaffold.torch.refit(lone_site, network(3), [examples(3)])
 
 
 def test_a_class_that_the_layer_lacks_is_refused(lone_site):

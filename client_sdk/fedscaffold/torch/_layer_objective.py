@@ -1,0 +1,122 @@
+"""The penalised loss of a last layer: what scikit-learn would minimise on the pooled rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from fedscaffold._contract.manifest import Tensors
+from fedscaffold._contract.records import Totals
+from fedscaffold.errors import InvalidRequest
+from fedscaffold.torch._arrays import to_array
+
+# In the mean log loss, or as a share of the variance that a regression explains.
+_TOLERANCE = 1e-7
+_BLOCK_VALUES = 2**17
+
+
+@dataclass(frozen=True)
+class Loss:
+    predict: Callable[[torch.Tensor], torch.Tensor]
+    """From the layer's outputs. The loss's gradient there is the prediction less the target."""
+    curvature: float
+    """A usual value of its second derivative."""
+
+
+LOSSES = {
+    "cross_entropy": Loss(lambda outputs: outputs.softmax(1), 0.1),
+    "binary_cross_entropy": Loss(torch.sigmoid, 0.1),
+    "squared_error": Loss(lambda outputs: outputs, 1.0),
+}
+
+
+def sums_of(features: torch.Tensor) -> Tensors:
+    total = torch.zeros(features.shape[1], dtype=torch.float64)
+    gram = total.outer(total)
+    for rows in features.split(4096):
+        wide = rows.double()
+        gram, total = gram.addmm_(wide.T, wide), total + wide.sum(0)
+    return {"feature_sum": to_array(total), "gram": to_array(gram)}
+
+
+class LayerObjective:
+    """A `Problem` whose weights are one matrix, with the bias as its last column if there is one.
+
+    The pooled Gram matrix gives the coordinates. It sets the search's speed, and not its result.
+    """
+
+    def __init__(
+        self,
+        features: torch.Tensor,
+        targets: torch.Tensor,
+        totals: Totals,
+        layer: torch.nn.Linear,
+        *,
+        loss: str,
+        penalty: float,
+    ) -> None:
+        _check_targets(targets, loss, layer.out_features)
+        self._features, self._targets, self._loss = features, targets, LOSSES[loss]
+        self._is_regression = loss == "squared_error"
+        size, count = layer.in_features, totals.examples
+        if loss == "cross_entropy" and layer.out_features == 2:
+            penalty *= 2  # scikit-learn penalises the two outputs' difference
+        self._penalty = torch.zeros(size + (layer.bias is not None), dtype=torch.float64)
+        self._penalty[:size] = penalty / count
+        gram = torch.full((size + 1, size + 1), count, dtype=torch.float64)
+        gram[:size, :size] = torch.tensor(totals.sums["gram"])
+        gram[:size, size] = gram[size, :size] = torch.tensor(totals.sums["feature_sum"])
+        curvature = gram[: len(self._penalty), : len(self._penalty)] * self._loss.curvature / count
+        own = curvature.diagonal()
+        # Collinear features, and those that the sums lack, must have some curvature too.
+        own += self._penalty + torch.where(own > 0, own * 1e-11, own.median().clamp(min=1e-6))
+        # With the bias first, the factor's other columns are those of the centred features.
+        self._factor = torch.linalg.cholesky(curvature.flip(0, 1)).flip(0, 1)
+        self._sizes = own.sqrt()
+
+    def own_gradient(self, weights: torch.Tensor) -> torch.Tensor:
+        weights, size = weights.double(), self._features.shape[1]
+        gradient, block = torch.zeros_like(weights), max(_BLOCK_VALUES // size, 256)
+        for rows, targets in zip(
+            self._features.split(block), self._targets.split(block), strict=True
+        ):
+            inputs = rows.double()
+            errors = self._loss.predict(inputs @ weights[:, :size].T + weights[:, size:].sum(1))
+            if targets.shape == errors.shape:
+                errors -= targets.double()
+            else:
+                errors[torch.arange(len(errors)), targets[:, 0].long()] -= 1
+            gradient[:, :size] += errors.T @ inputs
+            gradient[:, size:] += errors.sum(0)[:, None]
+        gradient = gradient / len(self._features) + self._penalty * weights
+        whitened = torch.linalg.solve_triangular(self._factor, gradient.T, upper=True)
+        return torch.Tensor.contiguous(whitened.T)
+
+    def moved(self, weights: torch.Tensor, step: torch.Tensor) -> torch.Tensor:
+        change = torch.linalg.solve_triangular(self._factor, step, upper=True, left=False)
+        return torch.add(weights, change).to(weights.dtype)
+
+    def step_between(self, start: torch.Tensor, end: torch.Tensor) -> torch.Tensor:
+        return (end.double() - start.double()) @ self._factor
+
+    def rounding(self, weights: torch.Tensor) -> float:
+        return torch.finfo(weights.dtype).eps * float((weights.double() * self._sizes).norm())
+
+    def tolerance(self, weights: torch.Tensor) -> float:
+        if not self._is_regression:
+            return _TOLERANCE
+        explained = weights.double() @ self._factor[:, : self._features.shape[1]]
+        return _TOLERANCE * float(explained.square().sum())
+
+
+def _check_targets(targets: torch.Tensor, loss: str, outputs: int) -> None:
+    if targets.shape[1] == outputs:
+        fits = loss == "squared_error" or bool(((targets >= 0) & (targets <= 1)).all())
+        wanted = "targets from 0 to 1"
+    elif loss == "cross_entropy" and targets.shape[1] == 1:
+        fits = bool(((targets >= 0) & (targets < outputs) & (targets == targets.long())).all())
+        wanted = f"class numbers from 0 to {outputs - 1}"
+    else:
+        fits, wanted = False, f"{outputs} targets in each row, not {targets.shape[1]}"
+    if not fits:
+        raise InvalidRequest(f"refitting with {loss} needs {wanted}")
