@@ -4,8 +4,10 @@ import html
 import os
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
+from operator import mul
 from pathlib import Path
 from typing import Literal
 
@@ -13,6 +15,8 @@ from fedscaffold_service.report.amounts import byte_size
 from fedscaffold_service.report.charts import Chart, charts_saved_to, picture_of
 
 Metrics = dict[str, float]
+SITES = "sites/"
+"""Starts the name of a metric from the sites' own evaluations."""
 _TITLE = "Simulated settings"
 
 
@@ -29,7 +33,12 @@ class Run:
     """The metrics of each evaluated model, by its number."""
     results: dict[str, Metrics] = field(default_factory=dict)
     """Those of the "last" model, the "average" and the "refitted" one, if the run has them."""
+    examples: int = 0
+    """The rows on which the sites evaluated the last model."""
     bytes_moved: int = 0
+    refit_bytes_moved: int = 0
+    notes: list[str] = field(default_factory=list)
+    """What a reader of the setting's results should know."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,9 +53,11 @@ class Comparison:
         rows = []
         for setting, runs in _by_setting(self.runs).items():
             finished = [run for run in runs if run.outcome == "finished"]
-            moved = statistics.fmean([run.bytes_moved for run in finished] or [0])
             for model in dict.fromkeys(m for run in finished for m in run.results) or [""]:
                 results = [run.results[model] for run in finished]
+                refits = model == "refitted"
+                traffic = [run.bytes_moved + refits * run.refit_bytes_moved for run in finished]
+                moved = statistics.fmean(traffic or [0])
                 rows.append(
                     {"setting": setting, "model": model}
                     | {_heading(n): _spread([m[n] for m in results if n in m]) for n in names}
@@ -63,8 +74,8 @@ class Comparison:
         """Writes the table and the plot as one .html file."""
         from fedscaffold_service.report.comparison import save_comparison
 
-        rows, troubles = self.table(), [f"{trouble}." for trouble in self._troubles()]
-        note = " ".join(["The mean over the seeds, with the range in brackets.", *troubles])
+        rows, remarks = self.table(), [f"{remark}." for remark in self._remarks()]
+        note = " ".join(["The mean over the seeds, with the range in brackets.", *remarks])
         cells = [list(row.values()) for row in rows]
         save_comparison(Path(path), _TITLE, list(rows[0]), cells, self._curves(), note=note)
 
@@ -73,7 +84,7 @@ class Comparison:
         rows = [list(table[0]), *(list(row.values()) for row in table)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([*lines, *self._troubles()])
+        return "\n".join([*lines, *self._remarks()])
 
     def _repr_html_(self) -> str:
         def line(tag: str, cells: Iterable[str]) -> str:
@@ -83,10 +94,11 @@ class Comparison:
         rows = [line("th", table[0]), *(line("td", row.values()) for row in table)]
         text = "".join(f"<tr>{row}</tr>" for row in rows)
         picture = picture_of(self._charts(), _TITLE)
-        return f"<table>{text}</table>{line('p', self._troubles())}{picture}"
+        return f"<table>{text}</table>{line('p', self._remarks())}{picture}"
 
-    def _troubles(self) -> list[str]:
-        return [f"{run.setting}, seed {run.seed}: {run.detail}" for run in self.runs if run.detail]
+    def _remarks(self) -> list[str]:
+        notes = dict.fromkeys(f"{run.setting}: {note}" for run in self.runs for note in run.notes)
+        return [*notes, *(f"{r.setting}, seed {r.seed}: {r.detail}" for r in self.runs if r.detail)]
 
     def _curves(self) -> dict[str, dict[str, dict[int, float]]]:
         """Of the runs that finished, if any did, since one that diverged would dwarf the rest."""
@@ -102,21 +114,23 @@ class Comparison:
         settings = _by_setting(self.runs)
         return [
             Chart(name, {setting: lines.get(setting, {}) for setting in settings})
-            for name, lines in self._curves().items()
+            for name, lines in (self._curves() or {"no metric": {}}).items()
         ]
 
 
-def mean_metrics(reports: Iterable[Mapping[str, float]]) -> Metrics:
-    values = defaultdict(list)
-    for report in reports:
+def mean_metrics(reports: list[Metrics], examples: Sequence[int] = ()) -> Metrics:
+    """`examples` weigh the sites' own metrics, as they would in one job."""
+    values, weights = defaultdict(list), defaultdict(list)
+    for report, rows in zip_longest(reports, examples):
         for name, value in report.items():
             values[name].append(value)
-    return {name: sum(each) / len(each) for name, each in values.items()}
+            weights[name].append(rows if rows and name.startswith(SITES) else 1)
+    return {n: sum(map(mul, each, weights[n])) / sum(weights[n]) for n, each in values.items()}
 
 
-def mean_curve(runs: list[Run]) -> dict[int, Metrics]:
+def mean_curve(runs: list[Run], examples: Sequence[int] = ()) -> dict[int, Metrics]:
     shared = [number for number in runs[0].curve if all(number in run.curve for run in runs)]
-    return {number: mean_metrics(run.curve[number] for run in runs) for number in shared}
+    return {n: mean_metrics([run.curve[n] for run in runs], examples) for n in shared}
 
 
 def _by_setting(runs: list[Run]) -> dict[str, list[Run]]:

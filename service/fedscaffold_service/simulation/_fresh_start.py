@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import sys
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from fedscaffold import InvalidRequest
 from fedscaffold._contract.checks import quoted
 from fedscaffold_service.simulation._generators import seed_of
-from fedscaffold_service.simulation._turns import seeded
+from fedscaffold_service.simulation._turns import seeded, seeding_torch
 
 
 class FirstModel:
@@ -40,11 +41,12 @@ def first_models(model: Any, seeds: list[int]) -> dict[int, FirstModel]:
     """All before any training, since those that a function makes may share a pretrained body."""
     if _is_module(model) or not callable(model):
         return dict.fromkeys(seeds, FirstModel(model))
-    made = {}
-    for seed in seeds:
+
+    def make(seed: int) -> FirstModel:
         with seeded(seed_of(seed, 0)):
-            made[seed] = FirstModel(model())
-    return made
+            return FirstModel(model())
+
+    return {seed: seeding_torch(partial(make, seed)) for seed in seeds}
 
 
 def own_copy(data: Any) -> Any:

@@ -15,16 +15,21 @@ from fedscaffold import (
     InvalidRequest,
     Job,
     JobFailed,
+    JobOptions,
+    ModelEvaluation,
 )
 from fedscaffold._contract.checks import quoted, real_number
+from fedscaffold._contract.corrected import notice_of
 from fedscaffold._contract.manifest import Tensors
-from fedscaffold_service.simulation._comparison import Metrics, Run
+from fedscaffold._contract.records import ModelChoice
+from fedscaffold._tooling import manifest_of
+from fedscaffold_service.simulation._comparison import SITES, Metrics, Run
 from fedscaffold_service.simulation._fresh_start import FirstModel, own_copy
 from fedscaffold_service.simulation._generators import seed_of
 from fedscaffold_service.simulation._participation import Participation
 from fedscaffold_service.simulation._service import simulated_service
 from fedscaffold_service.simulation._splits import count_rows
-from fedscaffold_service.simulation._turns import Deadlocked, Turns
+from fedscaffold_service.simulation._turns import Deadlocked, Turns, seeding_torch
 from fedscaffold_service.tensors.intake import Diverged
 
 SiteFunction = Callable[[Client, Any], object]
@@ -40,7 +45,7 @@ class Trial:
     options: Mapping[str, Any]
     compression: Any = None
     seed: int
-    evaluate: Callable[[Tensors], Any]
+    evaluate: Callable[[Tensors], Any] | None
     evaluate_every: int
     drop_rate: float = 0.0
     refit: SiteFunction | None = None
@@ -48,24 +53,23 @@ class Trial:
 
 
 def run_trial(setting: str, trial: Trial, on_round: Callable[[], None]) -> Run:
-    run = Run(setting=setting, seed=trial.seed)
-    _lead(trial, run, lambda lead: lead.run(on_round))
-    return run
+    return seeding_torch(partial(_lead, setting, trial, lambda lead: lead.run(on_round)))
 
 
 def check_trial(setting: str, trial: Trial) -> None:
     """Creates the jobs, and raises what the service finds wrong with them."""
-    _lead(trial, Run(setting=setting, seed=trial.seed), _Lead.check)
+    _lead(setting, trial, _Lead.check)
 
 
-def _lead(trial: Trial, run: Run, action: Callable[["_Lead"], object]) -> None:
-    turns = Turns()
+def _lead(setting: str, trial: Trial, action: Callable[["_Lead"], object]) -> Run:
+    turns, run = Turns(), Run(setting=setting, seed=trial.seed)
 
     def lead() -> None:
         with simulated_service(turns) as connect:
             action(_Lead(trial, turns, connect, run))
 
     turns.run(lead, seed_of(trial.seed, 0))
+    return run
 
 
 class _Lead:
@@ -75,10 +79,11 @@ class _Lead:
         self._trial, self._turns, self._connect, self._run = trial, turns, connect, run
         self._coordinator = Coordinator(connect(lambda: False))
         self._joining: set[str] = set()
-        self._participation = Participation(())
+        self._participation, self._bytes_moved = Participation(()), 0
         sites = len(trial.shares)
         self._defaults: dict[str, Any] = {
-            "min_clients": sites,
+            "sites": list(trial.shares),
+            "min_clients": 1 if sites == 1 else None,
             "min_sum_sites": min(sites, 3),
             "seed": trial.seed,
         }
@@ -90,26 +95,38 @@ class _Lead:
 
     def run(self, on_round: Callable[[], None]) -> None:
         trial, run, job = self._trial, self._run, self._create_job()
-        run.curve[0] = self._evaluate(job.weights())
+        options = job.status().options
+        if manifest_of(job).uncorrected and not trial.options.get("corrected"):
+            run.notes.append(f"it {notice_of(options.corrected or ())}")
+        if trial.evaluate and trial.options.get("local"):
+            run.notes.append(f"evaluate gets no local tensors, so compare it by {SITES!r} metrics")
 
         def on_model(number: int) -> None:
             if number % trial.evaluate_every == 0:
-                run.curve[number] = self._evaluate(job.weights(number))
+                run.curve[number] = self._evaluate(job, number)
             on_round()
 
-        if not self._train(job, trial.site, on_model):
+        run.curve[0] = self._evaluate(job, 0)
+        has_finished = self._train(job, trial.site, on_model)
+        run.bytes_moved, last = self._bytes_moved, job.status().model
+        if has_finished and last not in run.curve:
+            run.curve[last] = self._evaluate(job, last)
+        at_sites = {each.model: each for each in job.evaluations()}
+        for number, metrics in run.curve.items():
+            metrics.update(_of_sites(at_sites.get(number)))
+        if not has_finished:
             return
-        status = job.status()
-        last = status.model
-        if last not in run.curve:
-            run.curve[last] = self._evaluate(job.weights())
         run.results["last"] = run.curve[last]
-        if status.options.averaging:
-            run.results["average"] = self._evaluate(job.weights("average"))
+        run.examples = at_sites[last].examples if last in at_sites else 0
+        if not run.results["last"]:
+            run.notes.append("nothing was scored; give evaluate to simulate or to client.rounds")
+        if options.averaging:
+            run.results["average"] = self._final_metrics(job, average=True)
         if trial.refit is not None:
             job = self._create_refit_job(job)
             if self._train(job, trial.refit, lambda number: None):
-                run.results["refitted"] = self._evaluate(job.weights())
+                run.results["refitted"] = self._final_metrics(job, average=False)
+            run.refit_bytes_moved = self._bytes_moved
 
     def _create_job(self) -> Job:
         trial = self._trial
@@ -120,6 +137,9 @@ class _Lead:
         else:
             from fedscaffold.torch import create_job
         options = {**self._defaults, **trial.options}
+        has_rule = any(options.get(each) for each in ("quorum", "round_timeout", "fixed_members"))
+        if trial.drop_rate and not has_rule and options.get("fraction", 1) == 1:
+            options["quorum"] = len(trial.shares) // 2 + 1  # else a round would wait for them all
         return self._able_to_end(create_job(self._coordinator, "simulation", model, **options))
 
     def _create_refit_job(self, trained: Job) -> Job:
@@ -127,7 +147,7 @@ class _Lead:
 
         trial, options = self._trial, trained.status().options
         model, local = trial.model.restored(), trial.options.get("local", ())
-        usual = {**self._defaults, "algorithm": options.algorithm, "local": local}
+        usual = {**self._defaults, "local": local}
         try:
             load(model, trained.weights("average" if options.averaging else None), local=local)
             chosen = {**usual, **trial.refit_options}
@@ -141,7 +161,7 @@ class _Lead:
         options, sites = job.status().options, len(self._trial.shares)
         if options.manual or not options.rounds:
             raise InvalidOption("a simulated job needs rounds, and cannot be manual")
-        if options.min_clients > sites:
+        if (options.min_clients or 0) > sites:
             raise InvalidOption(
                 f"min_clients is {options.min_clients}, but there are {sites} sites"
             )
@@ -151,19 +171,20 @@ class _Lead:
         """False if the job does not finish."""
         turns, run, options = self._turns, self._run, job.status().options
         patience = _PATIENCE + 2 * options.presence_timeout
-        # A site that gives sums brings its own weight, which need not be all its share's rows.
-        needs_weight = options.weighting == "examples" and not options.sums
+        weights = _weights_of(self._trial.shares, options)
+        self._bytes_moved = 0
         self._joining = set(self._trial.shares)
         self._participation = Participation(self._trial.shares)
-        for place, (name, share) in enumerate(self._trial.shares.items(), 1):
-            examples = count_rows(share) if needs_weight else None
+        for place, name in enumerate(self._trial.shares, 1):
             seed = seed_of(self._trial.seed, place)
-            turns.start_site(partial(self._site, job.name, name, examples, site, seed), seed)
+            turns.start_site(
+                partial(self._site, job.name, name, weights.get(name), site, seed), seed
+            )
         try:
             turns.give_up_at = turns.loop.now + patience
             for summary in job.watch():
                 turns.give_up_at = turns.loop.now + patience
-                run.bytes_moved += summary.bytes_down + summary.bytes_up
+                self._bytes_moved += summary.bytes_down + summary.bytes_up
                 self._participation.add(summary)
                 if summary.number:  # a warm start makes no model
                     on_model(summary.number)
@@ -174,7 +195,7 @@ class _Lead:
             run.outcome = "diverged"
             run.detail = f"diverged in round {self._participation.latest_round + 1}: {error}"
         except JobFailed as error:
-            # With no store to be corrupted, only an overflow fails a job that accepts failures.
+            # With no store to be corrupted, only divergence fails a job that accepts failures.
             run.outcome = "diverged" if options.accept_failures else "failed"
             run.detail = str(error)
         except Deadlocked:
@@ -202,8 +223,15 @@ class _Lead:
             error.add_note(f"at site {name!r}, in setting {self._run.setting!r}, seed {trial.seed}")
             raise
 
-    def _evaluate(self, weights: Tensors) -> Metrics:
-        result = self._trial.evaluate(weights)
+    def _final_metrics(self, job: Job, *, average: bool) -> Metrics:
+        last = job.status().model
+        at_sites = {each.model: each for each in job.evaluations(average=average)}.get(last)
+        return self._evaluate(job, "average" if average else last) | _of_sites(at_sites)
+
+    def _evaluate(self, job: Job, model: ModelChoice) -> Metrics:
+        if self._trial.evaluate is None:
+            return {}
+        result = self._trial.evaluate(job.weights(model))
         if isinstance(result, Evaluation):
             result = {"loss": result.loss, **result.metrics}
         if not isinstance(result, Mapping) or not result:
@@ -214,3 +242,20 @@ class _Lead:
         return {
             str(n): real_number(value, f"the metric {quoted(n)}") for n, value in result.items()
         }
+
+
+def _of_sites(evaluation: ModelEvaluation | None) -> Metrics:
+    metrics = {"loss": evaluation.loss, **evaluation.metrics} if evaluation else {}
+    return {SITES + name: value for name, value in metrics.items() if value is not None}
+
+
+def _weights_of(shares: Mapping[str, Any], options: JobOptions) -> dict[str, int]:
+    """Each site's rows. A site may bring its own weight instead, with its sums or its update."""
+    if options.sums or options.weighting == "uniform":
+        return {}
+    try:
+        return {name: rows for name, share in shares.items() if (rows := count_rows(share))}
+    except InvalidRequest:
+        if options.weighting == "examples":
+            raise
+        return {}

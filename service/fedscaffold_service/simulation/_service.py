@@ -40,7 +40,7 @@ Drops = Callable[[], bool]
 
 DROPPED = "dropped by drop_rate"
 
-_log = logging.getLogger("fedscaffold.service")
+_LOGS = [logging.getLogger(f"fedscaffold.{name}") for name in ("service", "corrected")]
 
 
 @contextmanager
@@ -49,8 +49,9 @@ def simulated_service(turns: Turns) -> Iterator[Callable[[Drops], Connection]]:
     loop, limits = turns.loop, Limits(max_lanes=0)
     with ExitStack() as stack:
         stack.callback(loop.close)
-        _log.addFilter(_is_worth_logging)
-        stack.callback(_log.removeFilter, _is_worth_logging)
+        for log in _LOGS:
+            log.addFilter(_is_worth_logging)
+            stack.callback(log.removeFilter, _is_worth_logging)
         store = MemoryStore(loop.time)
         stack.callback(store.database.close)
         reducer = stack.enter_context(open_reducer(store, None))
@@ -75,7 +76,7 @@ def simulated_service(turns: Turns) -> Iterator[Callable[[Drops], Connection]]:
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """A simulated job's failures are in its results. Only the service's own bugs are not."""
+    """A run's results tell of its job's choices and failures, but not of the service's bugs."""
     return bool(record.exc_info) or not (record.threadName or "").startswith(THREAD_NAME)
 
 
@@ -163,7 +164,7 @@ class _Connection(Connection):
         drops: Drops,
     ) -> None:
         self.address, self.closed = "a simulation", threading.Event()
-        self._turns, self._drops, self._channels = turns, drops, []
+        self._turns, self._drops, self._channels, self._is_recent = turns, drops, [], True
         stub = self._stub(aggregation_pb2.DESCRIPTOR, for_sites)
         stub.FetchRound = partial(self._fetch_unless_dropped, stub.FetchRound)
         # They come from a thread that takes no turns, and no time passes while a site trains.

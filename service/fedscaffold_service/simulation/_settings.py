@@ -27,7 +27,7 @@ def simulate(
     sites: Shares | Callable[[int], Shares],
     settings: Mapping[str, Mapping[str, Any]],
     *,
-    evaluate: Callable[[Tensors], Any],
+    evaluate: Callable[[Tensors], Any] | None = None,
     seeds: int | Iterable[int] = 3,
     baselines: Iterable[str] = _BASELINES,
     refit: SiteFunction | None = None,
@@ -46,18 +46,20 @@ def simulate(
         settings: By name, arguments of `create_job`, and the sites' `compression`. One named as a
             baseline changes that baseline.
         evaluate: Takes a model's weights, and gives a dict of metrics or an `Evaluation`.
+            What the sites evaluate themselves is shown too, as "sites/loss" and so on.
         seeds: How many, counted from 0, or which.
         baselines: "pooled" trains one site on all the data, and "local" each site alone.
         refit: A site's function for a job that then refits the last layer.
         refit_options: Arguments of `create_refit_job`, such as `loss`.
-        drop_rate: The chance that a site fails a round that it is asked for.
+        drop_rate: The chance that a site fails a round that it is asked for. Rounds then
+            need only a majority, unless a setting says otherwise.
         evaluate_every: Rounds between the points of the plot.
         options: What all the settings share, such as `rounds`. A setting's `config` adds to it.
     """
     from rich import progress as bars
 
-    for name, function in (("site", site), ("evaluate", evaluate), ("refit", refit or site)):
-        if not callable(function):
+    for name, function in (("site", site), ("evaluate", evaluate), ("refit", refit)):
+        if not callable(function) and (function is not None or name == "site"):
             raise InvalidRequest(f"{name} must be a function, not {quoted(function)}")
     if refit_options and not (refit and isinstance(refit_options, Mapping)):
         raise InvalidRequest("refit_options must be a dict, and needs refit")
@@ -191,7 +193,10 @@ def _baseline_of(parts: list[Run]) -> Run:
     """The mean of sites that each trained alone, and so would move no bytes."""
     if stopped := [run for run in parts if run.outcome != "finished"]:
         return replace(stopped[0], bytes_moved=0)
+    examples = [run.examples for run in parts]
     results = {
-        model: mean_metrics(run.results[model] for run in parts) for model in parts[0].results
+        model: mean_metrics([run.results[model] for run in parts], examples)
+        for model in parts[0].results
     }
-    return replace(parts[0], curve=mean_curve(parts), results=results, bytes_moved=0)
+    curve = mean_curve(parts, examples)
+    return replace(parts[0], curve=curve, results=results, examples=sum(examples), bytes_moved=0)

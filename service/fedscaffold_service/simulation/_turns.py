@@ -8,7 +8,6 @@ import asyncio
 import selectors
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
@@ -69,18 +68,19 @@ def seeded(seed: int) -> Iterator[None]:
     """A process has one set of generators, so a run waits for any other that it is no part of."""
     is_nested = threading.current_thread().name.startswith(THREAD_NAME)
     with nullcontext() if is_nested else _generators_in_use:
-        callers, had_torch = Generators(), "torch" in sys.modules
+        callers = Generators()
         try:
             seed_generators(seed)
             yield
         finally:
             callers.restore()
-    if not had_torch and "torch" in sys.modules:
-        warnings.warn(
-            "PyTorch was imported during a simulation, too late for its seed; "
-            "import torch before you call simulate",
-            stacklevel=1,
-        )
+
+
+def seeding_torch(action: Callable[[], T]) -> T:
+    """Runs `action` again if it was the first to import PyTorch, which then had no seed."""
+    had_torch = "torch" in sys.modules
+    result = action()
+    return result if had_torch or "torch" not in sys.modules else action()
 
 
 @dataclass(eq=False)

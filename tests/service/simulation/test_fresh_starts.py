@@ -132,16 +132,14 @@ from fedscaffold_service.simulation import simulate
 def site(client, data):
     import torch
     for round in client.rounds():
-        round.submit(round.weights, lr_sum=1)
+        round.submit({"w": np.full(1, torch.rand(1).item())}, lr_sum=1)
 
-model = {"w": np.zeros(1)}
-simulate(model, site, [0], {"a": {}}, evaluate=lambda w: {"w": 0}, rounds=1, baselines=())
+usual = {"evaluate": lambda weights: {"w": weights["w"][0]}, "rounds": 1, "baselines": ()}
+a, b = simulate({"w": np.zeros(1)}, site, [0], {"a": {}, "b": {}}, seeds=1, **usual).runs
+assert a.results == b.results
 """
 
 
 @pytest.mark.slow
-def test_a_pytorch_that_is_imported_too_late_for_the_seed_gets_a_warning():
-    ran = subprocess.run(
-        [sys.executable, "-c", LATE_IMPORT], capture_output=True, text=True, check=True
-    )
-    assert ran.stderr.count("import torch before you call simulate") == 1
+def test_a_pytorch_that_a_site_imports_is_seeded_too():
+    subprocess.run([sys.executable, "-c", LATE_IMPORT], check=True)

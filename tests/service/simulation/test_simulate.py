@@ -18,7 +18,8 @@ from fedscaffold_service.cli.demo.digits import Digits
 from fedscaffold_service.rules import schedule
 from fedscaffold_service.simulation import simulate
 
-# Each site pulls w towards the mean of its rows, and the more rows it has the harder.
+# Each site pulls w towards the mean of its rows. Its loss is steeper the more rows it has, so
+# equal weights give the pooled mean.
 SITES = [np.array([0.0]), np.array([2.0, 4.0]), np.array([7.0, 9.0, 11.0])]
 POOLED_MEAN = 5.5
 
@@ -33,7 +34,7 @@ def site(client, rows):
 
 def compare(settings, *, site=site, sites=SITES, model=None, **more):
     usual = {"evaluate": lambda weights: {"w": weights["w"][0]}, "seeds": 1, "baselines": ()}
-    arguments = usual | {"progress": False, "rounds": 4} | more
+    arguments = usual | {"progress": False, "rounds": 4, "weighting": "uniform"} | more
     return simulate(model or {"w": np.zeros(1)}, site, sites, settings, **arguments)
 
 
@@ -64,7 +65,7 @@ def test_each_setting_and_baseline_reaches_its_closed_form():
     "setting",
     [
         {},
-        {"fraction": 0.6, "server_momentum": 0.5, "averaging": 0.3, "corrected": ["w"]},
+        {"fraction": 0.6, "quorum": 2, "server_momentum": 0.5, "averaging": 0.3},
         {"server_optimizer": "yogi", "server_learning_rate": 0.1, "weighting": "examples"},
     ],
     ids=["plain", "sampled", "weighted"],
@@ -77,14 +78,14 @@ def test_a_real_job_gives_the_same_bits(service, coordinator, job_name, setting)
         seen.append(weights["w"].tobytes())
         return {"nothing": 0}
 
-    compare({"it": setting}, model=model, evaluate=evaluate, seeds=[7])
+    compare({"it": setting}, model=model, evaluate=evaluate, seeds=[7], weighting="auto")
 
     job = coordinator.create_job(
         job_name, model, rounds=4, min_clients=3, seed=7, keep_models=5, **setting
     )
 
     def real_site(number):
-        examples = number + 1 if "weighting" in setting else None
+        examples = len(SITES[number])
         with Client(service.address, job=job_name, name=f"site-{number}", examples=examples) as c:
             site(c, SITES[number])
 
@@ -93,6 +94,68 @@ def test_a_real_job_gives_the_same_bits(service, coordinator, job_name, setting)
     models = [*range(5), *["average"] * ("averaging" in setting)]
     assert seen == [job.weights(model)["w"].tobytes() for model in models]
     assert len(set(seen)) == len(seen)
+
+
+def to_own_mean(client, rows):
+    def evaluate(weights):
+        errors = np.asarray(rows) - weights["w"][0]
+        return Evaluation(
+            loss=np.mean(errors**2), examples=len(rows), metrics={"bias": errors.mean()}
+        )
+
+    for round in client.rounds(evaluate=evaluate):
+        round.submit({"w": np.full(1, np.mean(rows))}, lr_sum=1, examples=len(rows))
+
+
+def with_no_option(site, sites, **more):
+    usual = {"seeds": 1, "progress": False, "rounds": 2, "algorithm": "fedavg"}
+    return simulate({"w": np.zeros(1)}, site, sites, {"it": {}}, **usual | more)
+
+
+def test_sites_weigh_as_their_rows_do():
+    def giving_no_examples(client, rows):
+        for round in client.rounds():
+            round.submit({"w": np.full(1, rows.mean())}, lr_sum=1)
+
+    found = with_no_option(
+        giving_no_examples, SITES, evaluate=lambda weights: {"w": weights["w"][0]}
+    )
+    assert found.runs[0].results["last"]["w"] == pytest.approx(POOLED_MEAN)
+
+
+def test_sites_whose_rows_cannot_be_counted_weigh_what_their_updates_say():
+    sites = [{"rows": rows} for rows in SITES]
+    found = with_no_option(lambda c, data: to_own_mean(c, data["rows"]), sites, baselines=())
+    assert found.runs[0].results["last"]["sites/bias"] == pytest.approx(0)
+
+
+def test_the_sites_own_evaluations_are_shown_without_an_evaluate():
+    rows = np.concatenate(SITES)
+    found = with_no_option(to_own_mean, SITES, averaging=0.5)
+    it, pooled, alone = found.runs
+    assert [metrics["sites/bias"] for metrics in it.curve.values()] == pytest.approx([5.5, 0, 0])
+    assert it.results["average"]["sites/bias"] == pytest.approx(5.5 / 4)
+    within = sum(len(each) * each.var() for each in SITES) / len(rows)
+    losses = [run.results["last"]["sites/loss"] for run in (it, pooled, alone)]
+    assert losses == pytest.approx([rows.var(), rows.var(), within])
+    assert found.table()[0]["sites/loss"] == f"{rows.var():.3g}"
+
+
+def test_a_simulation_that_scores_nothing_says_so(tmp_path):
+    found = compare({"it": {}}, evaluate=None)
+    found.save(tmp_path / "page.html")
+    assert "it: nothing was scored" in repr(found)
+    assert "nothing was scored" in found._repr_html_()
+
+
+def test_a_round_waits_for_every_site_unless_sites_are_dropped():
+    def one_stops(client, rows):
+        for round in islice(client.rounds(), 2 if client.name == "site-0" else None):
+            round.submit(round.weights, lr_sum=1)
+
+    (run,) = compare({"it": {}}, site=one_stops).runs
+    assert (run.outcome, "'site-0'" in run.detail) == ("failed", True)
+    assert compare({"it": {}}, site=one_stops, drop_rate=1e-9).runs[0].outcome == "finished"
 
 
 def test_a_seed_fixes_the_model_the_split_the_sites_noise_and_the_drops():
@@ -202,8 +265,8 @@ def test_no_site_runs_ahead_in_a_job_that_could_do_without_the_others():
     assert run.results["last"]["w"] == pytest.approx(POOLED_MEAN, abs=1e-4)
 
 
-@pytest.mark.parametrize("min_clients", [1, 2, 3, 4])
-def test_the_first_round_has_the_first_sites_to_join(min_clients):
+@pytest.mark.parametrize("min_clients", [None, 1, 4])
+def test_the_first_round_has_every_site(min_clients):
     asked = []
 
     def noting(client, rows):
@@ -212,7 +275,7 @@ def test_the_first_round_has_the_first_sites_to_join(min_clients):
             round.submit(round.weights, lr_sum=1)
 
     compare({"it": {"min_clients": min_clients}}, site=noting, sites=SITES * 2, rounds=2)
-    seats = [(1, n) for n in range(min_clients)] + [(2, n) for n in range(6)]
+    seats = [(number, n) for number in (1, 2) for n in range(6)]
     assert sorted(asked) == [(number, f"site-{n}") for number, n in seats]
 
 
@@ -223,7 +286,7 @@ def test_simulations_in_two_threads_or_one_within_another_repeat_as_they_do_alon
             round.submit({"w": round.weights["w"] + np.random.randn() + random.random()}, lr_sum=1)
 
     def curve(**more):
-        return compare({"it": {}}, site=noisy, **more).runs[0].curve
+        return compare({"it": {"algorithm": "fedavg"}}, site=noisy, **more).runs[0].curve
 
     def evaluate(weights):
         assert curve() == alone
@@ -340,7 +403,9 @@ def test_a_site_that_holds_rows_back_weighs_what_its_sums_say():
         for round in client.rounds():
             round.submit({"w": rows[:1]}, lr_sum=1)
 
-    (run,) = compare({"it": {"weighting": "examples"}}, site=on_one_row, sums={"x": ()}).runs
+    (run,) = compare(
+        {"it": {"weighting": "auto"}}, algorithm="fedavg", site=on_one_row, sums={"x": ()}
+    ).runs
     assert run.results["last"]["w"] == pytest.approx((0 + 2 + 7) / 3)
 
 
