@@ -21,7 +21,8 @@ def run_round(job, address, variates):
     for member, value in variates.items():
         with Client(address, job=job.name, name=member) as client:
             round = client.fetch_round()
-            round.submit(round.weights, variate={"w": np.full(3, value)})
+            stepped = round.weights["w"] - (value + round.correction["w"])
+            round.submit({"w": stepped}, variate={"w": np.full(3, value)})
     job.close_round()
 
 
