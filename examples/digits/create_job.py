@@ -11,10 +11,7 @@ from task import SITES, initial_weights
 from fedscaffold import Coordinator
 
 with Coordinator(**ACCESS) as coordinator:
-    # With every site in every round, a crash costs time and leaves the model as it would be.
-    job = coordinator.create_job(
-        JOB, {"w": initial_weights()}, rounds=ROUNDS, min_clients=3, quorum=3, exist_ok=True
-    )
+    job = coordinator.create_job(JOB, {"w": initial_weights()}, rounds=ROUNDS, exist_ok=True)
     members = job.status().members
 
 for site in SITES:

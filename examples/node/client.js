@@ -1,5 +1,6 @@
 // A site's side of aggregation.proto.
 
+import { randomUUID } from "node:crypto";
 import { Readable } from "node:stream";
 import { setTimeout as sleep } from "node:timers/promises";
 import { fileURLToPath } from "node:url";
@@ -63,7 +64,8 @@ export class Client {
       "grpc.enable_http_proxy": LOOPBACK.test(first) ? 0 : 1,
     });
     if (token) this.#metadata.set("authorization", `Bearer ${token}`);
-    this.#me = { job: { name: job }, member: name };
+    // Once a newer process enrols with this name, the service refuses this one, and it stops.
+    this.#me = { job: { name: job, process: randomUUID() }, member: name };
   }
 
   // Yields each round to train. `evaluate` gets the final weights.

@@ -42,7 +42,7 @@ def node(tmp_path):
 
 
 def python_site(features, targets, **access):
-    with Client(**access, retry_timeout=60) as client:
+    with Client(**access, examples=len(targets), retry_timeout=60) as client:
         for round in client.rounds():
             w = round.weights["w"]
             for _ in range(STEPS):
@@ -57,15 +57,14 @@ def test_it_trains_beside_python_sites_over_mutual_tls_and_through_a_crash(node,
         "fit",
         {"w": np.zeros(4)},
         rounds=80,
-        min_clients=3,
-        quorum=3,
         config={"steps": STEPS, "learning_rate": RATE},
     )
     protected.command("member", "invite", "fit", "node", "--address", protected.address)
+    tokens = {name: job.issue_token(name) for name in "ab"}
     site = node(json.loads((protected.directory / "fit-node.json").read_text()), *shards[0])
     access = {"address": protected.address, "job": "fit", "tls": protected.tls}
     for name, data in zip("ab", shards[1:], strict=True):
-        own = access | {"name": name, "token": job.issue_token(name)}
+        own = access | {"name": name, "token": tokens[name]}
         Thread(target=python_site, args=data, kwargs=own, daemon=True).start()
     assert site.stdout.readline() == "round 1: RECEIPT_STATUS_ACCEPTED\n", site.stderr.read()
     protected.service.restart()
@@ -120,6 +119,16 @@ def test_it_stays_present_while_it_trains(node, service, coordinator, job_name):
         Client(service.address, job=job_name, name=name).close()
         eventually(lambda name=name: not job.status().members[name].present)
     assert job.status().members["node"].present
+
+
+def test_it_stops_when_a_newer_process_takes_its_name(node, service, coordinator, job_name):
+    job = coordinator.create_job(job_name, {"w": np.zeros(4)})
+    invitation = {"address": service.address, "job": job_name, "name": "node"}
+    older = node(invitation, *shard(0))
+    eventually(lambda: job.status().enrolled)
+    newer = node(invitation, *shard(0))
+    assert "FAILED_PRECONDITION" in older.communicate(timeout=60)[1]
+    assert (older.returncode, newer.poll()) == (1, None)
 
 
 def test_it_reports_a_failure_and_stops_at_an_error(node, service, coordinator, job_name):
