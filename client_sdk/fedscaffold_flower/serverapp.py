@@ -19,6 +19,7 @@ from fedscaffold_flower._bridge.bridge import (
     Bridge,
     BridgeShell,
     JobSettings,
+    Weighting,
     algorithm_options,
     checked_fraction,
 )
@@ -63,6 +64,7 @@ class Scaffold(BridgeShell, Strategy):
         state_dir: StateDir | None = None,
         token: Token | None = None,
         tls: TLS | bool | None = None,
+        weighting: Weighting = "uniform",
         warm_start: bool = False,
         retire_after_rounds: int = 10,
         ask_names: bool = False,
@@ -87,6 +89,7 @@ class Scaffold(BridgeShell, Strategy):
             state_dir=state_dir,
             token=token,
             tls=tls,
+            weighting=weighting,
             warm_start=warm_start,
             retire_after_rounds=retire_after_rounds,
             ask_names=ask_names,
@@ -134,19 +137,15 @@ class Scaffold(BridgeShell, Strategy):
             return []
         number = bridge.round_number(server_round)
         round = bridge.open_round(chosen, fraction, {**config, "server-round": number})
-        shared, c = self._content(number, config), bridge.variates()
-        if any(
-            name in arrays and arrays[name].data != x.data for name, x in shared[ARRAYS].items()
-        ):
+        weights, c = self._arrays(), bridge.variates()
+        if any(name in arrays and arrays[name].data != x.data for name, x in weights.items()):
             bridge.warn_of_ignored_weights()
-        return [
-            Message(
-                RecordDict({**shared, CORRECTION: to_record(bridge.correction(c, node))}),
-                int(node),
-                MessageType.TRAIN,
-            )
-            for node in round.connections
-        ]
+        messages = []
+        for node in round.connections:
+            content = RecordDict({ARRAYS: weights, CONFIG: self._config(config, number, node)})
+            content[CORRECTION] = to_record(bridge.correction(c, node))
+            messages.append(Message(content, int(node), MessageType.TRAIN))
+        return messages
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
@@ -168,7 +167,8 @@ class Scaffold(BridgeShell, Strategy):
         self.open_job(arrays)
         chosen = self._choose(grid, self.fraction_evaluate, self.min_evaluate_nodes)
         self._asked_to_evaluate = len(chosen)
-        shared = self._content(self._bridge.round_number(server_round), config) if chosen else {}
+        config = self._config(config, self._bridge.round_number(server_round), None)
+        shared: dict[str, Any] = {ARRAYS: self._arrays(), CONFIG: config} if chosen else {}
         return [Message(RecordDict(shared), int(node), MessageType.EVALUATE) for node in chosen]
 
     def aggregate_evaluate(
@@ -197,10 +197,9 @@ class Scaffold(BridgeShell, Strategy):
     def _arrays(self) -> ArrayRecord:
         return to_record({name: self._bridge.weights[name] for name in self._bridge.layout.names})
 
-    def _content(self, number: int, config: ConfigRecord) -> dict[str, Any]:
-        config = ConfigRecord({**config, **self._bridge.reserved_config(number)})
-        config["server-round"] = number
-        return {ARRAYS: self._arrays(), CONFIG: config}
+    def _config(self, config: ConfigRecord, number: int, trainer: str | None) -> ConfigRecord:
+        reserved = self._bridge.reserved_config(number, trainer)
+        return ConfigRecord({**config, **reserved, "server-round": number})
 
     def _choose(self, grid: Grid, fraction: float, at_least: int) -> list[str]:
         if fraction == 0:

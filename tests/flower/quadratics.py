@@ -12,8 +12,9 @@ SITES = [(1.0, -2.0), (2.0, 1.0), (3.0, 4.0), (4.0, -1.0)]
 STEPS, LR = 4, 0.12
 
 
-def optimum(sites=SITES):
-    return sum(a * b for a, b in sites) / sum(a for a, _ in sites)
+def optimum(sites=SITES, rows=None):
+    a, b = np.transpose(sites)
+    return np.average(b, weights=a if rows is None else a * rows)
 
 
 def descend(site, w, correction):
@@ -24,8 +25,8 @@ def descend(site, w, correction):
 
 
 class Site(NumPyClient):
-    def __init__(self, site, name=None):
-        self.site, self.name = site, name
+    def __init__(self, site, name=None, rows=1):
+        self.site, self.name, self.rows = site, name, rows
         self.fails_in, self.loses_in = set(), set()
         self.received = []
 
@@ -55,7 +56,7 @@ class KeepingSite(Site):
         y = descend(self.site, x, c - self.c_i)
         change = (x - y) / (STEPS * LR) - c
         self.c_i = self.c_i + change
-        return [y, change], 1, {}
+        return [y, change], self.rows, {}
 
     def evaluate(self, parameters, config):
         return self.loss(self.unpack(parameters)[0]), 1, {}
@@ -70,7 +71,7 @@ class StatelessSite(Site):
     def train(self, parameters, config):
         round = FitRound(parameters, config)
         y = descend(self.site, round.weights["0"], round.correction["0"])
-        round.submit({"0": y}, lr_sum=STEPS * LR)
+        round.submit({"0": y}, lr_sum=STEPS * LR, examples=self.rows)
         return round.result()
 
     def evaluate(self, parameters, config):

@@ -26,6 +26,10 @@ class Scripted(NumPyClient):
         return round.result()
 
 
+def submit_variate(round, value):
+    round.submit(round.weights, variate={"0": np.full_like(round.correction["0"], value)})
+
+
 @pytest.fixture
 def stateless(scaffold):
     defaults = {"variates_on": "service", "fraction_evaluate": 0, "min_available_clients": 1}
@@ -117,9 +121,9 @@ def test_a_client_that_leaves_takes_its_variate_along_and_is_no_failure(stateles
         asked.append(round.number)
         if round.number == 2:
             round.leave()
-        round.submit(round.weights, variate={"0": np.full(3, 9)})
+        submit_variate(round, 9)
 
-    stayer = Scripted(lambda round: round.submit(round.weights, variate={"0": np.ones(3)}))
+    stayer = Scripted(lambda round: submit_variate(round, 1))
     strategy = stateless(accept_failures=False)
     run(strategy, manager_of([Scripted(leaver), stayer]), 3)
     assert (asked, strategy.job.status().model) == ([1, 2], 3)
@@ -167,3 +171,43 @@ def test_a_client_refuses_a_layout_that_it_cannot_read_whole(stateless):
     layout = json.loads(ins.config["fedscaffold.layout"]) | {"masked": ["0"]}
     with pytest.raises(InvalidRequest, match="another release"):
         FitRound([np.zeros(3)] * 2, ins.config | {"fedscaffold.layout": json.dumps(layout)})
+
+
+@pytest.mark.parametrize(
+    ("correction", "form", "is_refused"),
+    [
+        (1, {"lr_sum": 1}, True),
+        (1, {"variate": {"0": np.ones(3)}}, True),
+        (0, {"lr_sum": 1}, False),
+        (1, {"lr_sum": 0}, False),
+        (1, {"lr_sum": 1, "untrained": ["0"]}, False),
+    ],
+)
+def test_a_client_may_not_train_without_its_correction(stateless, correction, form, is_refused):
+    ((_, ins),) = stateless().configure_fit(1, None, manager_of([Scripted(None)]))
+    round = FitRound([np.zeros(3), np.full(3, float(correction))], ins.config)
+    if is_refused:
+        with pytest.raises(InvalidUpdate, match=r"round\.correction"):
+            round.submit(round.weights, **form)
+        with pytest.raises(WrongState, match="call submit"):
+            round.result()
+        assert numbers(round.correction.values()) == [1]
+    round.submit(round.weights, **form)
+    assert numbers(round.result()[0][:1]) == [0]
+
+
+@pytest.mark.parametrize(
+    "form", [{"lr_sum": 0}, {"lr_sum": 1, "untrained": ["0"]}, {"variate": {}, "untrained": ["0"]}]
+)
+def test_a_client_that_takes_no_step_gets_c_as_its_variate(stateless, form):
+    def act(round):
+        if round.number == 1:
+            submit_variate(round, 9)
+        else:
+            round.submit(round.weights, **form)
+
+    strategy = stateless()
+    run(strategy, manager_of([Scripted(act), Scripted(lambda round: submit_variate(round, 1))]), 2)
+    job = strategy.job
+    assert numbers([job.variates(name)["0"] for name in job.status().members]) == [5, 1]
+    assert numbers(job.variates().values()) == [3]

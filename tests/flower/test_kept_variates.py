@@ -78,6 +78,36 @@ def test_an_update_that_the_service_refuses_is_made_up_for(scaffold, sites):
     assert_in_step(strategy, sites)
 
 
+class RestingSite(KeepingSite):
+    rests, marks = False, True
+
+    def train(self, parameters, config):
+        if not self.rests:
+            return super().train(parameters, config)
+        x, _ = self.unpack(parameters)
+        return [x, np.zeros(3)], 1, {"fedscaffold.untrained.0": 1} if self.marks else {}
+
+
+@pytest.mark.parametrize("marks", [True, False])
+def test_a_client_that_took_no_step_comes_back_in_step(scaffold, sites, marks):
+    strategy, sites[2] = scaffold(fraction_evaluate=0), RestingSite(SITES[2])
+    manager, sites[2].marks = manager_of(sites), marks
+    for sites[2].rests in (False, True, True, False):
+        run(strategy, manager, 1)
+    assert [len(summary.counted) for summary in strategy.job.history()] == [4] * 4
+    assert_in_step(strategy, sites)
+
+
+@pytest.mark.slow
+def test_a_client_that_leaves_a_tensor_untrained_stops_pulling_on_it(scaffold, sites):
+    strategy, resting = scaffold(fraction_evaluate=0), RestingSite(SITES[3])
+    manager = manager_of([*sites[:3], resting])
+    run(strategy, manager, 2)
+    resting.rests = True
+    run(strategy, manager, 20)
+    assert strategy.server_model_weights[0] == pytest.approx(optimum(SITES[:3]), abs=1e-3)
+
+
 def test_a_client_that_fails_until_it_is_retired_comes_back_in_step(scaffold, sites):
     strategy = scaffold(retire_after_rounds=2, fraction_evaluate=0)
     sites[2].fails_in = {2, 3, 4}

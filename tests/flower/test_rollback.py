@@ -53,3 +53,14 @@ def test_a_rollback_just_before_the_close_costs_the_round_and_not_the_run(scaffo
         assert strategy.aggregate_fit(2, results, []) == (None, {})
     run(strategy, manager, 1)
     np.testing.assert_array_equal(job.weights(3)["0"], job.weights(1)["0"])
+
+
+@pytest.mark.parametrize("ask_names", [False, True])
+def test_the_same_clients_train_a_fork(scaffold, job_name, ask_names):
+    arguments = {"variates_on": "service", "fraction_evaluate": 0, "ask_names": ask_names}
+    manager = manager_of([StatelessSite(site, name) for name, site in enumerate(SITES)])
+    original = scaffold(**arguments)
+    run(original, manager, 1)
+    fork = original.job.fork(f"{job_name}-fork", model=0)
+    run(scaffold(job=fork.name, **arguments), manager, 1)
+    np.testing.assert_array_equal(fork.weights()["0"], original.job.weights()["0"])

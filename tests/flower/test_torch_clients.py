@@ -130,10 +130,11 @@ def test_flower_clients_end_on_the_bits_of_sdk_sites(
         f"{job_name}-sdk",
         NETWORK,
         rounds=3,
-        quorum=2,
+        sites=["0", "1"],
+        weighting="uniform",
         server_learning_rate=0.5,
         averaging=0.5,
-        **options,
+        **{"corrected": ["*"]} | options,
     )
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(lambda site: sdk_site(service, sdk_job, site, train), range(2)))
@@ -168,6 +169,13 @@ def test_local_tensors_stay_on_nodes_and_on_an_sdk_site_beside_them(
     )
     node = f"flower-{min(grid.nodes)}"
     assert second[node] == second["0"] > first[node]
+
+
+def test_a_node_that_would_lose_its_local_tensors_is_refused(message_scaffold, caplog):
+    strategy = message_scaffold(model=NETWORK, local=["2.bias"], fraction_evaluate=0)
+    strategy.start(grid_of(train_with(torch.optim.SGD)), ArrayRecord(NETWORK.state_dict()), 2)
+    assert strategy.job.status().model == 1
+    assert "this site has trained in 1" in caplog.text
 
 
 def zeros():
@@ -254,7 +262,7 @@ def test_initial_arrays_that_are_not_the_models_are_refused(message_scaffold):
         message_scaffold(model=zeros()).open_job(ArrayRecord(NETWORK.state_dict()))
 
 
-def test_a_tensor_frozen_for_a_round_keeps_its_variate(train_on_flower):
+def test_a_tensor_frozen_for_a_round_takes_c_as_its_variate(train_on_flower):
     def train(round, site):
         model = nn.Linear(1, 1)
         model.bias.requires_grad_(round.number == 1)

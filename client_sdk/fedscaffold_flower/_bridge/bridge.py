@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from fedscaffold import TLS, Coordinator, Evaluation, Job
 from fedscaffold._contract import equations
@@ -38,9 +38,13 @@ from fedscaffold_flower._bridge import log
 from fedscaffold_flower._bridge.embedded import EmbeddedCoordinator, StateDir
 from fedscaffold_flower._bridge.roster import Roster
 from fedscaffold_flower._bridge.round import CLIENT_ERRORS, BridgedRound, send_within_limits
-from fedscaffold_flower._messages.contents import JOB, LAYOUT, ROUND, finite_numbers
+from fedscaffold_flower._messages.contents import COUNTED_ROUNDS, JOB, LAYOUT, ROUND, finite_numbers
 from fedscaffold_flower._messages.layout import MessageLayout
 
+Weighting = Literal["uniform", "examples"]
+
+# A client's examples come with its first result, and the job's "examples" needs them sooner.
+_JOB_WEIGHTING = {"uniform": "uniform", "examples": "auto"}
 _ALGORITHM_OPTIONS = (
     *("corrected", "averaging", "download_compression", "server_momentum"),
     *("server_optimizer", "server_beta1", "server_beta2", "server_tau"),
@@ -54,6 +58,7 @@ class JobSettings:
     state_dir: StateDir | None
     token: Token | None = field(repr=False)
     tls: TLS | bool | None
+    weighting: Weighting
     warm_start: bool
     retire_after_rounds: int
     ask_names: bool
@@ -63,6 +68,10 @@ class JobSettings:
     def __post_init__(self) -> None:
         checked_name(self.name, "job")
         whole_number(self.retire_after_rounds, "retire_after_rounds", 1, refusal=InvalidOption)
+        if self.weighting not in tuple(_JOB_WEIGHTING):
+            raise InvalidOption(
+                f"weighting must be 'uniform' or 'examples', not {quoted(self.weighting)}"
+            )
         if self.address is not None and self.state_dir is not None:
             raise InvalidOption("state_dir is for the embedded service; leave it or address out")
         if self.address is None and (self.token or self.tls):
@@ -165,9 +174,12 @@ class Bridge:
     def start_run(self) -> None:
         self._rounds_before_run = self.model
 
-    def reserved_config(self, number: int) -> dict[str, Any]:
-        """What a stateless client needs, beside the user's config, to read a message."""
-        return {LAYOUT: self.layout.to_json(), ROUND: number, JOB: self._calls.job.instance}
+    def reserved_config(self, number: int, trainer: str | None) -> dict[str, Any]:
+        """What a stateless client needs beside the user's config. `trainer` is its connection."""
+        config = {LAYOUT: self.layout.to_json(), ROUND: number, JOB: self._calls.job.instance}
+        if self.round is not None and trainer is not None:
+            config[COUNTED_ROUNDS] = self.round.counted_rounds(trainer)
+        return config
 
     def abandon_round(self) -> None:
         """Discards a round that a crashed Flower server, or this one, has left open."""
@@ -268,7 +280,7 @@ class Bridge:
             initial_variates=variates,
             exist_ok=True,
             manual=True,
-            weighting="uniform",
+            weighting=_JOB_WEIGHTING[self._settings.weighting],
             warm_start=self._settings.warm_start,
             **{name: options[name] for name in at_creation},
         )
@@ -284,7 +296,7 @@ class Bridge:
         self._calls = SiteCalls(
             connection_of(self._coordinator), reference_of(self.job), self.manifest
         )
-        self.roster = Roster(self.job)
+        self.roster = Roster(self.job, weighted=self._settings.weighting == "examples")
         self.model = self._rounds_before_run = status.model
         self.in_warm_start = self._settings.warm_start and not self.model and not self.job.history()
         if self.model:

@@ -10,8 +10,8 @@ from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from typing import Any
 
 from fedscaffold import Job, MemberStatus
-from fedscaffold._contract.checks import checked_name, printable, quoted
-from fedscaffold.errors import InvalidRequest, LimitExceeded
+from fedscaffold._contract.checks import checked_name, optional_examples, printable, quoted
+from fedscaffold.errors import InvalidRequest, InvalidUpdate, LimitExceeded
 from fedscaffold_flower._bridge import log
 
 AskNames = Callable[[Sequence[str]], Mapping[str, Any]]
@@ -28,8 +28,10 @@ def is_flower_member(name: str) -> bool:
 class Roster:
     """A connection is `in` it while it has a member that may take part in rounds."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, job: Job, *, weighted: bool) -> None:
+        self._job, self._weighted = job, weighted
+        self._weights: dict[str, int | None] = {}
+        self._first_examples: dict[str, int] = {}
         self._members: dict[str, str] = {}
         self._turned_away: set[str] = set()
         self._evicted: set[str] = set()
@@ -52,21 +54,39 @@ class Roster:
     def match(self, connected: Sequence[str], ask_names: AskNames | None = None) -> None:
         """Gives each connection an enrolled member, and frees those of connections that ended."""
         live = dict.fromkeys(connected)
-        self._members = {c: member for c, member in self._members.items() if c in live}
+        self._first_examples = {c: n for c, n in self._first_examples.items() if c in live}
+        self._members = {c: m for c, m in self._members.items() if c in live and self._fits(c, m)}
         self._turned_away.intersection_update(live)
         new = [c for c in live if c not in self._members and c not in self._turned_away]
         names = ask_names(new) if ask_names and new else {}
         for connection, name in names.items():
             self._match_by_name(connection, name)
         members = self._job.status().members
+        self._weights = {name: member.examples for name, member in members.items()}
         self._match_anonymous([c for c in new if c not in names], members)
         evicted = {name for name, member in members.items() if member.state == "evicted"}
         for connection, name in list(self._members.items()):
             if name in evicted and name not in self._evicted:
                 log.warning("client %s is left out: %r was evicted", quoted(connection), name)
-            elif name not in members or members[name].state == "retired":
+            elif name not in members or members[name].state in ("invited", "retired"):
                 self._enroll(connection, name)
         self._evicted = evicted
+
+    def check_examples(self, connection: str, examples: Any) -> None:
+        """Refuses a result that would have no weight, or another client's."""
+        if not self._weighted:
+            return
+        name = self._members[connection]
+        if not (examples := optional_examples(examples, 0, InvalidUpdate)):
+            if self._weights.get(name) is None:
+                raise InvalidUpdate("weighting='examples' needs its number of examples")
+        elif name.startswith(_ANONYMOUS):
+            self._first_examples.setdefault(connection, examples)
+            if not self._fits(connection, name):
+                raise InvalidUpdate(
+                    f"it has {examples} examples, and took over a member that has "
+                    f"{self._weights[name]}; it gets another member for the next round"
+                )
 
     def add_placeholders(self, count: int) -> None:
         """Enrols members that have no connection, until the job has `count`."""
@@ -82,6 +102,10 @@ class Roster:
         log.warning("client %s gets no more work: %s", quoted(connection), why)
         self._members.pop(connection, None)
         self._turned_away.add(connection)
+
+    def _fits(self, connection: str, name: str) -> bool:
+        """False once a result has shown that the member has another client's weight."""
+        return len({self._first_examples.get(connection), self._weights.get(name)} - {None}) < 2
 
     def _match_by_name(self, connection: str, name: Any) -> None:
         try:
@@ -104,15 +128,19 @@ class Roster:
         }
         # A SuperNode keeps its id when only the ServerApp restarts.
         for connection in new:
-            if free.pop(_named_after(connection), None):
-                self._members[connection] = _named_after(connection)
+            name = _named_after(connection)
+            if self._fits(connection, name) and free.pop(name, None):
+                self._members[connection] = name
         vacant = [member for member in free.values() if member.state == "enrolled"]
-        last_seen_first = iter(sorted(vacant, key=lambda member: member.missed_rounds))
+        last_seen_first = dict.fromkeys(
+            member.name for member in sorted(vacant, key=lambda member: member.missed_rounds)
+        )
         taken.update(name for name, member in members.items() if member.state != "retired")
         for connection in new:
             if connection not in self._members:
-                member = next(last_seen_first, None)
-                name = member.name if member else _unused(_named_after(connection), taken)
+                fitting = (name for name in last_seen_first if self._fits(connection, name))
+                name = next(fitting, None) or _unused(_named_after(connection), taken)
+                last_seen_first.pop(name, None)
                 self._members[connection] = name
                 taken.add(name)
 

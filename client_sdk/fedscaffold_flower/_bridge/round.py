@@ -77,6 +77,9 @@ class BridgedRound:
     def enrolment(self, connection: str) -> int:
         return self._headers[connection].ticket.enrolment
 
+    def counted_rounds(self, connection: str) -> int:
+        return self._headers[connection].counted_rounds
+
     def submit(self, connection: str, read: Callable[[], Update | None]) -> None:
         """`read` gives the reply's update, or None if the client leaves. It raises if malformed."""
         if connection not in self._headers:
@@ -91,9 +94,12 @@ class BridgedRound:
             if (update := read()) is None:
                 self._calls.leave(member)
                 self._roster.turn_away(connection, "it has left the job")
-            elif send_within_limits(send, update, member).status == "stale":
-                raise InvalidRequest("the round was ended, or the member removed, from elsewhere")
             else:
+                self._roster.check_examples(connection, update.examples)
+                if send_within_limits(send, update, member).status == "stale":
+                    raise InvalidRequest(
+                        "the round was ended, or the member removed, from elsewhere"
+                    )
                 self._accepted.append(connection)
             self._answered.add(connection)
         except CLIENT_ERRORS as error:

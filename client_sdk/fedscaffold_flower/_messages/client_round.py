@@ -9,9 +9,15 @@ from fedscaffold._contract.arrays import as_arrays, zeros_for
 from fedscaffold._contract.checks import optional_examples
 from fedscaffold._contract.manifest import Tensors
 from fedscaffold._contract.records import JobInstance, PrivacySpent
-from fedscaffold._tooling import Assignment, Update, assignment_of, checked_untrained
+from fedscaffold._tooling import (
+    Assignment,
+    Update,
+    assignment_of,
+    check_needs_no_correction,
+    checked_untrained,
+)
 from fedscaffold.errors import InvalidUpdate, WrongState
-from fedscaffold_flower._messages.contents import JOB, ROUND, without_reserved
+from fedscaffold_flower._messages.contents import COUNTED_ROUNDS, JOB, ROUND, without_reserved
 from fedscaffold_flower._messages.layout import MessageLayout
 
 
@@ -36,6 +42,7 @@ class ClientRound:
         self._correction = correction | {n: zeros_for(weights[n]) for n in layout.uncorrected}
         self._layout = layout
         self._instance = JobInstance.parse(config[JOB])
+        self._counted_rounds: int = config.get(COUNTED_ROUNDS, 0)
         self._update: Update | None = None
         self._has_left = self._correction_was_read = False
 
@@ -72,7 +79,7 @@ class ClientRound:
         }
         if len(variates) + (lr_sum is not None) != 1:
             raise InvalidUpdate("give exactly one of lr_sum, variate and variate_delta")
-        self._update = Update(
+        update = Update(
             weights=_copied(weights, "weights"),
             lr_sum=lr_sum,
             untrained=sorted(resting),
@@ -81,6 +88,9 @@ class ClientRound:
             privacy=privacy,
             **variates,
         )
+        if not self._correction_was_read:
+            check_needs_no_correction(self._correction, update)
+        self._update = update
 
     def leave(self) -> None:
         """Makes the reply take this client's variate out of the job, in place of an update."""
@@ -96,6 +106,7 @@ class ClientRound:
             tied=self._layout.tied,
             local=self._layout.local,
             uncorrected=set(self._layout.uncorrected),
+            counted_rounds=self._counted_rounds,
             owner=self._instance.original,
         )
 

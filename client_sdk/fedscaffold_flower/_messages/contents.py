@@ -29,7 +29,7 @@ LR_SUM, FORM, LEAVE = "fedscaffold.lr_sum", "fedscaffold.form", "fedscaffold.lea
 EPSILON, DELTA = "fedscaffold.epsilon", "fedscaffold.delta"
 NAME, ROUND, JOB = "fedscaffold.name", "fedscaffold.round", "fedscaffold.job"
 LAYOUT = "fedscaffold.layout"
-UNTRAINED = "fedscaffold.untrained"
+UNTRAINED, COUNTED_ROUNDS = "fedscaffold.untrained", "fedscaffold.counted_rounds"
 VARIATE_FORMS = ("variate", "variate_delta")
 
 
@@ -78,14 +78,16 @@ def update_of_reply(
     return Update(
         weights=weights,
         lr_sum=by_tensor or metrics.get(LR_SUM),
-        untrained=[
-            k.removeprefix(f"{UNTRAINED}.") for k in metrics if k.startswith(f"{UNTRAINED}.")
-        ],
+        untrained=untrained_in(metrics),
         examples=examples or None,
         metrics=finite_numbers(metrics),
         privacy=privacy,
         **variates,
     )
+
+
+def untrained_in(metrics: Mapping[str, Any]) -> list[str]:
+    return [k.removeprefix(f"{UNTRAINED}.") for k in metrics if k.startswith(f"{UNTRAINED}.")]
 
 
 def named_form(metrics: Mapping[str, Any]) -> str | None:

@@ -21,6 +21,7 @@ from fedscaffold_flower._messages.contents import (
     LEAVE,
     named_form,
     read_npy,
+    untrained_in,
     update_of_reply,
 )
 from fedscaffold_service.algorithms import mathematics
@@ -43,8 +44,10 @@ class VariatesOnService:
         """The weights, and then `c`."""
         return self._pack(self._weights(), self.bridge.in_variate_dtypes(self.bridge.variates()))
 
-    def config(self, config: Mapping[str, Scalar], number: int) -> dict[str, Scalar]:
-        return {**config, **self.bridge.reserved_config(number)}
+    def config(
+        self, config: Mapping[str, Scalar], number: int, trainer: str | None
+    ) -> dict[str, Scalar]:
+        return {**config, **self.bridge.reserved_config(number, trainer)}
 
     def for_fit(self, round: BridgedRound) -> dict[str, Parameters]:
         weights, c = self._weights(), self.bridge.variates()
@@ -113,7 +116,9 @@ class VariatesOnClients(VariatesOnService):
         super().__init__(bridge)
         self._clients: defaultdict[str, _ClientState] = defaultdict(_ClientState)
 
-    def config(self, config: Mapping[str, Scalar], number: int) -> dict[str, Scalar]:
+    def config(
+        self, config: Mapping[str, Scalar], number: int, trainer: str | None
+    ) -> dict[str, Scalar]:
         return dict(config)
 
     def for_fit(self, round: BridgedRound) -> dict[str, Parameters]:
@@ -149,7 +154,8 @@ class VariatesOnClients(VariatesOnService):
         replies, counted_set = dict(results), set(counted)
         for connection in round.connections:
             client = self._clients[connection]
-            if connection in counted_set:
+            # The service gives an untrained tensor c as its c_i, and the client does not.
+            if connection in counted_set and not untrained_in(replies[connection].metrics):
                 client.own = None
             elif connection in self.bridge.roster:
                 # A malformed result says nothing about the client's variate.

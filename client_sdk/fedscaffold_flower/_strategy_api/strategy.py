@@ -25,7 +25,12 @@ from fedscaffold._contract.checks import positive_number, quoted, whole_number
 from fedscaffold._contract.extras import needs_extra
 from fedscaffold._contract.tokens import Token
 from fedscaffold.errors import InvalidOption, InvalidRequest
-from fedscaffold_flower._bridge.bridge import JobSettings, algorithm_options, checked_fraction
+from fedscaffold_flower._bridge.bridge import (
+    JobSettings,
+    Weighting,
+    algorithm_options,
+    checked_fraction,
+)
 from fedscaffold_flower._bridge.embedded import StateDir
 from fedscaffold_flower._messages.contents import without_reserved
 from fedscaffold_flower._messages.layout import checked_indices, layout_of_list, layout_of_model
@@ -75,6 +80,7 @@ class Scaffold(StrategyState, FedAvg):
         state_dir: StateDir | None = None,
         token: Token | None = None,
         tls: TLS | bool | None = None,
+        weighting: Weighting = "uniform",
         warm_start: bool = False,
         retire_after_rounds: int = 10,
         ask_names: bool = False,
@@ -97,6 +103,7 @@ class Scaffold(StrategyState, FedAvg):
             state_dir=state_dir,
             token=token,
             tls=tls,
+            weighting=weighting,
             warm_start=warm_start,
             retire_after_rounds=retire_after_rounds,
             ask_names=ask_names,
@@ -120,7 +127,7 @@ class Scaffold(StrategyState, FedAvg):
             evaluate_metrics_aggregation_fn=evaluate_metrics_aggregation_fn,
         )
         self.weighted_eval_losses = weighted_eval_losses
-        self.weighted_aggregation = False
+        self.weighted_aggregation = weighting == "examples"
 
         self._assigned_weights = weights = read_parameters(initial_parameters, InvalidRequest)
         indices = None if trainable is None else checked_indices(trainable, weights)
@@ -198,7 +205,7 @@ class Scaffold(StrategyState, FedAvg):
         proxies = self._choose(
             client_manager, self.fraction_evaluate, self.min_evaluate_clients, number
         )
-        config = self._packing.config(_config(self.on_evaluate_config_fn, number), number)
+        config = self._packing.config(_config(self.on_evaluate_config_fn, number), number, None)
         return [
             (proxies[connection], EvaluateIns(packed, dict(config)))
             for connection, packed in self._packing.for_evaluation(list(proxies)).items()
@@ -255,12 +262,14 @@ class Scaffold(StrategyState, FedAvg):
             return []
         config = _config(self.on_fit_config_fn, number)
         round = self._bridge.open_round(proxies, 1.0 if fraction is None else fraction, config)
-        config = self._packing.config(config, number)
         to_send, count = self._packing.for_fit(round), len(self._layout.names)
         passed = getattr(parameters, "tensors", [])[:count]
         if to_send and next(iter(to_send.values())).tensors[:count] != passed:
             self._bridge.warn_of_ignored_weights()
-        return [(proxies[each], FitIns(packed, dict(config))) for each, packed in to_send.items()]
+        return [
+            (proxies[each], FitIns(packed, self._packing.config(config, number, each)))
+            for each, packed in to_send.items()
+        ]
 
     def _choose(
         self, manager: ClientManager, fraction: float | None, at_least: int, number: int
@@ -332,6 +341,7 @@ class OpacusScaffold(Scaffold):
         state_dir: StateDir | None = None,
         token: Token | None = None,
         tls: TLS | bool | None = None,
+        weighting: Weighting = "uniform",
         warm_start: bool = False,
         retire_after_rounds: int = 10,
         ask_names: bool = False,
