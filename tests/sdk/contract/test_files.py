@@ -64,11 +64,10 @@ with replacing(pathlib.Path(sys.argv[1]), sole_writer=True):
     os._exit(0)
 """
     subprocess.run([sys.executable, "-c", program, tmp_path / "file"], check=True)
-    (tmp_path / ".file.release1.partial").touch()
-    (tmp_path / ".other.release1.partial").touch()
-    assert len(os.listdir(tmp_path)) == 3
+    (tmp_path / ".other.1.partial").mkdir()
+    assert len(os.listdir(tmp_path)) == 2
     write(tmp_path / "file", "new", sole_writer=True)
-    assert sorted(os.listdir(tmp_path)) == [".other.release1.partial", "file"]
+    assert sorted(os.listdir(tmp_path)) == [".other.1.partial", "file"]
 
 
 @pytest.mark.parametrize("options", [{}, {"keep": "mode"}, {"overwrite": False}])

@@ -46,7 +46,3 @@ def test_the_reference_has_each_option_with_its_default_and_no_other():
 def test_the_defaults_pass_their_own_checks_and_survive_the_proto():
     sent = options_to_proto(vars(JobOptions()))
     assert with_options(JobOptions(), options_from_proto(sent)) == JobOptions()
-
-
-def test_no_option_can_come_to_bind_a_site_that_has_already_enrolled():
-    assert [name for name, option in OPTIONS.items() if option.binds_sites > option.fixed] == []

@@ -5,6 +5,7 @@ import math
 import subprocess
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -16,9 +17,11 @@ from fedscaffold import (
     InvalidRequest,
     InvalidUpdate,
     JobNotFound,
+    MemberDisplaced,
     WrongState,
 )
-from tests.support.federation import descending, filled, returning
+from tests.support.federation import descending, filled
+from tests.support.puppet import Puppet, open_channel
 from tests.support.waiting import eventually
 
 
@@ -84,18 +87,6 @@ def test_a_spent_iterator_in_evaluate_does_not_pass_for_the_jobs_end(federate):
     sites = federate(manual=False, min_clients=1)
     with pytest.raises(RuntimeError, match="evaluate raised StopIteration"):
         list(sites["a"].rounds(evaluate=lambda weights: next(iter(()))))
-
-
-def test_a_second_process_under_one_name_is_told(federate, service, caplog):
-    sites = federate().join("a")
-    sites.job.open_round()
-    with Client(service.address, job=sites.job.name, name="a") as twin:
-        first, second = sites.fetch("a"), twin.fetch_round()
-        for _ in range(2):
-            first.submit(filled(1), lr_sum=1)
-        assert "another process" not in caplog.text
-        assert second.submit(filled(2), lr_sum=1).status == "duplicate"
-    assert "another process has already submitted round 1 as 'a'" in caplog.text
 
 
 def test_a_client_that_was_dropped_or_whose_loop_ended_goes_absent(federate, service):
@@ -188,18 +179,40 @@ def test_an_undefined_evaluation_is_left_out_and_the_site_trains(
     assert caplog.text.count(why) == 3
 
 
-@pytest.mark.parametrize(
-    ("algorithm", "site", "warnings"),
-    [
-        ("scaffold", returning(1), 1),
-        ("scaffold", descending(np.ones_like), 0),
-        ("fedavg", returning(1), 0),
-    ],
-)
-def test_a_site_that_never_reads_its_correction_is_warned_once(
-    federate, caplog, algorithm, site, warnings
-):
-    sites = federate(algorithm=algorithm)
-    for _ in range(2):
-        sites.run_round({"a": site})
-    assert caplog.text.count("without reading round.correction") == warnings
+def test_a_newer_process_displaces_the_older_one_of_its_name(federate, service):
+    sites = federate()
+    older = sites.invite("a")
+    with Client(service.address, job=sites.job.name, name="a") as newer:
+        for call in (lambda: older.submit(filled(1), lr_sum=1), sites["a"].leave):
+            with pytest.raises(MemberDisplaced, match=r"another process has joined .* as 'a'"):
+                call()
+        newer.fetch_round().submit(filled(2), lr_sum=1)
+    sites.job.close_round()
+    assert sites.job.weights()["w"].tolist() == [2, 2, 2]
+
+
+def test_a_displaced_process_that_waits_for_a_round_is_woken(federate, service):
+    sites = federate().join("a")
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(sites["a"].fetch_round, 20)
+        with Client(service.address, job=sites.job.name, name="a"), pytest.raises(MemberDisplaced):
+            waiting.result(timeout=15)
+
+
+def test_a_client_that_names_no_process_neither_displaces_nor_is_displaced(federate, service):
+    sites = federate()
+    with open_channel(service.address) as channel:
+        puppet = Puppet(channel, sites.job.name, "a").enrol()
+        round = sites.invite("a")
+        assert puppet.enrol().fetch().task == "train"
+    assert round.submit(filled(1), lr_sum=1).status == "accepted"
+
+
+def test_an_update_is_refused_until_a_correction_that_is_not_zero_has_been_read(federate):
+    sites = federate()
+    sites.run_round({n: lambda r, y=y: r.submit(filled(y), lr_sum=1) for y, n in enumerate("ab")})
+    round = sites.invite("a")
+    with pytest.raises(InvalidUpdate, match=r"without reading round\.correction"):
+        round.submit(filled(1), lr_sum=1)
+    assert sites.job.status().submitted == 0
+    assert descending(np.ones_like)(round).status == "accepted"

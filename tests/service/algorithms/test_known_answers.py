@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fedscaffold import InvalidRequest
-from tests.support.federation import descending, filled, giving, returning
+from tests.support.federation import descending, filled, giving, returning, submit_anyway
 
 
 def x_of(federation):
@@ -26,15 +26,16 @@ def test_the_server_learning_rate_scales_the_step(federate, dtype):
     assert_array_equal(x_of(sites), filled(16, dtype)["w"], strict=True)
 
 
-def test_example_counts_do_not_weigh_the_mean(federate):
-    sites = federate()
+@pytest.mark.parametrize(("weighting", "mean"), [("uniform", 2), ("auto", 321 / 111)])
+def test_example_counts_weigh_the_mean_unless_the_job_is_uniform(federate, weighting, mean):
+    sites = federate(weighting=weighting)
     sites.run_round(
         {
             str(y): lambda round, y=y, n=n: round.submit(filled(y), lr_sum=1, examples=n)
             for y, n in [(1, 1), (2, 10), (3, 100)]
         }
     )
-    assert_array_equal(x_of(sites), 2)
+    assert_array_equal(x_of(sites), mean)
 
 
 def test_members_that_sat_out_keep_their_variates_and_dilute_c(federate):
@@ -96,7 +97,7 @@ def test_changes_during_a_round_wait_for_its_close(federate):
     sites = federate()
     sites.run_round({name: giving("variate", c_i) for name, c_i in [("a", 1), ("b", 2), ("c", 6)]})
     sites.job.open_round()
-    sites.fetch("c").submit(filled(1000), variate=filled(1000))
+    submit_anyway(sites.fetch("c"), filled(1000), variate=filled(1000))
     sites.job.evict("c")
     sites.join("d", "e")
     round = sites.fetch("a")
@@ -169,7 +170,7 @@ def test_a_warm_start_sets_the_variates_and_leaves_the_model(federate):
     assert sites.job.open_round() == 1
 
 
-def test_each_tensor_may_have_its_own_lr_sum_and_zero_keeps_its_variate(federate):
+def test_each_tensor_may_have_its_own_lr_sum_and_zero_gives_it_c(federate):
     names = ["fast", "empty", "slow", "still"]
     sites = federate({name: np.ones(0 if name == "empty" else 2) for name in names})
     sites.run_round({"a": giving("variate", 5), "b": giving("variate", 1)})
@@ -177,11 +178,13 @@ def test_each_tensor_may_have_its_own_lr_sum_and_zero_keeps_its_variate(federate
     def train(round):
         round.weights["fast"] -= 1
         round.weights["slow"] -= 1
-        return round.submit(round.weights, lr_sum=dict(zip(names, [2, 9, 0.5, 0], strict=True)))
+        return submit_anyway(
+            round, round.weights, lr_sum=dict(zip(names, [2, 9, 0.5, 0], strict=True))
+        )
 
     sites.run_round({"a": train})
     variates, weights = sites.job.variates("a"), sites.job.weights()
-    assert [variates[name][0] for name in ("fast", "slow", "still")] == [2.5, 4, 5]
+    assert [variates[name][0] for name in ("fast", "slow", "still")] == [2.5, 4, 3]
     assert [weights[name][0] for name in ("fast", "slow", "still")] == [0, 0, 1]
 
 
@@ -285,7 +288,7 @@ def test_the_result_does_not_depend_on_the_order_of_arrival(federate):
         sites = federate({"w": np.ones(500)})
         for names in (order, order.replace("a", "")):
             sites.run_round(
-                {n: lambda r, n=n: r.submit({"w": updates[n]}, lr_sum=3) for n in names}
+                {n: lambda r, n=n: submit_anyway(r, {"w": updates[n]}, lr_sum=3) for n in names}
             )
         outcomes.add(x_of(sites).tobytes() + c_of(sites).tobytes())
     assert len(outcomes) == 1

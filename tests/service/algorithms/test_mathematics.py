@@ -52,9 +52,9 @@ def test_the_new_variate_is_the_mean_raw_gradient_and_gives_the_step_back(steps)
     assert_allclose(maths.step_from_variate(mean, 0.1 * steps, c, c_i), step, atol=1e-13)
 
 
-def test_an_element_with_no_learning_rate_keeps_its_variate():
+def test_an_element_with_no_learning_rate_takes_c_as_its_variate():
     step, lr_sum, c, c_i = np.array([[-1, 0], [0.5, 0], [3, 3], [5, 5]])
-    assert_array_equal(equations.variate_from_step(step, lr_sum, c, c_i), [4, 5])
+    assert_array_equal(equations.variate_from_step(step, lr_sum, c, c_i), [4, 3])
 
 
 @pytest.mark.parametrize(

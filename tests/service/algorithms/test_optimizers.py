@@ -10,13 +10,15 @@ from numpy.testing import assert_allclose
 
 from fedscaffold import InvalidOption, JobFailed, WrongState
 from tests.flower.in_process import fit_result
-from tests.support.federation import filled, returning
+from tests.support.federation import filled, returning, submit_anyway
 
 STEPS = [1.0, -0.5, 0.001, 2.0, 0.25]
 
 
 def moving(step):
-    return lambda round: round.submit({n: w + step for n, w in round.weights.items()}, lr_sum=1)
+    return lambda round: submit_anyway(
+        round, {n: w + step for n, w in round.weights.items()}, lr_sum=1
+    )
 
 
 def models_after(sites, steps):

@@ -94,7 +94,12 @@ def test_mixed_forms_follow_the_paper_across_blocks_and_dtypes(federate):
 
 def test_an_automatic_job_follows_the_paper_with_the_members_that_it_sampled(federate):
     sites = federate(
-        {"w": np.ones(7)}, manual=False, min_clients=5, fraction=0.4, server_learning_rate=0.8
+        {"w": np.ones(7)},
+        manual=False,
+        min_clients=5,
+        fraction=0.4,
+        quorum=2,
+        server_learning_rate=0.8,
     )
     gradients, job = quadratics(7), sites.job
     sites.join(*gradients)

@@ -155,11 +155,10 @@ def test_an_evicted_member_stays_out_until_it_is_enrolled_again(automatic):
 def test_a_correction_from_before_a_rejoining_is_stale(automatic):
     sites = automatic("ab")
     before = sites.fetch("b")
-    with type(sites["b"])(sites.address, job=sites.job.name, name="b") as twin:
-        twin.leave()
+    sites["b"].leave()
     sites.job.enroll("b")
     assert before.submit(filled(9), lr_sum=1).status == "stale"
-    sites.answer("a", "b")
+    sites.join("b").answer("a", "b")
     summary_of(sites.job, 1)
     assert_array_equal(sites.job.weights()["w"], 1)
 

@@ -1,3 +1,6 @@
+import pytest
+
+from fedscaffold import Evaluation, ModelNotFound
 from fedscaffold_service.store.results import Results
 from tests.support.federation import returning
 
@@ -25,3 +28,54 @@ def test_the_best_follows_corrected_results_and_a_new_metric(federate):
         assert job.status().best_model == best
     job.configure(keep_best=("loss", "min"))
     assert job.status().best_model == 1
+
+
+def score(sites, **losses):
+    """Each named site evaluates the latest model, and then trains from it."""
+    sites.job.open_round(losses)
+    for name, loss in losses.items():
+        result = loss and Evaluation(loss=loss, examples=10)
+        returning(1)(next(sites[name].rounds(evaluate=lambda _, result=result: result)))
+    sites.job.close_round()
+
+
+def test_a_model_that_the_hardest_site_did_not_score_is_not_the_best(federate):
+    sites = federate(keep_best=("loss", "min"), keep_models=1).join("easy", "hard")
+    score(sites, easy=3, hard=90)
+    score(sites, easy=1, hard=None)
+    score(sites, easy=2, hard=50)
+    score(sites, easy=2, hard=60)
+    assert sites.job.status().best_model == 2
+
+
+def test_after_a_departure_the_models_are_compared_on_the_sites_that_stay(federate):
+    sites = federate(keep_best=("loss", "min"), keep_models=1).join("easy", "hard")
+    score(sites, easy=2, hard=90)
+    sites["hard"].leave()
+    score(sites, easy=3)
+    assert sites.job.status().best_model == 0
+    score(sites, easy=1)
+    assert sites.job.status().best_model == 2
+
+
+def test_a_site_that_leaves_at_the_end_does_not_change_the_best(federate):
+    sites = federate(keep_best=("loss", "min"), rounds=2).join("easy", "hard")
+    score(sites, easy=1, hard=90)
+    score(sites, easy=2, hard=10)
+    sites["hard"].leave()
+    assert sites.job.status().best_model == 1
+
+
+def test_the_first_score_that_comes_too_late_for_keep_best_raises_and_is_recorded(federate):
+    sites = federate(keep_best=("loss", "min"))
+    for _ in range(4):
+        sites.run_round({"a": returning(1)})
+    sites.job.record_metrics(0, {"auc": 0.5})
+    with pytest.raises(ModelNotFound, match=r"too late for keep_best.*keep_models above 4"):
+        sites.job.record_metrics(0, {"loss": 1})
+    assert sites.job.evaluations()[0].loss == 1
+
+
+def test_a_job_that_samples_its_sites_says_how_to_keep_the_best(federate, caplog):
+    federate(keep_best=("loss", "min"), fraction=0.5)
+    assert "give that to job.record_metrics" in caplog.text

@@ -32,7 +32,8 @@ def test_a_fork_has_the_model_kinds_and_options_and_outlives_its_source(
     job.delete()
     assert as_bytes(fork.weights()) == expected
     status = fork.status()
-    assert (status.model, status.members, fork.history(), fork.evaluations()) == (0, {}, [], [])
+    assert (status.model, fork.history(), fork.evaluations()) == (0, [], [])
+    assert {(each.state, each.examples) for each in status.members.values()} == {("invited", None)}
     assert status.options == replace(options, seed=7)
     assert (status.options.config, set(fork.variates()["big"])) == ({"note": "é"}, {0.5})
     fork.enroll("a", examples=1)

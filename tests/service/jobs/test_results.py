@@ -26,7 +26,8 @@ def train_in_threads(sites, evaluators):
 
 
 def test_the_history_says_who_did_what(federate):
-    sites, began = federate(filled(0, shape=4)).join("a", "b", "failing", "silent"), time.time()
+    sites, began = federate(filled(0, shape=4), weighting="uniform"), time.time()
+    sites.join("a", "b", "failing", "silent")
     sites.job.open_round()
     spent = PrivacySpent(epsilon=1.5, delta=1e-5)
     sites.fetch("a").submit(filled(3, shape=4), lr_sum=1, examples=1, metrics={"loss": 8, "auc": 1})

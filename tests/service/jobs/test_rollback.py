@@ -142,3 +142,13 @@ def test_the_final_evaluation_turns_to_the_copy_and_a_finished_job_stays_so(fede
     assert [(each.model, each.loss) for each in job.evaluations()] == [(2, 0)]
     job.rollback(1)
     assert (job.status().state, job.weights()["w"][0]) == ("finished", 1)
+
+
+@pytest.mark.parametrize("target", [lambda job: 1, lambda job: job.status().model])
+def test_rollbacks_in_a_row_keep_no_more_than_keep_models(federate, target):
+    sites = federate(keep_models=2)
+    sites.run_round({"a": returning(7)})
+    for _ in range(6):
+        sites.job.rollback(target(sites.job))
+        assert len(sites.job.status().kept_models) == 2
+    assert sites.job.weights()["w"].tolist() == [7] * 3

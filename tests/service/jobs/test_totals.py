@@ -4,11 +4,11 @@ import grpc
 import numpy as np
 import pytest
 
-from fedscaffold import Client, Coordinator, InvalidOption, InvalidRequest, WrongState
+from fedscaffold import Coordinator, InvalidOption, InvalidRequest, WrongState
 from fedscaffold._transport.streams import upload
 from fedscaffold.v1 import aggregation_pb2 as pb
 from fedscaffold_service import LocalService
-from tests.support.federation import Federation, filled
+from tests.support.federation import Federation, filled, giving
 
 SHAPES = {"rows": (), "column": 2}
 
@@ -65,7 +65,7 @@ def test_no_total_of_fewer_than_three_sites_is_shown_unless_the_job_allows_it(fe
     sites.job.finish()
     with pytest.raises(WrongState, match="finished before it had its totals"):
         sites.job.totals()
-    pair = federate(sums=SHAPES, min_sum_sites=2)
+    pair = federate(sums=SHAPES, sites=["a", "b"], min_sum_sites=2)
     give(pair, a=1, b=2)
     assert pair.job.totals().sums["rows"] == 3
 
@@ -96,7 +96,7 @@ def test_a_site_that_would_hold_up_the_totals_is_told_what_to_give(federate):
 
 
 def test_in_a_job_weighted_by_examples_the_sums_bring_the_weight(federate):
-    sites = federate(sums={"n": ()}, weighting="examples", min_sum_sites=2)
+    sites = federate(sums={"n": ()}, weighting="examples", min_clients=2, min_sum_sites=2)
     for name, rows in (("a", 1), ("b", 3)):
         sites[name].submit_sums({"n": rows}, examples=rows)
     sites.job.totals()
@@ -120,7 +120,7 @@ def test_in_a_job_weighted_by_examples_the_sums_bring_the_weight(federate):
     ],
 )
 def test_malformed_sums_are_refused_by_name_at_both_ends(federate, sums, message):
-    sites = federate(sums=SHAPES)
+    sites = federate(sums=SHAPES, min_clients=3)
     with pytest.raises(InvalidRequest, match=message):
         sites["a"].submit_sums(sums, examples=1)
     arrays = {name: np.array(sums[name], float) for name in sorted(sums)}
@@ -139,7 +139,7 @@ def test_shapes_that_no_job_can_have_are_refused(federate, sums):
 
 
 def test_a_gram_matrix_of_2048_features_fits(federate):
-    sites = federate(sums={"gram": (2048, 2048), "sum": 2048}, min_sum_sites=2)
+    sites = federate(sums={"gram": (2048, 2048), "sum": 2048}, min_clients=2, min_sum_sites=2)
     row = np.arange(2048, dtype=np.float32)
     for name in "ab":
         sites[name].submit_sums({"gram": np.outer(row, row), "sum": row}, examples=1)
@@ -158,11 +158,48 @@ def test_sums_and_totals_survive_restarts(tmp_path):
     assert len(list((tmp_path / "blobs").iterdir())) == 2  # model 0 and the totals
 
 
-def test_examples_that_a_uniform_job_ignores_get_a_warning(service, federate, caplog):
-    Client(
-        service.address, job=federate(weighting="examples").job.name, name="a", examples=9
-    ).close()
-    Client(service.address, job=federate().job.name, name="a").close()
-    assert "has no effect" not in caplog.text
-    Client(service.address, job=federate().job.name, name="a", examples=900).close()
-    assert "examples=900 has no effect" in caplog.text
+def test_a_job_with_sums_must_know_its_sites_and_says_so_to_the_first(federate):
+    sites = federate(manual=False, sums=SHAPES)
+    with pytest.raises(WrongState, match=r"must know whom to wait for.*sites.*min_clients"):
+        sites.join("a")
+    for name in "abcd":
+        sites.job.add_site(name)
+    give(sites, a=1, b=2, c=4)
+    assert sites.job.status().waiting_for == ("d",)
+    give(sites, d=8)
+    assert sites.job.totals().sums["rows"] == 15
+
+
+@pytest.fixture
+def fixed(federate):
+    sites = federate(manual=False, sums=SHAPES, sites=[*"abc"], fixed_members=True, rounds=2)
+    give(sites, a=1, b=2, c=4)
+    sites.job.totals()
+    return sites
+
+
+def test_with_fixed_members_a_site_outside_the_totals_has_no_seat_and_no_weight(fixed):
+    assert give(fixed, late=8) == ["stale"]
+    for name, variate in zip("abc", (1, 2, 6), strict=True):
+        giving("variate", variate)(fixed.fetch(name))
+    assert fixed.fetch("a").correction["w"].tolist() == [3 - 1] * 3
+    with pytest.raises(TimeoutError):
+        fixed["late"].fetch_round(timeout=0)
+
+
+@pytest.mark.parametrize("departure", ["left", "evicted"])
+def test_with_fixed_members_the_job_does_not_end_without_one_in_the_totals(fixed, departure):
+    fixed["c"].leave() if departure == "left" else fixed.job.evict("c")
+    fixed.answer("a", "b")
+    status = fixed.job.status()
+    assert (status.model, status.waiting_for) == (0, ("c",))
+    assert f"{departure}: 'c'; the totals include them" in status.detail
+    fixed.job.enroll("c")
+    fixed.join("c").answer("c", *"abc")
+    assert [each.counted for each in fixed.job.watch()] == [[*"abc"]] * 2
+
+
+@pytest.mark.parametrize("option", [{"quorum": 2}, {"round_timeout": 5}, {"fraction": 0.5}])
+def test_fixed_members_allow_no_smaller_round(fixed, option):
+    with pytest.raises(InvalidOption, match="needs all the members in its totals"):
+        fixed.job.configure(**option)

@@ -49,7 +49,7 @@ def test_more_rounds_start_a_finished_job_again_once_its_sites_are_back(job):
     job.configure(keep_models=9)
     assert job.record.phase == "finished"
     job.configure(rounds=2)
-    assert job.detail.endswith("0 of the 2 needed present; absent: 'a', 'b'")
+    assert "0 of the 2 needed present; absent: 'a', 'b'" in job.detail
     job.join("a", "b")
     assert job.record.round.number == 2
 

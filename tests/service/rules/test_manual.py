@@ -2,8 +2,8 @@ from fedscaffold_service.rules import manual
 from tests.service.rules.scenario import Scenario
 
 
-def open_round(job, names=(), request_id=""):
-    return manual.open_round(job.state, names, {}, request_id, job.now)
+def open_round(job, names=()):
+    return manual.open_round(job.state, names, {}, job.now)
 
 
 def test_a_manual_job_opens_and_seals_nothing_by_itself_and_waits_for_the_absent():
@@ -13,11 +13,6 @@ def test_a_manual_job_opens_and_seals_nothing_by_itself_and_waits_for_the_absent
     job.lose("b")
     job.submit("a", "b")
     assert job.detail == "waiting for the coordinator to close round 1"
-
-
-def test_a_repeated_request_gets_the_round_that_it_opened():
-    job = Scenario("a", manual=True)
-    assert open_round(job, request_id="one") == open_round(job, request_id="one")
 
 
 def test_a_repeated_abort_or_close_spares_the_next_attempt():

@@ -68,6 +68,6 @@ def test_a_token_enrols_nobody_and_outlasts_a_retirement_but_not_an_eviction():
 
 def test_the_limit_on_members_stops_only_newcomers():
     state, limits = Scenario("ab").state, Limits(max_members=2)
-    membership.enrol(state, "a", None, limits)
+    membership.enrol(state, "a", None, limits, 0)
     with pytest.raises(LimitExceeded, match="would be 3; the service's --max-members is 2"):
-        membership.enrol(state, "c", None, limits)
+        membership.enrol(state, "c", None, limits, 0)

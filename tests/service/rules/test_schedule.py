@@ -4,8 +4,7 @@ import math
 
 import pytest
 
-from fedscaffold._contract.options import JobOptions
-from fedscaffold_service.rules import closing, schedule
+from fedscaffold_service.rules import closing, quorum
 from fedscaffold_service.rules.waiting import waiting_for
 from tests.service.rules.scenario import Scenario
 
@@ -21,10 +20,22 @@ def test_the_first_round_waits_for_min_clients_and_later_ones_for_a_quorum():
 
 
 @pytest.mark.parametrize(
-    ("fraction", "min_clients", "quorum"), [(1, 1, 1), (1, 2, 2), (1, 5, 3), (0.58, 100, 30)]
+    ("members", "options", "needed"),
+    [
+        (5, {}, 5),
+        (5, {"min_clients": 2}, 5),
+        (5, {"quorum": 2}, 2),
+        (1, {"round_timeout": 9}, 1),
+        (2, {"round_timeout": 9}, 2),
+        (3, {"round_timeout": 9}, 3),
+        (9, {"round_timeout": 9, "min_clients": None}, 5),
+        (9, {"round_timeout": 9, "min_clients": 2}, 3),
+        (100, {"fraction": 0.58}, 30),
+    ],
 )
-def test_the_default_quorum_is_a_majority_of_those_asked(fraction, min_clients, quorum):
-    assert schedule.quorum_of(JobOptions(fraction=fraction, min_clients=min_clients)) == quorum
+def test_a_round_needs_everyone_or_else_a_majority_of_three_at_least(members, options, needed):
+    job = Scenario([str(n) for n in range(members)], **options)
+    assert quorum.updates_needed(job.state) == needed
 
 
 @pytest.mark.parametrize(
@@ -32,7 +43,7 @@ def test_the_default_quorum_is_a_majority_of_those_asked(fraction, min_clients, 
     [
         ({"fraction": 0.29}, 29),  # 0.29 * 100 is 28.999… in floating point
         ({"fraction": 0.555}, 55),
-        ({"fraction": 0.001}, 1),
+        ({"fraction": 0.001}, 3),
         ({"fraction": 0.03, "quorum": 4}, 4),
         ({"fraction": 0.03, "warm_start": True}, 100),
     ],
@@ -54,7 +65,7 @@ def test_the_seed_fixes_the_sample_and_each_round_has_its_own():
 
 
 def test_every_member_is_sampled_equally_often():
-    drawn = "".join(samples("abcdefgh", 400, fraction=0.25))
+    drawn = "".join(samples("abcdefgh", 400, fraction=0.25, quorum=2))
     deviation = math.sqrt(400 * 0.25 * 0.75)
     assert [drawn.count(name) for name in "abcdefgh"] == pytest.approx([100] * 8, abs=4 * deviation)
 
@@ -72,7 +83,7 @@ def test_a_round_with_its_quorum_still_waits_for_those_who_are_present():
 
 
 def test_an_outage_pauses_the_round_and_keeps_its_updates():
-    job = Scenario("abc")
+    job = Scenario("abc", quorum=2)
     job.submit("a")
     job.lose("b", "c")
     assert "has 1 of the 2 updates" in job.detail
@@ -173,6 +184,6 @@ def test_no_round_opens_until_a_departure_has_left_the_servers_variate():
     job.run_round()
     job.fail("c")
     job.run_round()
-    assert job.detail == "recomputing the server's variate after a departure"
+    assert job.detail == "recomputing the server's variate after a change in the members"
     job.close()
     assert job.record.round.variate.total == "recomputed"

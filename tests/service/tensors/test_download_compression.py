@@ -15,7 +15,7 @@ from fedscaffold.v1 import aggregation_pb2 as pb
 from fedscaffold_service import LocalService
 from fedscaffold_service.cli.demo.digits import Digits
 from fedscaffold_service.simulation import simulate
-from tests.support.federation import Federation, descending, giving, returning
+from tests.support.federation import Federation, descending, giving, returning, submit_anyway
 from tests.support.proxy import Proxy
 from tests.support.puppet import Puppet, open_channel
 from tests.support.waiting import eventually
@@ -109,7 +109,9 @@ def test_a_step_below_one_level_counts_on_average_and_rounds_by_the_seed_and_the
     def steps_taken(seed):
         sites = federate(plain(step.size), seed=seed, **INT8)
         for _ in range(2):
-            sites.run_round({"a": lambda r: r.submit({"w": r.weights["w"] + f32(step)}, lr_sum=1)})
+            sites.run_round(
+                {"a": lambda r: submit_anyway(r, {"w": r.weights["w"] + f32(step)}, lr_sum=1)}
+            )
         models = [sites.job.weights(number)["w"] for number in range(3)]
         return np.diff(models, axis=0)[:, step < 1].round().reshape(4, -1)  # two blocks a round
 
@@ -185,7 +187,7 @@ def test_a_site_works_out_its_variate_from_any_update(federate, compression, for
 def test_a_site_works_out_its_variate_with_a_learning_rate_for_each_tensor(federate):
     def train(round):
         round.weights["w"] -= f32(np.arange(SIZE) / 7)
-        return round.submit(round.weights, lr_sum={"w": 0.3, "idle": 0})
+        return submit_anyway(round, round.weights, lr_sum={"w": 0.3, "idle": 0})
 
     sites = federate(plain() | {"idle": np.ones(SIZE, np.float32)}, **INT8)
     run(sites, "ab")
@@ -326,7 +328,7 @@ def test_a_site_whose_arithmetic_differs_downloads_its_variate(federate, monkeyp
 
 def test_steps_too_small_for_16_bits_add_up_at_the_site_too(federate):
     def train(round):
-        return round.submit({"w": round.weights["w"] + np.float16(1)}, lr_sum=1)
+        return submit_anyway(round, {"w": round.weights["w"] + np.float16(1)}, lr_sum=1)
 
     sites = federate({"w": np.ones(SIZE, np.float16)}, server_learning_rate=2**-12, **INT8)
     for _ in range(4):

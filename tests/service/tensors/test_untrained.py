@@ -1,13 +1,14 @@
 import numpy as np
 import pytest
 
-from fedscaffold import InvalidOption, InvalidUpdate
+from fedscaffold import InvalidUpdate
 from fedscaffold._site.update import Update
-from fedscaffold_service.rpc import aggregation
-from tests.support.federation import giving, returning
+from tests.support.federation import descending, filled, giving, returning, submit_anyway
 
 # "large" fills blocks of its own, and shares one with "w".
 MODEL = {"v": np.zeros(3), "large": np.zeros(200_000), "w": np.zeros(3)}
+
+MEANS = {"a": 30, "b": 40, "c": 80}
 
 
 @pytest.mark.parametrize("compression", [None, "int8"])
@@ -20,17 +21,18 @@ MODEL = {"v": np.zeros(3), "large": np.zeros(200_000), "w": np.zeros(3)}
         ({"lr_sum": {"w": 0.5}}, 5 - 3 + 2),
     ],
 )
-def test_untrained_tensors_keep_their_weights_and_variates(federate, compression, form, trained):
+def test_untrained_tensors_keep_their_weights_and_take_c_as_their_variate(
+    federate, compression, form, trained
+):
     sites = federate(MODEL, compression=compression)
     sites.run_round({"a": giving("variate", 5.0), "b": giving("variate", 1.0)})
-    before = sites.job.variates("a")
     round = sites.invite()
-    round.submit(round.weights | {"w": np.full(3, -1.0)}, untrained=["v", "large"], **form)
+    submit_anyway(round, round.weights | {"w": np.full(3, -1.0)}, untrained=["v", "large"], **form)
     sites.job.close_round()
     variates, weights = sites.job.variates("a"), sites.job.weights()
     np.testing.assert_allclose(variates["w"], trained, atol=0.2 if compression else 1e-12)
     for name in "v", "large":
-        np.testing.assert_array_equal(variates[name], before[name])
+        np.testing.assert_allclose(variates[name], 3, atol=0.2 if compression else 0)
         np.testing.assert_array_equal(weights[name], 0)
     for name, c in sites.job.variates().items():
         np.testing.assert_allclose(c, (variates[name] + sites.job.variates("b")[name]) / 2)
@@ -59,13 +61,13 @@ def test_a_place_past_the_trainable_tensors_is_refused(federate, monkeypatch):
         returning(1)(federate().invite())
 
 
-def test_a_service_that_would_ignore_them_is_not_sent_them(federate, monkeypatch):
-    sites = federate()
-    round = sites.invite()
-    monkeypatch.setattr(aggregation, "supported_features", list)
-    with pytest.raises(InvalidOption, match="does not support 'untrained'"):
-        round.submit(round.weights, variate={}, untrained=["w"])
-    assert sites.job.status().submitted == 0
+def test_a_site_that_stops_training_a_tensor_no_longer_pulls_on_it(federate):
+    sites = federate(filled(0))
+    pulls = {name: descending(lambda w, m=m: w - m, steps=5) for name, m in MEANS.items()}
+    sites.run_round(pulls)
+    for _ in range(70):
+        sites.run_round(pulls | {"c": lambda r: r.submit(r.weights, lr_sum=0)})
+    np.testing.assert_allclose(sites.job.weights()["w"], 35, atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -93,6 +95,6 @@ def test_a_site_with_compressed_downloads_still_knows_its_variate(federate, form
     sites = federate(MODEL, download_compression="int8")
     for _ in range(2):
         usual = sites.run_round({"a": giving("variate", 5.0), "b": giving("variate", 1.0)})
-    sites.run_round({"a": lambda r: r.submit(r.weights, untrained=["v", "large"], **form)})
+    sites.run_round({"a": lambda r: submit_anyway(r, r.weights, untrained=["v", "large"], **form)})
     after = sites.run_round({"a": giving("variate", 5.0)})
     assert after.participants["a"].bytes_down <= usual.participants["a"].bytes_down < 1e6
