@@ -17,6 +17,8 @@ from fedscaffold_service.settings import Settings
 class LocalService:
     """Listens on a free loopback port, at `address`, from now until it is closed.
 
+    It answers only the programs of the user who runs it.
+
     Args:
         state_dir: Where its jobs are kept. Without one, they go when it is closed.
     """

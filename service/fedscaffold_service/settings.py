@@ -24,3 +24,8 @@ class Settings:
     metrics_listen: Address | None = None
     limits: Limits = field(default_factory=Limits)
     capacity: Capacity = field(default_factory=Capacity)
+
+    @property
+    def is_personal(self) -> bool:
+        """Whether it answers only the user who started it."""
+        return self.protection.admin_token is None and not self.insecure

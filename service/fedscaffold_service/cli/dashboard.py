@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import os
 import socket
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -21,6 +21,7 @@ from fedscaffold_service.cli.parameters import Texts
 from fedscaffold_service.monitoring.logs import configure_logging
 from fedscaffold_service.report.dashboard.login import Logins
 from fedscaffold_service.report.dashboard.viewer import PageChoice, Viewer
+from fedscaffold_service.security.own_user import own_user
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _DRAIN_SECONDS = 5
@@ -28,7 +29,7 @@ _DRAIN_SECONDS = 5
 _log = logging.getLogger("fedscaffold")
 
 
-def _option(flag: str, metavar: str, text: str) -> Any:
+def _option(flag: str, metavar: str | None, text: str) -> Any:
     """`serve` has flags of the same names, and must not share their variables."""
     variable = f"FEDSCAFFOLD_DASHBOARD_{flag.upper().replace('-', '_')}"
     return typer.Option(f"--{flag}", metavar=metavar, help=text, envvar=variable)
@@ -50,6 +51,9 @@ class WebOptions:
         Path | None, _option("tls-cert", "FILE", "The certificate chain that browsers see.")
     ] = None
     tls_key: Annotated[Path | None, _option("tls-key", "FILE", "Its private key.")] = None
+    insecure: Annotated[
+        bool, _option("insecure", None, "Serve this machine's other users without a password.")
+    ] = False
 
     def hosts(self, listen: Address) -> set[str]:
         from fedscaffold_service.security.certificates import checked_host
@@ -99,10 +103,17 @@ def dashboard(web: WebOptions, access: Access) -> None:
     private = listen.is_loopback and all(Address(host, 0).is_loopback for host in hosts)
     logins = web.logins(required=access.token() is not None or not private)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    with closing(Viewer(lambda: _coordinator(access))) as viewer:
+    with (
+        closing(Viewer(lambda: _coordinator(access))) as viewer,
+        nullcontext() if logins or web.insecure else own_user() as only,
+    ):
         warnings = _first_look(viewer, access)
+        if web.insecure and logins is None:
+            warnings.append("every user of this machine can read the dashboard")
         config = uvicorn.Config(
-            Dashboard(viewer, hosts, logins).application,
+            Dashboard(viewer, hosts, logins, only).application,
+            # Otherwise X-Forwarded-For could name another user's connection as the caller's.
+            proxy_headers=only is None,
             ssl_certfile=certificate,
             ssl_keyfile=key,
             ws="none",

@@ -6,13 +6,16 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import Literal
+from urllib.parse import unquote
 
+from fedscaffold._contract.address import Address
 from fedscaffold._contract.checks import MAX_NAME_LENGTH, canonical_name, quoted
 from fedscaffold._contract.tokens import NO_JOB, MemberRef
 from fedscaffold.errors import FedScaffoldError, PermissionDenied, ServiceUnavailable
 from fedscaffold_service.limits import Limits
 from fedscaffold_service.rpc.call import Call, Context
 from fedscaffold_service.security.gate import Gate
+from fedscaffold_service.security.own_user import OwnUser
 
 Audience = Literal["coordinator", "named member", "any caller", "public"]
 """Who may make a service's calls, besides the coordinator, who may make all."""
@@ -23,6 +26,7 @@ _VIEWER_CALLS = {
     *("CheckAccess", "ServerReflectionInfo"),
 }
 _REVIEW_SECONDS = 1.0
+_HANG_UP_SECONDS = 0.25
 
 
 @dataclass(eq=False)
@@ -40,12 +44,19 @@ class Admission:
         self._limits, self._mutual_tls = limits, mutual_tls
         self._calls: dict[MemberRef | None, set[_OpenCall]] = {}
         self._lingering: Counter[MemberRef | None] = Counter()
+        self._only: tuple[OwnUser, Address] | None = None
+
+    def admit_only(self, user: OwnUser, listening_at: Address) -> None:
+        """Refuses every other user of the machine, whatever token they bring."""
+        self._only = user, listening_at
 
     @asynccontextmanager
     async def admitted(
         self, call: Call[object], method: str, audience: Audience, *, upload: bool
     ) -> AsyncIterator[None]:
         """Reads the call's request, but not before its caller is known and has a slot."""
+        if self._only is not None:
+            await _check_user(call.context, *self._only)
         call.caller = caller = await self.gate.identify(*self._credentials(call.context))
         if caller.site is not None and audience not in ("named member", "any caller"):
             raise PermissionDenied("this call needs the admin token, not a site's credentials")
@@ -178,3 +189,17 @@ class Admission:
             raise ServiceUnavailable(
                 f"member {quoted(site.member)} has its {flag} of {most} calls open"
             )
+
+
+async def _check_user(context: Context, user: OwnUser, server: Address) -> None:
+    client = Address.parse(unquote(context.peer()).partition(":")[2])
+    if server.host == "localhost":
+        server = Address("::1" if ":" in client.host else "127.0.0.1", server.port)
+    if not await user.holds(client, server):
+        # Nobody holds a closed connection. gRPC soon cancels its calls, which are no refusals.
+        await asyncio.sleep(_HANG_UP_SECONDS)
+        raise PermissionDenied(
+            "this service has no tokens, so it answers only the user of its machine who started "
+            "it; run this program as that user, or run `fedscaffold serve` with --credentials "
+            "from `fedscaffold init`, or with --insecure to let every user in"
+        )

@@ -24,6 +24,7 @@ from fedscaffold_service.rpc.coordinator import CoordinatorService
 from fedscaffold_service.rpc.dispatch import Dispatch
 from fedscaffold_service.rpc.rotation import Credentials
 from fedscaffold_service.security.gate import Gate
+from fedscaffold_service.security.own_user import own_user
 from fedscaffold_service.security.server_tls import ServerTLS
 from fedscaffold_service.settings import Settings
 
@@ -91,11 +92,14 @@ async def running_service(
         metrics_address = None
         if settings.metrics_listen is not None:
             metrics_address = stack.enter_context(metrics.served_at(settings.metrics_listen))
-        dispatch = Dispatch(limits, admission, metrics)
-        stack.push_async_callback(dispatch.settled)
         most = settings.capacity.connections
         cap = [("grpc.max_allowed_incoming_connections", most)] if most else []
         server = grpc.aio.server(options=[*_SERVER_OPTIONS, *cap])
+        address = _bind(server, settings.listen, credentials.tls)
+        if settings.is_personal:
+            admission.admit_only(stack.enter_context(own_user()), address)
+        dispatch = Dispatch(limits, admission, metrics)
+        stack.push_async_callback(dispatch.settled)
         _add_services(
             server,
             dispatch,
@@ -103,7 +107,6 @@ async def running_service(
             CoordinatorService(registry, audit, admission),
             store.is_reachable,
         )
-        address = _bind(server, settings.listen, credentials.tls)
         await registry.all()
         await server.start()
         try:
@@ -122,6 +125,8 @@ def check_exposure(settings: Settings) -> None:
                 "give --credentials DIR, or give --insecure"
             )
         _log.warning("other machines can reach %s without %s", listen, lacking)
+    elif settings.insecure and settings.protection.admin_token is None:
+        _log.warning("every user of this machine can control the service at %s", listen)
     if metrics is not None and not metrics.is_loopback:
         _log.warning("anyone who can reach %s can read the metrics, with the jobs' names", metrics)
 

@@ -79,7 +79,7 @@ _ANYONE = Caller("none")
 
 
 class Gate:
-    """Without an admin token it admits anyone, yet still holds a site's token to its member."""
+    """Without an admin token it asks for none, yet still holds a site's token to its member."""
 
     def __init__(
         self, registry: Registry, admin: tokens.RoleToken | None, viewer: tokens.RoleToken | None

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from fedscaffold import Unauthenticated
+from fedscaffold import Evaluation, Unauthenticated
 from fedscaffold_service.monitoring import logs
 from fedscaffold_service.monitoring.audit import AuditTrail
 from tests.support.deployment import WEIGHTS, Deployment, on_loop
@@ -53,6 +53,30 @@ def test_the_audit_trail_tells_who_did_what_and_holds_no_token(deployment, job_n
     stored = b"".join(files_in(deployment.state_dir).values())
     assert token[-43:].encode() not in stored
     assert deployment.admin_token.encode() not in stored
+
+
+def test_no_figure_of_a_small_site_reaches_the_log_the_audit_trail_or_the_metrics(tmp_path, caplog):
+    caplog.set_level(logging.DEBUG, "fedscaffold")
+    value = 0.7391827  # with so few rows, any figure may be one patient's
+    result = Evaluation(loss=value, examples=10, metrics={"recall": value})
+    with Deployment(tmp_path) as deployment:
+        job = deployment.coordinator.create_job(
+            "j", WEIGHTS, rounds=1, min_clients=1, sums={"age": ()}, min_sum_sites=1
+        )
+        client = deployment.client(job, "small-clinic")
+        client.submit_sums({"age": value}, examples=10)
+        for round in client.rounds(evaluate=lambda _: result):
+            step = {"w": round.weights["w"] + [value, 0, 0]}
+            round.submit(step, lr_sum=1, examples=10, metrics={"loss": value})
+        job.wait(60)
+        assert [each.loss for each in job.evaluations()] == [value, value]
+        log, audit, metrics = (
+            caplog.text,
+            str(deployment.audit()),
+            str(deployment.metric_families()),
+        )
+    assert ["small-clinic" in text for text in (log, audit, metrics)] == [True, True, False]
+    assert not [text for text in (log, audit, metrics) if "0.73918" in text]
 
 
 def test_the_audit_file_is_rotated_by_renaming_and_a_lost_entry_goes_to_the_log(tmp_path, caplog):

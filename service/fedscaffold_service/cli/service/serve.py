@@ -51,9 +51,9 @@ class SecurityOptions:
     viewer_token_file: Annotated[
         Path | None, _security("FILE", "Or put the token in FEDSCAFFOLD_VIEWER_TOKEN.")
     ] = None
-    insecure: Annotated[bool, _security(None, "Listen beyond loopback without TLS or tokens.")] = (
-        False
-    )
+    insecure: Annotated[
+        bool, _security(None, "Serve other users and machines, even without TLS or tokens.")
+    ] = False
 
     def protection(self) -> Protection:
         """The credentials directory supplies whatever is not given."""
@@ -73,7 +73,7 @@ class SecurityOptions:
             viewer = directory.viewer_token if viewer is None else viewer
         if viewer is not None and token is None:
             raise InvalidRequest(
-                "a viewer token needs an admin token, without which anyone may do everything"
+                "a viewer token needs an admin token, without which the service asks for none"
             )
         if self.mutual_tls and client_ca is None:
             raise InvalidRequest("--mutual-tls needs --credentials or --client-ca")
@@ -179,7 +179,8 @@ async def _serve(settings: Settings) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with running_service(settings, drain_seconds=_DRAIN_SECONDS) as service:
-        _log.info("started with %s", settings.protection, extra={"event": "started"})
+        whom = ", for this user only" if settings.is_personal else ""
+        _log.info("started with %s%s", settings.protection, whom, extra={"event": "started"})
         _log.info(
             "jobs are kept in %s", settings.blobs or settings.state_dir.expanduser().resolve()
         )

@@ -7,12 +7,14 @@ from hashlib import sha256
 from urllib.parse import parse_qs
 
 from fedscaffold import FedScaffoldError, ServiceUnavailable
+from fedscaffold._contract.address import Address
 from fedscaffold._contract.extras import needs_extra
 from fedscaffold_service.report.dashboard.login import LOGIN_SECONDS, Logins
 from fedscaffold_service.report.dashboard.updates import Updates
 from fedscaffold_service.report.dashboard.viewer import PageChoice, Viewer
 from fedscaffold_service.report.job_pages import Focus
 from fedscaffold_service.report.page import content_policy, own_script, render, scripts
+from fedscaffold_service.security.own_user import OwnUser
 
 with needs_extra("dashboard"):
     from starlette.applications import Starlette
@@ -32,15 +34,22 @@ _HEADERS = {
 }
 _HOST = re.compile(r"(?:\[([^\]]+)\]|([^:]+?)\.?)(?::\d+)?")
 _LONGEST_FORM = 4096
+_ANOTHER_USER = (
+    "This dashboard has no password, so it answers only the user of its machine who started it. "
+    "Open it as that user, or start it with --password-file, or with --insecure to let every "
+    "user in."
+)
 
 _log = logging.getLogger("fedscaffold")
 
 
 class Dashboard:
-    """Without `logins`, it admits anyone who calls it by one of `hosts`."""
+    """It admits those who call it by one of `hosts`, and pass `logins` and `only` if given."""
 
-    def __init__(self, viewer: Viewer, hosts: Collection[str], logins: Logins | None) -> None:
-        self._viewer, self._hosts, self._logins = viewer, hosts, logins
+    def __init__(
+        self, viewer: Viewer, hosts: Collection[str], logins: Logins | None, only: OwnUser | None
+    ) -> None:
+        self._viewer, self._hosts, self._logins, self._only = viewer, hosts, logins, only
         self._updates = Updates()
         self._outage: str | None = None
         # A digest in its name lets a browser keep a script until an upgrade changes it.
@@ -67,7 +76,9 @@ class Dashboard:
     ) -> Response:
         """Another site can point its own name at this address, and then read it as its own."""
         host = _HOST.fullmatch(request.headers.get("host", "").lower())
-        if host and (host[1] or host[2]) in self._hosts:
+        if not await self._allows_user(request):
+            response = Response(_ANOTHER_USER, 403, media_type="text/plain")
+        elif host and (host[1] or host[2]) in self._hosts:
             response = await proceed(request)
         else:
             text = "The dashboard does not go by this name. Its operator can add it with --host."
@@ -75,6 +86,14 @@ class Dashboard:
         for name, value in _HEADERS.items():
             response.headers.setdefault(name, value)
         return response
+
+    async def _allows_user(self, request: Request) -> bool:
+        if self._only is None:
+            return True
+        client, server = request.scope["client"], request.scope["server"]
+        return bool(client and server) and await self._only.holds(
+            Address(*client), Address(*server)
+        )
 
     def _admits(self, request: Request) -> bool:
         return self._logins is None or self._logins.admits(_cookie_of(request))
