@@ -9,10 +9,13 @@ from contextlib import contextmanager, suppress
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 
+from fedscaffold._contract.wire import PROTOCOL
+from fedscaffold.v1.aggregation_pb2 import CheckAccessResponse
+
 
 @contextmanager
 def grpc_server(certificate=None, client_ca=None, calls=None):
-    """Answers health checks and ListJobs, and appends each ListJobs call's metadata to `calls`."""
+    """Answers health checks, CheckAccess and ListJobs, whose metadata it appends to `calls`."""
 
     def list_jobs(request, context):
         if calls is not None:
@@ -22,8 +25,13 @@ def grpc_server(certificate=None, client_ca=None, calls=None):
     server = grpc.server(ThreadPoolExecutor(2), options=[("grpc.so_reuseport", 0)])
     health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), server)
     methods = {"ListJobs": grpc.unary_stream_rpc_method_handler(list_jobs)}
+    access = CheckAccessResponse(protocol=PROTOCOL).SerializeToString()
+    checks = {"CheckAccess": grpc.unary_unary_rpc_method_handler(lambda *_: access)}
     server.add_generic_rpc_handlers(
-        [grpc.method_handlers_generic_handler("fedscaffold.v1.CoordinatorService", methods)]
+        [
+            grpc.method_handlers_generic_handler("fedscaffold.v1.CoordinatorService", methods),
+            grpc.method_handlers_generic_handler("fedscaffold.v1.AggregationService", checks),
+        ]
     )
     if certificate is None:
         port = server.add_insecure_port("127.0.0.1:0")

@@ -115,7 +115,7 @@ class Job:
             model=whole_number(model, "model", 0),
             metrics=finite_metrics(metrics),
         )
-        self._call(self._stub.RecordMetrics, request)
+        self._change(self._stub.RecordMetrics, request)
 
     def watch(self) -> Iterator[RoundSummary]:
         """Each finished round from the first, until the job finishes. Raises JobFailed."""

@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import socket
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -14,7 +15,6 @@ from fedscaffold._contract.tls import TLS
 from fedscaffold._contract.tokens import MemberRef, Token
 from fedscaffold._transport.connection import Connection
 from fedscaffold.errors import FedScaffoldError, ServiceUnavailable, StorageError, TLSError
-from fedscaffold.v1 import aggregation_pb2 as pb
 
 Name = Literal["address", "proxy", "TLS", "service", "credentials"]
 
@@ -71,14 +71,17 @@ def _credentials(
 ) -> Step:
     if token is None:
         return Step("credentials", True, "not tried, as no token was given")
-    request, whom = pb.CheckAccessRequest(), "the coordinator or a viewer"
+    job, member, whom = "", "", "the coordinator or a viewer"
     if site is not None:
-        request = pb.CheckAccessRequest(job=pb.JobRef(name=site.job), member=site.member)
+        job, member = site.job, site.member
         whom = f"{site.member!r} in job {site.job!r}" if site.job else f"site {site.member!r}"
 
     def check() -> None:
         with closing(Connection(str(address), 0, token=token, tls=tls)) as connection:
-            connection.call(lambda: connection.aggregation.CheckAccess(request, timeout=timeout))
+            try:
+                connection.check_protocol(job, member, deadline=time.monotonic() + timeout)
+            except TimeoutError as error:
+                raise ServiceUnavailable(str(error)) from None
 
     failure = _failure_of(check)
     return Step("credentials", failure is None, str(failure or f"they admit {whom}"))

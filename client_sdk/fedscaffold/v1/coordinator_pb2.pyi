@@ -1607,7 +1607,9 @@ class RecordMetricsRequest(google.protobuf.message.Message):
     JOB_FIELD_NUMBER: builtins.int
     MODEL_FIELD_NUMBER: builtins.int
     METRICS_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
     model: builtins.int
+    request_id: builtins.str
     @property
     def job(self) -> fedscaffold.v1.aggregation_pb2.JobRef: ...
     @property
@@ -1620,9 +1622,10 @@ class RecordMetricsRequest(google.protobuf.message.Message):
         job: fedscaffold.v1.aggregation_pb2.JobRef | None = ...,
         model: builtins.int = ...,
         metrics: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        request_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["job", b"job", "metrics", b"metrics", "model", b"model"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job", "metrics", b"metrics", "model", b"model", "request_id", b"request_id"]) -> None: ...
 
 global___RecordMetricsRequest = RecordMetricsRequest
 

@@ -49,6 +49,8 @@ async def plan_fork(
 ) -> NewJob:
     def plan(state: JobState, now: float) -> NewJob:
         own = replace(state.options, config=config_from_json(state.record.config_json))
+        if changes.get("algorithm") == "fedavg":  # which keeps no variates
+            own = replace(own, corrected=None)
         options = with_options(own, changes)
         manifest = job.layout.manifest.correcting(options.corrected)
         with_variates = bool(state.record.initial_variates) and algorithm_of(options).keeps_variates

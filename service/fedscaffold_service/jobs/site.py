@@ -73,6 +73,8 @@ class SiteRequests:
             self._guard(state)
             if (known := state.members.get(self.name)) is not None:
                 membership.welcome_member(state, self.name)
+                if self._process == known.displaced_process:  # it repeats its enrolment
+                    membership.check_process(state, self.name, self._process)
             is_member = known is not None and known.standing == "enrolled"
             self.job.runtime.capacity.check_room_for_site(is_member=is_member)
             totals.check_knows_its_members(state)

@@ -50,7 +50,13 @@ async def end_access(job: RunningJob, name: str, request_id: str) -> None:
     await _once(job, request_id, lambda state, _: membership.end_access(state, name))
 
 
-async def record_metrics(job: RunningJob, model: int, metrics: dict[str, float]) -> None:
+async def record_metrics(
+    job: RunningJob, model: int, metrics: dict[str, float], request_id: str
+) -> None:
+    def is_repeat(state: JobState, now: float) -> bool:
+        check_model_exists(state, model)
+        return request_id in state.record.answered
+
     def check_in_time(state: JobState, now: float) -> None:
         best = state.options.keep_best
         if best and best[0] in metrics and model not in state.models:
@@ -60,9 +66,10 @@ async def record_metrics(job: RunningJob, model: int, metrics: dict[str, float])
                 f"{state.record.model - model}, the rounds by which your scores lag"
             )
 
-    await job.transactions.run(lambda state, _: check_model_exists(state, model))
+    if await job.transactions.run(is_repeat):
+        return
     await job.runtime.query(lambda: job.results.record_metrics(model, metrics, job.runtime.limits))
-    await job.transactions.run(check_in_time)
+    await _once(job, request_id, check_in_time)
 
 
 async def open_round(

@@ -216,7 +216,8 @@ class CoordinatorService:
 
     async def RecordMetrics(self, call: Call[pb.RecordMetricsRequest]) -> pb.RecordMetricsResponse:
         metrics = requests.metrics(call.request.metrics, self._limits)
-        await steering.record_metrics(await self._job(call), call.request.model, metrics)
+        job, request_id = await self._job(call), requests.request_id(call.request)
+        await steering.record_metrics(job, call.request.model, metrics, request_id)
         return pb.RecordMetricsResponse()
 
     async def ReadVariates(self, call: Call[pb.ReadVariatesRequest]) -> None:

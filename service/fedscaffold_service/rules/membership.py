@@ -41,7 +41,7 @@ def enrol(state: JobState, name: str, examples: int | None, limits: Limits, now:
     """A newcomer has the initial variate, so the stored total of the others' is still right."""
     member = _member_or_newcomer(state, name, limits)
     weighting.check_examples(state, member, examples)
-    if examples is not None:
+    if examples := examples or member.examples:
         weighting.set_examples(state, member, examples, now)
     elif name not in state.members:
         state.members.put(name, member)
@@ -52,8 +52,9 @@ def enrol(state: JobState, name: str, examples: int | None, limits: Limits, now:
 
 def set_process(state: JobState, name: str, process: str) -> None:
     """The calls of the member's process before this one fail from now on."""
-    if process and process != state.members[name].process:
-        state.change_member(name, process=process)
+    member = state.members[name]
+    if process and process != member.process:
+        state.change_member(name, process=process, displaced_process=member.process)
         state.woken.add(name)
 
 

@@ -86,6 +86,8 @@ class Member(Record, frozen=True):
     """That identity's `ended_hash`, which stops calls that were admitted before it ended."""
     process: str = ""
     """The last one that enrolled under this name and identified itself."""
+    displaced_process: str = ""
+    """The one before it, whose repeated enrolment must not win the name back."""
     counted_rounds: int = 0
     """How many of the job's `closed_rounds` counted it."""
     departed_at: int = 0

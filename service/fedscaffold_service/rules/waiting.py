@@ -38,7 +38,7 @@ def _shortfall(state: JobState) -> str:
         return ""
     named = ", ".join(f"{quoted(name)} in {count}" for count, name in short[:_MOST_NAMED])
     rest = f", and {len(short) - _MOST_NAMED} more in fewer than all" * (len(short) > _MOST_NAMED)
-    return f"; of its {closed} rounds, it counted {named}{rest}"
+    return f"; of its {closed} round{'s' * (closed > 1)}, it counted {named}{rest}"
 
 
 def _by_phase(state: JobState) -> Waiting:

@@ -27,7 +27,7 @@ def check_examples(state: JobState, member: Member, examples: int | None) -> Non
 def set_examples(state: JobState, member: Member, examples: int, now: float) -> None:
     """The job's first weight takes back the open round's updates that came without one."""
     name = member.name
-    if examples == member.examples:
+    if examples == member.examples and member.standing == "enrolled":
         return
     is_first = state.options.weighting == "auto" and not state.members.sums["weighed"]
     submitted = sorted(state.seats.group("submitted") - {name}) if is_first else []

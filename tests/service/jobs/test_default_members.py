@@ -38,7 +38,7 @@ def test_evicting_a_member_that_never_came_lets_the_job_start(federate):
     assert "not joined yet: 'c'; `fedscaffold member evict`" in sites.job.status().detail
     sites.job.evict("c")
     train(sites, "ab")
-    assert sites.job.wait(30).detail == "finished at model 1; of its 1 rounds, it counted 'c' in 0"
+    assert sites.job.wait(30).detail == "finished at model 1; of its 1 round, it counted 'c' in 0"
 
 
 def test_a_job_of_one_named_site_waits_for_a_second():

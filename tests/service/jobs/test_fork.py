@@ -95,3 +95,8 @@ def test_a_repeat_succeeds_after_its_model_has_gone_and_another_request_does_not
     assert stub.ForkJob(request) == first
     with pytest.raises(JobExists):
         job.fork(job_name)
+
+
+def test_a_job_that_corrects_some_tensors_forks_to_fedavg(federate):
+    job = federate(corrected=["w"]).job
+    assert job.fork(f"{job.name}-fedavg", algorithm="fedavg").status().options.corrected is None

@@ -35,13 +35,7 @@ def test_the_service_is_asked_only_for_what_is_new(study, monkeypatch):
     assert followed.changes == changes
 
 
-@pytest.mark.parametrize("service_skips_models", [True, False], ids=["this release", "release 1"])
-def test_reading_in_pieces_shows_the_latest_first_and_ends_with_the_same_page(
-    study, monkeypatch, service_skips_models
-):
-    if not service_skips_models:
-        every_model = Results.evaluated_models
-        monkeypatch.setattr(Results, "evaluated_models", lambda self, *_: every_model(self))
+def test_reading_in_pieces_shows_the_latest_first_and_ends_with_the_same_page(study):
     followed = Timeline(study.job)
     followed.update(seconds=0)
     assert followed.evaluation["auc"].latest_overall() == {Source.MEAN: (7, 0.7)}

@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from fedscaffold import Evaluation
+from tests.support.study import evaluate
+
 
 def test_export_writes_the_model_that_is_asked_for(cli, job, site):
     job.configure(keep_best=("auc", "max"))
@@ -70,3 +73,21 @@ def test_an_export_follows_a_link_and_has_the_usual_permissions(cli, job):
     cli("job", "export", job.name, "link.safetensors")
     assert load_file("private") == {"w": [0]}
     assert Path("private").stat().st_mode & 0o777 == 0o640
+
+
+def test_a_site_that_the_shared_statistics_fail_is_named_wherever_the_model_is(
+    cli, federate, tmp_path
+):
+    study = federate()
+    for name, loss in {"fine": 0.1, "odd": 0.9}.items():
+        result = Evaluation(loss=loss, examples=20, metrics={"own_statistics/loss": 0.1})
+        evaluate(study, name, 0, result)
+    study.job.finish()
+    cli("job", "report", study.job.name, tmp_path / "report.html")
+    shown = (
+        cli("job", "status", study.job.name),
+        (tmp_path / "report.html").read_text().replace("&#39;", "'"),
+        cli.run("job", "export", study.job.name, tmp_path / "model.npz").stderr,
+    )
+    for text in shown:
+        assert "much worse at 'odd' than" in text

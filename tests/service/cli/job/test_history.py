@@ -3,6 +3,10 @@ import io
 
 import pytest
 
+from fedscaffold import Evaluation
+from tests.support.federation import returning, submit_anyway
+from tests.support.study import evaluate
+
 FORMULA = '=HYPERLINK("x")'
 
 
@@ -18,7 +22,7 @@ def trained(job, site):
     job.close_round()
     job.open_round()
     for client, loss in [(good, 1), (bad, 3)]:
-        client.fetch_round().submit({"w": [-3.0]}, lr_sum=1, metrics={"loss": loss})
+        submit_anyway(client.fetch_round(), {"w": [-3.0]}, lr_sum=1, metrics={"loss": loss})
     job.close_round()
     job.record_metrics(0, {"auc": 0.5})
     job.record_metrics(2, {"auc": 0.75})
@@ -74,3 +78,16 @@ def test_json_has_the_rounds_and_the_evaluations(cli, trained):
 def test_an_empty_history_is_not_an_error(cli, job):
     assert cli("job", "history", job.name) == "No finished rounds yet.\n"
     assert rows(cli, job) == []
+
+
+def test_each_result_gives_its_sites_and_rows_and_one_that_has_fewer_says_so(cli, federate):
+    study = federate()
+    evaluate(study, "a", 0, Evaluation(loss=1, examples=30, metrics={"auc": 0.5}))
+    evaluate(study, "b", 0, Evaluation(loss=1, examples=12))
+    study.run_round({"a": returning(1)})
+    study.job.finish()
+    columns = ("eval_sites", "eval_rows", "eval_sites/auc", "eval_rows/auc")
+    assert [rows(cli, study.job)[0][column] for column in columns] == ["2", "42", "1", "30"]
+    watched = cli("job", "watch", study.job.name)
+    assert "2 sites on 42 rows  mean of sites: loss=1 auc=0.5 (1 site on 30 rows)" in watched
+    assert "has finished at model 1; of its 1 round, it counted 'b' in 0." in watched

@@ -86,7 +86,7 @@ def test_the_pooled_auc_stands_beside_the_mean_of_sites(report, cli, federate):
     study.run_round({"a": returning(1)})
     # Each site ranks its own pair rightly, but only 6 of the 9 pairs of the pooled rows are.
     html = report(study.job)
-    assert "AUC, all sites pooled 0.667 after round 0 AUC, mean of sites 1 after" in html.text
+    assert "pooled 0.667 after round 0, from 3 sites and 6 rows AUC, mean of sites 1 " in html.text
     curves = curves_of(html.drawings["evaluation-0"])
     assert (curves["all sites pooled"], curves["mean of sites"]) == ({0: 6 / 9}, {0: 1})
     study.job.record_metrics(1, {"pooled_auc": 0.25})

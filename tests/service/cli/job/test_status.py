@@ -2,6 +2,7 @@ import os
 import re
 
 from fedscaffold import PrivacySpent
+from tests.support.federation import submit_anyway
 
 MARKUP = "[/red]:smile: 北京"
 
@@ -17,10 +18,10 @@ def test_status_names_who_is_awaited_with_ages_and_epsilons(cli, job, site):
         job.open_round([client.name for client in clients])
         for client in clients:
             spent = PrivacySpent(epsilon=1.25 * number, delta=1e-5) if client is private else None
-            client.fetch_round().submit({"w": [1.0]}, lr_sum=1, privacy=spent)
+            submit_anyway(client.fetch_round(), {"w": [1.0]}, lr_sum=1, privacy=spent)
         job.close_round()
     job.open_round([MARKUP, "new"])
-    new.fetch_round().submit({"w": [1.0]}, lr_sum=1)
+    submit_anyway(new.fetch_round(), {"w": [1.0]}, lr_sum=1)
 
     facts, members = cli("job", "status", job.name).split("\n\n")
     assert f"waiting for  {MARKUP}" in facts.splitlines()
