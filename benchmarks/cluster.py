@@ -67,13 +67,13 @@ class Run:
         args = self.args
         addresses = [self._reached(str(n), each.address) for n, each in enumerate(self.services)]
         model = {"w": np.random.default_rng(0).standard_normal(args.parameters, np.float32)}
-        job = self.stack.enter_context(Coordinator(self.services[0].address)).create_job(
-            "bench", model, min_clients=args.sites, quorum=args.sites
-        )
+        names = [f"site-{number}" for number in range(args.sites)]
+        coordinator = self.stack.enter_context(Coordinator(self.services[0].address))
+        job = coordinator.create_job("bench", model, sites=names)
         pool = self.stack.enter_context(ThreadPoolExecutor(args.sites))
         clients = [
-            self.stack.enter_context(Client(address, job="bench", name=f"site-{number}"))
-            for number, address in zip(range(args.sites), cycle(addresses))
+            self.stack.enter_context(Client(address, job="bench", name=name))
+            for name, address in zip(names, cycle(addresses))
         ]
         closed, readings = job.watch(), []
         for rounds in (WARM_UP, args.rounds):
@@ -101,6 +101,7 @@ class Run:
 def _hand_back(client: Client, rounds: int) -> None:
     for _ in range(rounds):
         round = client.fetch_round()
+        _ = round.correction  # the SDK refuses a site that never looks at it
         round.submit(round.weights, lr_sum=0.1)
 
 

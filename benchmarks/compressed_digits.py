@@ -59,16 +59,17 @@ def train(
     download_compression: str | None,
 ) -> Array:
     with ExitStack() as stack:
+        names = [str(number) for number in range(len(sites))]
         made = stack.enter_context(Coordinator(address)).create_job(
             job,
             {"w": start},
-            min_clients=len(sites),
+            sites=names,
             rounds=rounds,
             download_compression=download_compression,
         )
         clients = [
-            stack.enter_context(Client(address, job=job, name=str(number), compression=compression))
-            for number in range(len(sites))
+            stack.enter_context(Client(address, job=job, name=name, compression=compression))
+            for name in names
         ]
         for _ in range(rounds + 1):
             for client, site in zip(clients, sites, strict=True):

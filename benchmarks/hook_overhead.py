@@ -109,7 +109,7 @@ def measure(
     backward(model, 2, args)
     bare = least_seconds(optimizer.step, 5 * args.steps, device)
     with Coordinator(address) as coordinator:
-        job = fedscaffold.torch.create_job(coordinator, name, model, manual=True)
+        job = fedscaffold.torch.create_job(coordinator, name, model, manual=True, corrected=["*"])
         with Client(address, job=name, name="site") as client:
             job.open_round()
             with fedscaffold.torch.train(client.fetch_round(), model, optimizer):

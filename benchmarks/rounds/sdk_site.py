@@ -17,7 +17,7 @@ def main(address: str, workload: Workload, site: str, ca: str = "", token: str =
         Path("/proc/self/clear_refs").write_text("5")  # starts the peak again from here
         print("resident", peak_bytes(os.getpid()), flush=True)
         for round in client.rounds():
-            _ = round.correction  # the SDK warns of a site that never looks at it
+            _ = round.correction  # the SDK refuses a site that never looks at it
             if workload.compression:  # a step of zero would have denormal scales
                 for weights in round.weights.values():
                     weights *= 0.999

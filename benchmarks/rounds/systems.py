@@ -104,7 +104,7 @@ def _create_job(coordinator: Coordinator, workload: Workload) -> Job:
         "bench",
         workload.model(),
         min_clients=members,
-        quorum=workload.sites,
+        quorum=workload.sites if workload.members else None,
         fraction=workload.sites / members,
         # Sampled members all get a variate first, as they would in a long job.
         warm_start=workload.members is not None,

@@ -9,7 +9,7 @@ from fedscaffold import Client
 def main(address: str) -> None:
     with Client(address, job="bench", name="0") as client:
         for round in client.rounds():
-            _ = round.correction  # the SDK warns of a site that never looks at it
+            _ = round.correction  # the SDK refuses a site that never looks at it
             started = time.perf_counter()
             client.weights()
             downloaded = time.perf_counter()

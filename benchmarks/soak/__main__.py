@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks.soak import audit
 from benchmarks.soak.fleet import Fleet, cpu_seconds
-from benchmarks.soak.site import SIZE
+from benchmarks.soak.site import SIZE, name_of
 from benchmarks.soak.storm import Storm
 from fedscaffold import Coordinator
 
@@ -52,8 +52,7 @@ class Soak:
         job = self.coordinator.create_job(
             name,
             {"w": np.zeros(SIZE), "tally": np.zeros(sites)},
-            min_clients=sites,
-            quorum=sites // 2 + 1,
+            sites=[name_of(number) for number in range(sites)],
             round_timeout=0.2,
             retire_after_rounds=2,
             keep_models=5,

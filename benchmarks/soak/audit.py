@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 
 from benchmarks.soak.fleet import Fleet
-from benchmarks.soak.site import Vector, loss_of, name_of
+from benchmarks.soak.site import Vector, examples_of, loss_of, name_of
 from fedscaffold import Job, JobOptions, RoundSummary
 
 
@@ -60,7 +60,7 @@ def _replay(
             x = average = models[summary.rolled_back_to]
             m, v = 0.0, tau**2
         elif summary.counted:
-            d = np.array([name_of(n) in summary.counted for n in range(sites)])
+            d = np.array([examples_of(n) * (name_of(n) in summary.counted) for n in range(sites)])
             d = d / d.sum()
             if options.server_optimizer == "sgd":
                 step = m = options.server_momentum * m + d
@@ -75,35 +75,38 @@ def _replay(
     return x, average
 
 
-def invariant_error(job: Job) -> float:
-    """max |c − mean c_i| / max |c_i|, for a job in which no round can close."""
+def invariant_error(job: Job, sites: int) -> float:
+    """max |c − weighted mean c_i| / max |c_i|, for a job in which no round can close."""
     while (before := job.status()).detail.startswith(("closing", "recomputing")):
         time.sleep(0.01)
     holders = [name for name, member in before.members.items() if member.variate_age is not None]
     c, variates = job.variates(), [job.variates(name) for name in holders]
     if not holders:
         return float(max(np.abs(values).max() for values in c.values()))
+    examples = {name_of(number): examples_of(number) for number in range(sites)}
+    weights = np.array([examples[name] for name in holders])
     # Those who rejoin meanwhile have zero variates, and an open round's c leaves them out.
-    counts = range(len(holders), job.status().enrolled + 1)
+    enrolled = (name for name, m in job.status().members.items() if m.state == "enrolled")
+    totals = range(weights.sum(), sum(examples[name] for name in enrolled) + 1)
 
-    def error(tensor: str, count: int) -> float:
+    def error(tensor: str, total: int) -> float:
         values = np.array([each[tensor] for each in variates])
-        return float(np.abs(c[tensor] - values.sum(0) / count).max() / np.abs(values).max())
+        return float(np.abs(c[tensor] - weights @ values / total).max() / np.abs(values).max())
 
-    return min(np.max([error(tensor, count) for tensor in c]) for count in counts)
+    return min(np.max([error(tensor, total) for tensor in c]) for total in totals)
 
 
 def distance_to_optimum(job: Job, sites: int) -> float:
     a, b = map(np.array, zip(*map(loss_of, range(sites)), strict=True))
-    optimum = (a * b).sum(0) / a.sum(0)
+    examples = np.array([examples_of(number) for number in range(sites)])
+    optimum = examples @ (a * b) / (examples @ a)
     return float(np.linalg.norm(job.weights()["w"] - optimum) / np.linalg.norm(optimum))
 
 
 def totals_error(job: Job, sites: int) -> float:
     totals, expected = job.totals(), sum(loss_of(number)[1] for number in range(sites))
-    return max(
-        np.abs(totals.sums["b"] - expected).max(), abs(totals.examples - sum(range(sites + 1)))
-    )
+    examples = sum(map(examples_of, range(sites)))
+    return max(np.abs(totals.sums["b"] - expected).max(), abs(totals.examples - examples))
 
 
 def blobs_at_rest(options: JobOptions, sites: int) -> int:

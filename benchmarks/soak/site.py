@@ -2,6 +2,7 @@
 
 Its loss is ½ Σ a · (w − b)², with its own `a` and `b`, so the optimum has a closed form. Each
 update also adds 1 to the site's own element of `tally`, so the model shows how it was counted.
+The sites are of unequal size, which the job learns from their sums or their first updates.
 """
 
 import random
@@ -23,6 +24,10 @@ def name_of(number: int) -> str:
     return f"site-{number:02}"
 
 
+def examples_of(number: int) -> int:
+    return number + 1
+
+
 def loss_of(number: int) -> tuple[Vector, Vector]:
     generator = np.random.default_rng(number)
     return generator.uniform(0.5, 2, SIZE), generator.normal(number, 5, SIZE)
@@ -32,7 +37,7 @@ def train(addresses: list[str], job: str, number: int, receipts: Path, gives_sum
     (a, b), noise = loss_of(number), np.random.default_rng()
     with Client(addresses, job=job, name=name_of(number)) as client, receipts.open("a", 1) as log:
         if gives_sums:
-            client.submit_sums({"b": b}, examples=number + 1)
+            client.submit_sums({"b": b}, examples=examples_of(number))
         for round in client.rounds():
             w, tally = round.weights["w"], round.weights["tally"]
             checksum, mean_gradient = zlib.crc32(w.tobytes()), np.zeros(SIZE)
@@ -45,5 +50,5 @@ def train(addresses: list[str], job: str, number: int, receipts: Path, gives_sum
             variate = {name: variate[name] for name in round.correction}
             form = {"variate": variate} if number % 2 else {"lr_sum": _STEPS * _RATE}
             for _ in range(1 + (random.random() < _RESENT_SHARE)):
-                status = round.submit(round.weights, **form).status
+                status = round.submit(round.weights, examples=examples_of(number), **form).status
                 log.write(f"{round.number} {status} {checksum}\n")

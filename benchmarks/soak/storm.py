@@ -110,5 +110,5 @@ class Storm:
         """Holds the job still with a quorum that it cannot reach."""
         quorum = self.job.status().options.quorum
         self.job.configure(quorum=self.sites + 1)
-        self.invariant_errors.append(audit.invariant_error(self.job))
+        self.invariant_errors.append(audit.invariant_error(self.job, self.sites))
         self.job.configure(quorum=quorum)
