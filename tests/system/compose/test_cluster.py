@@ -49,7 +49,7 @@ def test_the_cluster_profile_closes_rounds_on_dask_and_outlives_a_replica(stack)
             job.open_round()
             for step, client in clients.items():
                 round = client.fetch_round()
-                round.submit({"w": round.weights["w"] + step}, lr_sum=1)
+                round.submit({"w": round.weights["w"] + step - round.correction["w"]}, lr_sum=1)
             if number == 2:
                 stack.compose("kill", "replica-1")
             job.close_round()

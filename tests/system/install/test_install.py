@@ -32,7 +32,8 @@ from fedscaffold import Client, Evaluation
 
 with Client(sys.argv[1], job="traced", name="a") as client:
     for round in client.rounds(evaluate=lambda weights: Evaluation(loss=1, examples=1)):
-        round.submit({"w": round.weights["w"] + 1}, lr_sum=1, metrics={"loss": 1})
+        moved = round.weights["w"] + 1 - round.correction["w"]
+        round.submit({"w": moved}, lr_sum=1, metrics={"loss": 1})
 """
 
 

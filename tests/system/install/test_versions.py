@@ -80,7 +80,7 @@ def after_a_small_job(installation):
     with installation.serving():
         assert "Missing argument 'JOB'" in fedscaffold("job status", status=2)
         assert "The initial model" in fedscaffold("job create --help")
-        fedscaffold("job create small first.npz --rounds 3 --min-clients 2")
+        fedscaffold("job create small first.npz --rounds 3")
         fedscaffold("member invite small a")
         fedscaffold("member invite small b")
         installation.run("python", "-c", SITES)
