@@ -25,7 +25,7 @@ class PuppetJob:
         channel = self._stack.enter_context(open_channel(address))
         if create is not None:
             weights = {"w": np.linspace(1, 2, SIZE), "mean": np.zeros(3, np.float32)}
-            options = {"min_clients": 3, "quorum": 3, "keep_models": 1} | create
+            options = {"sites": list(FORMS), "keep_models": 1} | create
             coordinator.create_job(name, weights, buffers=["mean"], **options)
         self.job = coordinator.job(name)
         self.sites = {member: Puppet(channel, name, member).enrol() for member in members}

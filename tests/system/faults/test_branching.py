@@ -13,8 +13,8 @@ from tests.support.waiting import eventually
 from tests.system.faults.power_cut import DoomedService
 
 ACTIONS = {"rollback": lambda job: job.rollback(1), "fork": lambda job: job.fork("fork")}
-# The total, three variates, an update's two blobs, two moments and the average.
-DELETIONS = {"rollback": 9, "fork": 0}
+# The total, three variates, an update's two blobs, two moments, the average and the old model.
+DELETIONS = {"rollback": 10, "fork": 0}
 
 
 def act(service, action):
@@ -30,12 +30,13 @@ def everything_in(state_dir):
         for job in coordinator.jobs():
             status = job.status()
             tensors = [job.weights(model) for model in (*status.kept_models, "average")]
-            tensors += map(job.variates, [None, *status.members])
+            enrolled = [name for name, each in status.members.items() if each.state == "enrolled"]
+            tensors += map(job.variates, [None, *enrolled])
             attempts = [
                 (s.number, s.attempt, s.rolled_back_to) for s in job.history(discarded=True)
             ]
             arrays = [hash(each["w"].tobytes()) for each in tensors]
-            found[job.name] = status.model, status.submitted, attempts, arrays
+            found[job.name] = status.model, status.submitted, list(status.members), attempts, arrays
     with open_store(state_dir) as store:
         assert {path.name for path in blobs_in(state_dir)} == store.named_blobs()
     return found

@@ -147,7 +147,7 @@ def test_many_copies_at_once_count_once(mid_round, puppets):
 
 
 def test_an_upload_that_outlasts_its_enrolment_is_stale(mid_round, puppets, state_dir):
-    puppets.job.configure(quorum=3)
+    puppets.job.configure(quorum=None)
     site = puppets.sites["b"]
     outlasting = HalfSent(site, mid_round.uploads["b"], state_dir)
     site.leave()

@@ -35,7 +35,7 @@ def test_sites_ride_out_kills_and_the_model_is_the_same_to_the_bit(tmp_path, fed
             restarts.append(threading.Thread(target=process.start))
             restarts[-1].start()
 
-    options, restarts = {"manual": False, "min_clients": 3, "rounds": 3}, []
+    options, restarts = {"manual": False, "sites": list(TRAINERS), "rounds": 3}, []
     with ServiceProcess(tmp_path / "state") as process, Coordinator(process.address) as coordinator:
         job = coordinator.create_job("job", filled(0.5), **options)
         with closing(Federation(process.address, job)) as sites:
