@@ -18,6 +18,7 @@ class Observer:
         self.reference, self.options, self.clock = reference, options, clock
         self.heard_at = {}
         self.attempts_seen = 0
+        self.has_started = False
 
     def follow(self, job):
         """Waits for the job to come to rest, and returns its status."""
@@ -33,13 +34,14 @@ class Observer:
             self._end_round(summary)
             self._retire(status)
         if reference.round is None and key is not None:
+            self._check_start()
             reference.open_round(key)
         return status
 
-    def roll_back(self, job, model):
+    def rolled_back(self, job, model, copy):
         reference = self.reference
         was_open = reference.round is not None
-        assert job.rollback(model) == reference.model + 1
+        assert copy == reference.model + 1
         reference.roll_back(model)
         news = job.history(discarded=True)[self.attempts_seen :]
         expected = [(True, None)] * was_open + [(False, model)]
@@ -55,14 +57,24 @@ class Observer:
         if self.options["averaging"]:
             assert_close(job.weights("average")["w"], reference.average)
         assert weights["counter"] == reference.counter
-        standings = {name: member.standing for name, member in reference.members.items()}
-        assert {name: member.state for name, member in status.members.items()} == standings
+        assert {n: (m.state, m.counted_rounds) for n, m in status.members.items()} == {
+            n: (m.standing, m.counted_rounds) for n, m in reference.members.items()
+        }
         assert status.submitted == (len(reference.round.updates) if reference.round else 0)
         c = reference.round.c if reference.round else reference.mean_variate()
         assert_close(job.variates()["w"], c)
         for name, member in reference.enrolled().items():
             assert_close(job.variates(name)["w"], member.variate)
             self._check_presence(name, status.members[name].present)
+            if self.options["weighting"] != "uniform":
+                assert status.members[name].examples == member.examples
+
+    def _check_start(self):
+        if not (self.has_started or self.options["manual"]):
+            members = self.reference.members.values()
+            assert not any(member.standing == "invited" for member in members)
+            assert len(self.reference.enrolled()) >= 2
+        self.has_started = True
 
     def _end_round(self, summary):
         reference = self.reference
@@ -74,7 +86,7 @@ class Observer:
             return
         assert reference.round.key == (summary.number, summary.attempt)
         assert summary.counted == sorted(reference.round.updates)
-        assert len(summary.counted) >= (1 if self.options["manual"] else self.options["quorum"])
+        assert len(summary.counted) >= reference.quorum()
         reference.close_round()
 
     def _retire(self, status):

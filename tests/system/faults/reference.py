@@ -8,10 +8,11 @@ import numpy as np
 
 @dataclass
 class Member:
-    weight: int
     variate: np.ndarray
-    enrolment: int
-    standing: str = "enrolled"
+    standing: str = "invited"
+    examples: int | None = None
+    enrolment: int = 0
+    counted_rounds: int = 0
     uncounted_rounds: int = 0
 
 
@@ -20,6 +21,8 @@ class Update:
     weights: np.ndarray
     counter: int
     variate: np.ndarray
+    from_rows: bool
+    """It trained, and did not say that it has no examples."""
 
 
 @dataclass
@@ -30,12 +33,14 @@ class OpenRound:
 
 
 class Reference:
+    """A method that the job may refuse returns the name of the error, and then changes nothing."""
+
     def __init__(self, x, c0, options):
         self.x, self.counter, self.c0, self.options = x, 0, c0, options
         self.start_the_server_afresh()
         self.model = 0
         self.models = {0: (x, 0)}
-        self.members = {}
+        self.members = {name: Member(c0) for name in options["sites"]}
         self.round = None
         self.counted = set()
         """The round, attempt, member and enrolment of each update in a closed round."""
@@ -58,16 +63,43 @@ class Reference:
     def standing(self, name):
         return self.members[name].standing if name in self.members else None
 
+    def weight(self, member):
+        return 1 if self.options["weighting"] == "uniform" else member.examples or 1
+
     def mean_variate(self):
         members = self.enrolled().values()
         if not members:
             return self.c0
-        return np.average([m.variate for m in members], 0, [m.weight for m in members])
+        return np.average([m.variate for m in members], 0, [self.weight(m) for m in members])
 
-    def enrol(self, name, weight):
-        if self.standing(name) != "enrolled":
-            earlier = self.members[name].enrolment if name in self.members else 0
-            self.members[name] = Member(weight, self.c0, earlier + 1)
+    def needs_everyone(self):
+        options = self.options
+        asks_all = options["fraction"] == 1 and not options["manual"]
+        return asks_all and options["quorum"] is None and options["round_timeout"] is None
+
+    def quorum(self):
+        members = len(self.enrolled())
+        if self.options["manual"]:
+            return 1
+        if self.needs_everyone():
+            return members
+        majority = int(self.options["fraction"] * members) // 2 + 1
+        return self.options["quorum"] or (max(majority, 3) if members >= 3 else majority)
+
+    def enrol(self, name, examples=None):
+        member = self.members.get(name) or Member(self.c0)
+        examples, is_in = examples or member.examples, member.standing == "enrolled"
+        if self.options["weighting"] == "examples" and (
+            examples is None or (is_in and examples != member.examples)
+        ):
+            return "InvalidRequest"
+        if examples and (refusal := self._weigh(name, member, examples)):
+            return refusal
+        self.members[name] = member
+        if not is_in:
+            member.standing, member.enrolment = "enrolled", member.enrolment + 1
+            member.variate, member.uncounted_rounds = self.c0, 0
+        return None
 
     def depart(self, name, standing):
         self.members[name].standing = standing
@@ -98,17 +130,25 @@ class Reference:
             return "stale"
         return "duplicate" if ticket.member in self.round.updates else "accepted"
 
-    def accept(self, name, y, counter, form, value):
-        c_i = self.members[name].variate
-        if form == "lr_sum":
-            value = c_i - self.round.c + (self.x - y) / value
-        elif form == "variate_delta":
-            value = c_i + value
-        self.round.updates[name] = Update(y, counter, value)
+    def accept(self, name, y, sent):
+        member, from_rows = self.members[name], not sent.untrained and sent.examples != 0
+        if self.options["weighting"] == "auto" and member.examples is None:
+            if sent.examples and (refusal := self._weigh(name, member, sent.examples)):
+                return refusal
+            if not sent.examples and from_rows and self._is_weighted():
+                return "InvalidUpdate"
+        if sent.untrained:
+            variate = self.round.c
+        elif sent.form == "lr_sum":
+            variate = member.variate - self.round.c + (self.x - y) / sent.value
+        else:
+            variate = sent.value + (member.variate if sent.form == "variate_delta" else 0)
+        self.round.updates[name] = Update(y, sent.counter, variate, from_rows)
+        return None
 
     def close_round(self):
         closed, self.round = self.round, None
-        weights = [self.members[name].weight for name in closed.updates]
+        weights = [self.weight(self.members[name]) for name in closed.updates]
         updates = list(closed.updates.values())
         if closed.key[0] > 0:
             step = np.average([update.weights - self.x for update in updates], 0, weights)
@@ -121,4 +161,23 @@ class Reference:
             member.uncounted_rounds += 1
             if name in closed.updates:
                 member.variate, member.uncounted_rounds = closed.updates[name].variate, 0
+                member.counted_rounds += closed.key[0] > 0
                 self.counted.add((*closed.key, name, member.enrolment))
+
+    def _is_weighted(self):
+        return any(member.examples for member in self.enrolled().values())
+
+    def _weigh(self, name, member, examples):
+        """No round may mix updates that have a weight with updates that lack one."""
+        updates = self.round.updates if self.round and self.options["weighting"] == "auto" else {}
+        lacking = [
+            other
+            for other, update in updates.items()
+            if other != name and update.from_rows and self.members[other].examples is None
+        ]
+        if lacking and self.options["manual"]:
+            return "InvalidUpdate"
+        for other in lacking:
+            del updates[other]
+        member.examples = examples
+        return None
