@@ -25,7 +25,7 @@ def train(client: Client, share: Digits) -> None:
 
 def idle(client: Client, share: Digits) -> None:
     for round in client.rounds():
-        _ = round.correction  # the SDK warns of a site that never looks at it
+        _ = round.correction  # as a site that trains does
         round.submit(round.weights, lr_sum=1)
 
 

@@ -46,11 +46,12 @@ def main() -> None:
                 continue
             gc.collect()  # Opacus keeps the last run's data in reference cycles
             started = time.process_time()
-            result = run(name.partition("/")[0], setting, seed, train, test)
+            result = run(name, setting, seed, train, test)
             row = {
                 "outcome": result.outcome,
                 "results": {model: round(m["accuracy"], 4) for model, m in result.results.items()},
                 "curve": {number: round(m["accuracy"], 4) for number, m in result.curve.items()},
+                "bytes": result.bytes_moved,
                 "cpu_seconds": round(time.process_time() - started),
             }
             with args.results.open("a") as file:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 from example import task
-from settings import SITES
+from settings import REFITTED, SITES
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -21,15 +21,14 @@ from fedscaffold_service import simulation
 _DELTA = 1e-5
 
 
-def run(split: str, setting: dict, seed: int, train: TensorDataset, test: TensorDataset):
-    config = setting["config"]
+def run(name: str, setting: dict, seed: int, train: TensorDataset, test: TensorDataset):
+    config, (split, _, kind) = setting["config"], name.partition("/")
     scored = network(config["network"])
 
     def evaluate(weights: dict) -> dict:
         fedscaffold.torch.load(scored, weights)
         return {"accuracy": task.loss_and_accuracy(scored, test)[1]}
 
-    refits = split != "none" and config["network"] in ("lenet", "normed")
     (result,) = simulation.simulate(
         partial(network, config["network"]),
         partial(train_site, config, setting["rounds"]),
@@ -38,10 +37,9 @@ def run(split: str, setting: dict, seed: int, train: TensorDataset, test: Tensor
         evaluate=evaluate,
         seeds=[seed],
         baselines=(),
-        refit=partial(refit_site, config) if refits else None,
+        refit=partial(refit_site, config) if kind in REFITTED else None,
         evaluate_every=5,
         progress=False,
-        weighting="examples",
     ).runs
     return result
 

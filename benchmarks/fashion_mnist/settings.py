@@ -1,4 +1,4 @@
-"""The runs that the benchmark compares."""
+"""The runs that the benchmark compares. Those named "head" correct what the default does."""
 
 SITES = 10
 SPLITS = ("one-label", "two-labels", "dirichlet", "iid")
@@ -11,14 +11,14 @@ PRIVATE = PLAIN | {"network": "small", "batch": 60, "epsilon": 3}
 
 FEDAVG = {"algorithm": "fedavg"}
 SERVER = {"server_momentum": 0.7, "averaging": 0.3}
-HEAD = {"corrected": ["head.*"]}
+EVERY_LAYER = {"corrected": ["*"]}
 INT8 = {"compression": "int8", "download_compression": "int8"}
 
 
 def both(name: str, config: dict, **options: int) -> dict[str, dict]:
     """With and without variates, and otherwise the same."""
     return {
-        f"{name}/head": SERVER | HEAD | {"config": config} | options,
+        f"{name}/head": SERVER | {"config": config} | options,
         f"{name}/fedavg": SERVER | FEDAVG | {"config": config} | options,
     }
 
@@ -29,6 +29,7 @@ def pooled(name: str, config: dict) -> dict[str, dict]:
 
 
 EVERY_SPLIT = {
+    "plain/head": {"config": PLAIN},
     "plain/fedavg": FEDAVG | {"config": PLAIN},
     **both("recipe", RECIPE),
     **both("normed", NORMED),
@@ -40,10 +41,12 @@ SETTINGS = {f"{split}/{name}": each for split in SPLITS for name, each in EVERY_
     **both("dirichlet/faster", RECIPE | {"lr": 0.03}),
     **both("one-label/shorter", RECIPE | {"lr": 0.02, "steps": 5}, rounds=160),
     **both("one-label/shorter-faster", RECIPE | {"lr": 0.05, "steps": 5}, rounds=160),
-    "one-label/plain/scaffold": {"config": PLAIN},
-    "two-labels/recipe/head-int8": SERVER | HEAD | INT8 | {"config": RECIPE},
+    "one-label/plain/every-layer": EVERY_LAYER | {"config": PLAIN},
+    "two-labels/recipe/head-int8": SERVER | INT8 | {"config": RECIPE},
     "one-label/linear/scaffold": {"config": PLAIN | {"network": "linear"}},
     "one-label/linear/fedavg": FEDAVG | {"config": PLAIN | {"network": "linear"}},
-    "two-labels/private/scaffold": {"config": PRIVATE, "rounds": 10},
+    "two-labels/private/head": {"config": PRIVATE, "rounds": 10},
+    "two-labels/private/every-layer": EVERY_LAYER | {"config": PRIVATE, "rounds": 10},
     "two-labels/private/fedavg": FEDAVG | {"config": PRIVATE, "rounds": 10},
 }
+REFITTED = ("plain/head", "plain/fedavg", "recipe/head")

@@ -32,7 +32,9 @@ def train_site(address: str, site: int, args: argparse.Namespace) -> None:
         loss, accuracy = task.loss_and_accuracy(model, validation)
         return Evaluation(loss=loss, examples=len(validation), metrics={"accuracy": accuracy})
 
-    with Client(address, job="fashion", name=f"site-{site}") as client:
+    with Client(
+        address, job="fashion", name=f"site-{site}", examples=len(loader.dataset)
+    ) as client:
         for round in client.rounds(evaluate=evaluate):
             decay = (1 + math.cos(math.pi * (round.number - 1) / round.total)) / 2
             optimizer.param_groups[0]["lr"] = 0.003 * decay
@@ -62,15 +64,14 @@ def start_sites(function, address: str, args: argparse.Namespace) -> list:
 
 
 def coordinate(address: str, args: argparse.Namespace) -> None:
-    model = task.network()
+    model, names = task.network(), [f"site-{site}" for site in range(args.sites)]
     with Coordinator(address) as coordinator:
         job = fedscaffold.torch.create_job(
             coordinator,
             "fashion",
             model,
             rounds=args.rounds,
-            min_clients=args.sites,
-            corrected=["5.*"],  # the last layer
+            sites=names,
             server_momentum=0.7,
             keep_best=("accuracy", "max"),  # in place of the average, since the job may stop early
         )
@@ -96,7 +97,7 @@ def coordinate(address: str, args: argparse.Namespace) -> None:
             coordinator,
             "fashion-refit",
             model,
-            min_clients=args.sites,
+            sites=names,
             min_sum_sites=min(args.sites, 3),
         )
         for process in start_sites(refit_site, address, args):

@@ -51,7 +51,7 @@ def coordinate(address: str, args: argparse.Namespace) -> None:
             "fashion",
             model,
             rounds=args.rounds,
-            min_clients=args.sites,
+            sites=[f"site-{site}" for site in range(args.sites)],
             keep_models=args.rounds + 1,
             keep_best=("accuracy", "max"),
         )
