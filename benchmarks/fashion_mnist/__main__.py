@@ -24,7 +24,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=task.DEBIAN_DIRECTORY)
     parser.add_argument("--results", type=Path, default=Path(__file__).with_name("results.jsonl"))
     parser.add_argument("--only", nargs="*", default=["*"], help="patterns such as '*/recipe/*'")
-    parser.add_argument("--seeds", type=int, default=3, help="how many of the three")
+    parser.add_argument("--seeds", type=int, default=3, help="how many of the ten")
     parser.add_argument("--rounds", type=int, help="in place of each setting's own")
     parser.add_argument("--tune", action="store_true", help="score on held-out training images")
     parser.add_argument("--plot", type=Path, help="where to draw the results")

@@ -22,7 +22,7 @@ _DELTA = 1e-5
 
 
 def run(name: str, setting: dict, seed: int, train: TensorDataset, test: TensorDataset):
-    config, (split, _, kind) = setting["config"], name.partition("/")
+    config, split = setting["config"], name.partition("/")[0]
     scored = network(config["network"])
 
     def evaluate(weights: dict) -> dict:
@@ -37,7 +37,7 @@ def run(name: str, setting: dict, seed: int, train: TensorDataset, test: TensorD
         evaluate=evaluate,
         seeds=[seed],
         baselines=(),
-        refit=partial(refit_site, config) if kind in REFITTED else None,
+        refit=partial(refit_site, config) if name in REFITTED else None,
         evaluate_every=5,
         progress=False,
     ).runs

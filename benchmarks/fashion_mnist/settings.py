@@ -2,7 +2,7 @@
 
 SITES = 10
 SPLITS = ("one-label", "two-labels", "dirichlet", "iid")
-TEST_SEEDS, TUNING_SEEDS = (11, 12, 13), (100,)
+TEST_SEEDS, TUNING_SEEDS = range(11, 21), (100,)
 
 PLAIN = {"network": "lenet", "optimizer": "sgd", "lr": 0.01, "steps": 20, "batch": 32}
 RECIPE = PLAIN | {"label_smoothing": 0.2, "cosine": True}
@@ -49,4 +49,4 @@ SETTINGS = {f"{split}/{name}": each for split in SPLITS for name, each in EVERY_
     "two-labels/private/every-layer": EVERY_LAYER | {"config": PRIVATE, "rounds": 10},
     "two-labels/private/fedavg": FEDAVG | {"config": PRIVATE, "rounds": 10},
 }
-REFITTED = ("plain/head", "plain/fedavg", "recipe/head")
+REFITTED = ("one-label/recipe/head", "two-labels/recipe/head")
