@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from fedscaffold._contract.moments import Moments
 from fedscaffold._contract.options import JobOptions
+from fedscaffold._contract.policy import Policy
 from fedscaffold._contract.records import (
     Evaluation,
     JobStatus,
@@ -34,6 +35,7 @@ from fedscaffold.errors import (
     MissingExtra,
     ModelNotFound,
     PermissionDenied,
+    PolicyRefusal,
     ServiceUnavailable,
     StorageError,
     TLSError,
@@ -76,6 +78,8 @@ __all__ = [
     "Moments",
     "Participant",
     "PermissionDenied",
+    "Policy",
+    "PolicyRefusal",
     "PrivacySpent",
     "Receipt",
     "Round",

@@ -65,6 +65,10 @@ class MemberDisplaced(WrongState):
     """A newer process has enrolled under this member's name, and has taken this one's place."""
 
 
+class PolicyRefusal(FedScaffoldError):
+    """The site's own policy forbids what the job asks for. The message names the rule."""
+
+
 class ServiceUnavailable(FedScaffoldError):
     """The service could not be reached, or could not start."""
 

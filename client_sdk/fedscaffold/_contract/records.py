@@ -84,6 +84,8 @@ class MemberStatus:
     counted_rounds: int = 0
     needs_own_statistics: bool = False
     """Its last evaluation was much worse with the shared BatchNorm statistics than its own."""
+    refusals: tuple[str, ...] = ()
+    """What its site's policy has refused, each as "RULE: WHY"."""
 
 
 @dataclass(frozen=True, kw_only=True)

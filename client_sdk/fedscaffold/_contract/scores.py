@@ -16,10 +16,14 @@ SCORE_COUNTS = "score_counts"
 """For each class that is scored: the other rows' scores by bin, and then its own rows'."""
 CONFUSION = "confusion"
 """The rows by true class and then by predicted class."""
+CALIBRATION = "calibration"
+"""For each class that is scored and each group of rows: its rows, those of them in that class, and
+their mean probability."""
 POOLED_AUC = "pooled_auc"
 
 _BINS = 1 << 17
 _MOST_CLASSES = 128
+_MOST_GROUPS, _LEAST_GROUP = 10, 20
 # Bins are even in asinh(logit / _KNEE). They are 2e-6 wide at a logit of 0 and 0.02% of the logit
 # further out, so scores that are all tiny, or all near a half, still fall into many.
 _KNEE, _LARGEST_LOGIT = 0.01, 1e4
@@ -67,13 +71,39 @@ def summarise(labels: Any, scores: Any, are_logits: bool) -> tuple[int, dict[str
     return len(truth), metrics, sums
 
 
-def pooled_metrics(totals: Mapping[str, Array]) -> dict[str, float]:
-    """Sites may give any sums under these names, so the shapes and values are not trusted."""
-    counts = totals.get(SCORE_COUNTS)
+def without_scores(totals: Mapping[str, Array]) -> tuple[Tensors, dict[str, float]]:
+    """The totals that may be kept, and the pooled metrics. The histogram would list every row.
+
+    Sites may give any sums under these names, so the shapes and values are not trusted.
+    """
+    kept = dict(totals)
+    counts = kept.pop(SCORE_COUNTS, None)
     if counts is None or counts.shape[1:-1] != (2,) or not 0 <= counts.min() <= counts.max() < 1e99:
-        return {}
+        return kept, {}
+    if len(counts) <= _MOST_CLASSES and counts[0].sum() >= _LEAST_GROUP:
+        kept[CALIBRATION] = np.stack([_calibration(each) for each in counts])
     auc = _mean_auc(list(counts))
-    return {} if auc is None else {POOLED_AUC: auc}
+    return dict(sorted(kept.items())), {} if auc is None else {POOLED_AUC: auc}
+
+
+def _calibration(counts: Array) -> Array:
+    """Groups of about equal size, by rising score. Tied scores share one, so some may be empty."""
+    table, bins = np.zeros((_MOST_GROUPS, 3)), np.flatnonzero(counts.any(0))
+    own, rows = counts[1, bins], counts[:, bins].sum(0)
+    warped = ((bins + 0.5) / counts.shape[1] * 2 - 1) * np.arcsinh(_LARGEST_LOGIT / _KNEE)
+    probabilities = np.exp(-np.logaddexp(0, -_KNEE * np.sinh(warped)))
+    below, size = np.cumsum(rows), max(rows.sum() // _MOST_GROUPS, _LEAST_GROUP)
+    start = 0
+    for group in range(_MOST_GROUPS if len(bins) else 0):
+        end = int(np.searchsorted(below, below[start] - rows[start] + size)) + 1
+        rest = rows[end:].sum()
+        if rest < max(size / 2, _LEAST_GROUP) or group == _MOST_GROUPS - 1:
+            end = len(bins)
+        mean = np.average(probabilities[start:end], weights=rows[start:end])
+        table[group] = rows[start:end].sum(), own[start:end].sum(), round(mean, 3)
+        if (start := end) == len(bins):
+            break
+    return table
 
 
 def _mean_auc(by_class: list[Array]) -> float | None:

@@ -30,7 +30,7 @@ def job_status(
         waiting_for=tuple(status.waiting_for),
         kept_models=tuple(status.kept_models),
         options=JobOptions(**options_from_proto(status.options)),
-        members={member.name: _record(MemberStatus, member) for member in members},
+        members={m.name: _record(MemberStatus, m, refusals=tuple(m.refusals)) for m in members},
     )
 
 

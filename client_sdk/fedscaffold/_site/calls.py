@@ -209,6 +209,12 @@ class SiteCalls:
         self._link.prepare(0)
         self.connection.call(lambda: self._stub.ReportFailure(request), deadline=deadline)
 
+    def report_refusal(self, member: str, rule: str, why: str, *, stops: bool) -> None:
+        request = pb.ReportFailureRequest(
+            job=self.job, member=member, rule=rule, reason=why[:MAX_REASON_LENGTH], stops=stops
+        )
+        self.connection.call(lambda: self._stub.ReportFailure(request))
+
     def heartbeat(self, member: str) -> float:
         """Returns the seconds until the next. It makes one attempt."""
         request = pb.HeartbeatRequest(job=self.job, member=member)

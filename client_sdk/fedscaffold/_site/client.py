@@ -19,12 +19,14 @@ from fedscaffold._contract.checks import (
     checked_name,
     checked_timeout,
     optional_examples,
+    quoted,
     real_number,
     whole_number,
 )
 from fedscaffold._contract.compression import Compression, checked_compression
 from fedscaffold._contract.invitation import Invitation
 from fedscaffold._contract.manifest import Manifest, Tensors
+from fedscaffold._contract.policy import Policy
 from fedscaffold._contract.records import Evaluation, ModelChoice, Receipt, Totals
 from fedscaffold._contract.sums import check_same_shapes, checked_sums, shapes_from_proto, shapes_of
 from fedscaffold._contract.tls import TLS
@@ -33,6 +35,7 @@ from fedscaffold._site.assignment import owner_of
 from fedscaffold._site.calls import FetchedWork, SiteCalls
 from fedscaffold._site.evaluator import Evaluate, Evaluator
 from fedscaffold._site.heartbeat import Heartbeat
+from fedscaffold._site.outlet import Outlet
 from fedscaffold._site.round import Round
 from fedscaffold._transport.channel import answered_by_service
 from fedscaffold._transport.connection import connect
@@ -56,6 +59,7 @@ class Client:
         token: This member's token, or the `Path` of a file that holds it.
         tls: True to trust the system's roots, or a `TLS`.
         examples: The rows of the site's data, which are its weight in the job.
+        policy: What the site refuses to let out. By default, `Policy()`.
         frozen: Tensors that the site already has and will not change. Those that equal the job's
             frozen ones are not downloaded.
         compression: Rounds each upload's change in weights to 16 or 8 bits, for a slow link.
@@ -71,6 +75,7 @@ class Client:
         token: Token | None = None,
         tls: TLS | bool | None = None,
         examples: int | None = None,
+        policy: Policy | None = None,
         frozen: Mapping[str, ArrayLike] | None = None,
         compression: Compression | None = None,
         retry_timeout: float | None = 600.0,
@@ -78,10 +83,16 @@ class Client:
         self.job = checked_name(job, "job")
         self.name = checked_name(name, "member")
         compression = checked_compression(compression)
+        if not isinstance(policy, Policy | None):
+            raise InvalidRequest(
+                f"policy must be a Policy, such as Policy.from_file(path), not {quoted(policy)}"
+            )
+        self.policy = policy or Policy()
         request = pb.EnrollRequest(
             job=pb.JobRef(name=self.job, process=uuid.uuid4().hex),
             member=self.name,
             examples=optional_examples(examples, 1),
+            min_sites=self.policy.min_sites,
         )
         connection = connect(address, retry_timeout, token=token, tls=tls)
         try:
@@ -96,6 +107,9 @@ class Client:
         except BaseException:
             connection.close()
             raise
+        self._outlet = Outlet(
+            self._calls, self.name, self.policy, reply.min_sum_sites, request.examples or None
+        )
         self._sum_shapes = shapes_from_proto(reply.sums)
         self._unanswered: pb.RoundHeader | None = None
         self._evaluated: tuple[int, bool] | None = None
@@ -174,6 +188,8 @@ class Client:
         arrays = checked_sums(sums)
         check_same_shapes(shapes_of(arrays), self._sum_shapes, "the job's")
         rows = whole_number(examples, "examples", 1, MAX_EXAMPLES)
+        self._outlet.check_sums()
+        self._outlet.rows = self._outlet.rows or rows
         return self._calls.submit_sums(self.name, arrays, rows)
 
     def totals(self, *, timeout: float | None = None) -> Totals:
@@ -246,10 +262,13 @@ class Client:
                 break
             if work.header.task == pb.TASK_TRAIN:
                 self._unanswered = work.header
+                self._outlet.check_round(work.header.least_updates)
                 self._evaluate(evaluate, work)
                 settle = partial(self._settle, work.header)
                 statistics = self._evaluator.statistics
-                return Round(self._calls, work, statistics, on_answer=settle, leave=self.leave)
+                return Round(
+                    self._calls, work, statistics, self._outlet, on_answer=settle, leave=self.leave
+                )
             if work.header.task == pb.TASK_EVALUATE:
                 self._evaluate(evaluate, work)
                 evaluates, evaluates_average = work.header.average, False
@@ -266,14 +285,17 @@ class Client:
             except StopIteration as error:  # it would end the loop as if the job had finished
                 raise RuntimeError("evaluate raised StopIteration") from error
             if result is not None and _is_defined(result, model):
-                receipt = self._calls.submit_evaluation(self.name, model, result, average=average)
-                if receipt.status == "stale":
-                    _log.warning(
-                        "job %r had finished, so its results leave out this site's: %s",
-                        self.job,
-                        result,
-                    )
+                self._send_evaluation(result, model, average)
             self._evaluated = model, average
+
+    def _send_evaluation(self, result: Evaluation, model: int, average: bool) -> None:
+        if (allowed := self._outlet.evaluation(result)) is None:
+            return
+        receipt = self._calls.submit_evaluation(self.name, model, allowed, average=average)
+        if receipt.status == "stale":
+            _log.warning(
+                "job %r had finished, so its results leave out this site's: %s", self.job, result
+            )
 
     def _give_up(self, reason: str, deadline: float) -> None:
         if (header := self._unanswered) is not None:
@@ -289,10 +311,14 @@ def manifest_of_client(client: Client) -> Manifest:
     return client._calls.manifest  # noqa: SLF001
 
 
+def outlet_of(client: Client) -> Outlet:
+    return client._outlet  # noqa: SLF001
+
+
 def _is_defined(result: Evaluation, model: int) -> bool:
     """A site with no test data, or whose model has diverged, must still train."""
     if not isinstance(result, Evaluation):
-        return True  # sending it says what is wrong
+        raise InvalidRequest(f"evaluate must return an Evaluation or None, not {quoted(result)}")
     if result.examples == 0:
         why = "it has no examples"
     elif not math.isfinite(loss := real_number(result.loss, "the evaluation's loss")):

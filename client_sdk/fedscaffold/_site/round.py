@@ -11,6 +11,7 @@ from fedscaffold._contract.manifest import Tensors
 from fedscaffold._contract.records import PrivacySpent, Receipt
 from fedscaffold._site.assignment import Assignment, assignment_of, owner_of
 from fedscaffold._site.calls import FetchedWork, SiteCalls
+from fedscaffold._site.outlet import Outlet
 from fedscaffold._site.own_statistics import OwnStatistics
 from fedscaffold._site.update import Update, check_needs_no_correction
 from fedscaffold.errors import WrongState
@@ -33,6 +34,7 @@ class Round:
         calls: SiteCalls,
         work: FetchedWork,
         statistics: OwnStatistics,
+        outlet: Outlet,
         *,
         on_answer: Callable[[], None],
         leave: Callable[[], None],
@@ -45,7 +47,7 @@ class Round:
         self._correction: Tensors | None = work.correction
         self._calls, self._header, self._compressor = calls, header, work.compressor
         self._next_variate, self._statistics = work.next_variate, statistics
-        self._on_answer, self._leave = on_answer, leave
+        self._outlet, self._on_answer, self._leave = outlet, on_answer, leave
         self._was_trained = self._correction_was_read = False
 
     @property
@@ -93,6 +95,7 @@ class Round:
         )
         if not self._correction_was_read:
             check_needs_no_correction(self._correction or {}, update)
+        update = self._outlet.update(update)
         receipt = self._calls.submit(self._header, update, self._compressor, self._next_variate)
         self._on_answer()
         if receipt.status == "stale":

@@ -58,6 +58,8 @@ class _Stub:
 
 
 class Connection:
+    has_credentials = False
+
     def __init__(
         self,
         address: str | Sequence[str],
@@ -69,6 +71,7 @@ class Connection:
         replicas, tls = parse_replicas(address), checked_tls(tls)
         self.address = ",".join(map(str, replicas))
         self.retry_timeout = checked_timeout(retry_timeout, "retry_timeout")
+        self.has_credentials = token is not None or (tls is not None and tls.key is not None)
         self._metadata = None
         if token is not None:
             if tls is None and (remote := [r for r in replicas if not r.is_loopback]):

@@ -208,9 +208,12 @@ class EnrollRequest(google.protobuf.message.Message):
     JOB_FIELD_NUMBER: builtins.int
     MEMBER_FIELD_NUMBER: builtins.int
     EXAMPLES_FIELD_NUMBER: builtins.int
+    MIN_SITES_FIELD_NUMBER: builtins.int
     member: builtins.str
     examples: builtins.int
     """The member's weight; see `weighting` in coordinator.proto."""
+    min_sites: builtins.int
+    """No round with an update of this member closes with fewer updates, whoever departs meanwhile."""
     @property
     def job(self) -> global___JobRef: ...
     def __init__(
@@ -219,9 +222,10 @@ class EnrollRequest(google.protobuf.message.Message):
         job: global___JobRef | None = ...,
         member: builtins.str = ...,
         examples: builtins.int | None = ...,
+        min_sites: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_examples", b"_examples", "examples", b"examples", "job", b"job"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_examples", b"_examples", "examples", b"examples", "job", b"job", "member", b"member"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_examples", b"_examples", "examples", b"examples", "job", b"job", "member", b"member", "min_sites", b"min_sites"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_examples", b"_examples"]) -> typing.Literal["examples"] | None: ...
 
 global___EnrollRequest = EnrollRequest
@@ -234,13 +238,21 @@ class EnrollResponse(google.protobuf.message.Message):
     MANIFEST_FIELD_NUMBER: builtins.int
     HEARTBEAT_SECONDS_FIELD_NUMBER: builtins.int
     SUMS_FIELD_NUMBER: builtins.int
+    MIN_SUM_SITES_FIELD_NUMBER: builtins.int
+    PRIVACY_FIELD_NUMBER: builtins.int
     instance: builtins.str
     heartbeat_seconds: builtins.float
+    min_sum_sites: builtins.int
+    """The fewest sites whose sums the job shows as a total."""
     @property
     def manifest(self) -> fedscaffold.v1.tensor_pb2.Manifest: ...
     @property
     def sums(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[fedscaffold.v1.tensor_pb2.SumSpec]:
         """What the site must give with SubmitSums before it calls FetchRound."""
+
+    @property
+    def privacy(self) -> global___PrivacySpent:
+        """The most that this member has reported, in this job or in the one that it was forked from."""
 
     def __init__(
         self,
@@ -249,9 +261,11 @@ class EnrollResponse(google.protobuf.message.Message):
         manifest: fedscaffold.v1.tensor_pb2.Manifest | None = ...,
         heartbeat_seconds: builtins.float = ...,
         sums: collections.abc.Iterable[fedscaffold.v1.tensor_pb2.SumSpec] | None = ...,
+        min_sum_sites: builtins.int = ...,
+        privacy: global___PrivacySpent | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["manifest", b"manifest"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["heartbeat_seconds", b"heartbeat_seconds", "instance", b"instance", "manifest", b"manifest", "sums", b"sums"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["manifest", b"manifest", "privacy", b"privacy"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["heartbeat_seconds", b"heartbeat_seconds", "instance", b"instance", "manifest", b"manifest", "min_sum_sites", b"min_sum_sites", "privacy", b"privacy", "sums", b"sums"]) -> None: ...
 
 global___EnrollResponse = EnrollResponse
 
@@ -436,6 +450,7 @@ class RoundHeader(google.protobuf.message.Message):
     HEARTBEAT_SECONDS_FIELD_NUMBER: builtins.int
     AVERAGE_FIELD_NUMBER: builtins.int
     COUNTED_ROUNDS_FIELD_NUMBER: builtins.int
+    LEAST_UPDATES_FIELD_NUMBER: builtins.int
     CHANGES_FIELD_NUMBER: builtins.int
     LANES_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
@@ -455,6 +470,10 @@ class RoundHeader(google.protobuf.message.Message):
     """For TASK_EVALUATE: the chunks hold the average as it stands after `model`."""
     counted_rounds: builtins.int
     """How many of the job's rounds have counted this member."""
+    least_updates: builtins.int
+    """For TASK_TRAIN: the fewest updates with which the round may close, as the job stands. In a
+    manual job, the members that it asks.
+    """
     lanes: builtins.int
     """How many of the `wanted_lanes` the update may ask for."""
     data: builtins.bytes
@@ -479,13 +498,14 @@ class RoundHeader(google.protobuf.message.Message):
         heartbeat_seconds: builtins.float = ...,
         average: builtins.bool = ...,
         counted_rounds: builtins.int = ...,
+        least_updates: builtins.int = ...,
         changes: global___Changes | None = ...,
         lanes: builtins.int = ...,
         data: builtins.bytes = ...,
         max_data_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_total_rounds", b"_total_rounds", "changes", b"changes", "ticket", b"ticket", "total_rounds", b"total_rounds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_total_rounds", b"_total_rounds", "average", b"average", "changes", b"changes", "config_json", b"config_json", "corrected", b"corrected", "counted_rounds", b"counted_rounds", "data", b"data", "heartbeat_seconds", b"heartbeat_seconds", "lanes", b"lanes", "max_data_bytes", b"max_data_bytes", "model", b"model", "task", b"task", "ticket", b"ticket", "total_rounds", b"total_rounds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_total_rounds", b"_total_rounds", "average", b"average", "changes", b"changes", "config_json", b"config_json", "corrected", b"corrected", "counted_rounds", b"counted_rounds", "data", b"data", "heartbeat_seconds", b"heartbeat_seconds", "lanes", b"lanes", "least_updates", b"least_updates", "max_data_bytes", b"max_data_bytes", "model", b"model", "task", b"task", "ticket", b"ticket", "total_rounds", b"total_rounds"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_total_rounds", b"_total_rounds"]) -> typing.Literal["total_rounds"] | None: ...
 
 global___RoundHeader = RoundHeader
@@ -829,6 +849,7 @@ class SubmitEvaluationRequest(google.protobuf.message.Message):
     def sums(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[fedscaffold.v1.tensor_pb2.SumValues]:
         """Up to 300,000 values, zeros included. The first site to evaluate a model sets their names and
         shapes. They are dropped once the next model exists, or the total was published.
+        Of "score_counts", the service keeps only the pooled AUC and a table, "calibration".
         """
 
     def __init__(
@@ -871,9 +892,17 @@ class ReportFailureRequest(google.protobuf.message.Message):
     MEMBER_FIELD_NUMBER: builtins.int
     TICKET_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
+    RULE_FIELD_NUMBER: builtins.int
+    STOPS_FIELD_NUMBER: builtins.int
     member: builtins.str
     reason: builtins.str
     """Shown in the history, cut to 500 characters."""
+    rule: builtins.str
+    """In place of a ticket: the rule of the site's policy that has refused something. The status
+    shows it with `reason`, until another process enrols as this member.
+    """
+    stops: builtins.bool
+    """With `rule`: the site takes no further part."""
     @property
     def job(self) -> global___JobRef: ...
     @property
@@ -885,9 +914,11 @@ class ReportFailureRequest(google.protobuf.message.Message):
         member: builtins.str = ...,
         ticket: global___Ticket | None = ...,
         reason: builtins.str = ...,
+        rule: builtins.str = ...,
+        stops: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["job", b"job", "ticket", b"ticket"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["job", b"job", "member", b"member", "reason", b"reason", "ticket", b"ticket"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job", "member", b"member", "reason", b"reason", "rule", b"rule", "stops", b"stops", "ticket", b"ticket"]) -> None: ...
 
 global___ReportFailureRequest = ReportFailureRequest
 

@@ -148,7 +148,7 @@ class AggregationServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ReportFailure(self, request, context):
-        """Tells the round not to wait for this member.
+        """Gives up a round, or tells the coordinator that the site's policy has refused something.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -103,7 +103,7 @@ class AggregationServiceStub:
         fedscaffold.v1.aggregation_pb2.ReportFailureRequest,
         fedscaffold.v1.aggregation_pb2.ReportFailureResponse,
     ]
-    """Tells the round not to wait for this member."""
+    """Gives up a round, or tells the coordinator that the site's policy has refused something."""
 
     Heartbeat: grpc.UnaryUnaryMultiCallable[
         fedscaffold.v1.aggregation_pb2.HeartbeatRequest,
@@ -188,7 +188,7 @@ class AggregationServiceAsyncStub:
         fedscaffold.v1.aggregation_pb2.ReportFailureRequest,
         fedscaffold.v1.aggregation_pb2.ReportFailureResponse,
     ]
-    """Tells the round not to wait for this member."""
+    """Gives up a round, or tells the coordinator that the site's policy has refused something."""
 
     Heartbeat: grpc.aio.UnaryUnaryMultiCallable[
         fedscaffold.v1.aggregation_pb2.HeartbeatRequest,
@@ -287,7 +287,7 @@ class AggregationServiceServicer(metaclass=abc.ABCMeta):
         request: fedscaffold.v1.aggregation_pb2.ReportFailureRequest,
         context: _ServicerContext,
     ) -> typing.Union[fedscaffold.v1.aggregation_pb2.ReportFailureResponse, collections.abc.Awaitable[fedscaffold.v1.aggregation_pb2.ReportFailureResponse]]:
-        """Tells the round not to wait for this member."""
+        """Gives up a round, or tells the coordinator that the site's policy has refused something."""
 
     @abc.abstractmethod
     def Heartbeat(

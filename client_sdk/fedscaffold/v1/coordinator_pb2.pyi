@@ -381,6 +381,7 @@ class MemberStatus(google.protobuf.message.Message):
     PRIVACY_FIELD_NUMBER: builtins.int
     COUNTED_ROUNDS_FIELD_NUMBER: builtins.int
     NEEDS_OWN_STATISTICS_FIELD_NUMBER: builtins.int
+    REFUSALS_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: builtins.str
     """"invited" (it was named or given access, and has never enrolled), "enrolled", "retired" or "evicted"."""
@@ -398,6 +399,10 @@ class MemberStatus(google.protobuf.message.Message):
     """
     @property
     def privacy(self) -> fedscaffold.v1.aggregation_pb2.PrivacySpent: ...
+    @property
+    def refusals(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What its policy has refused, each as "RULE: WHY"."""
+
     def __init__(
         self,
         *,
@@ -410,9 +415,10 @@ class MemberStatus(google.protobuf.message.Message):
         privacy: fedscaffold.v1.aggregation_pb2.PrivacySpent | None = ...,
         counted_rounds: builtins.int = ...,
         needs_own_statistics: builtins.bool = ...,
+        refusals: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_examples", b"_examples", "_variate_age", b"_variate_age", "examples", b"examples", "privacy", b"privacy", "variate_age", b"variate_age"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_examples", b"_examples", "_variate_age", b"_variate_age", "counted_rounds", b"counted_rounds", "examples", b"examples", "missed_rounds", b"missed_rounds", "name", b"name", "needs_own_statistics", b"needs_own_statistics", "present", b"present", "privacy", b"privacy", "state", b"state", "variate_age", b"variate_age"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_examples", b"_examples", "_variate_age", b"_variate_age", "counted_rounds", b"counted_rounds", "examples", b"examples", "missed_rounds", b"missed_rounds", "name", b"name", "needs_own_statistics", b"needs_own_statistics", "present", b"present", "privacy", b"privacy", "refusals", b"refusals", "state", b"state", "variate_age", b"variate_age"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_examples", b"_examples"]) -> typing.Literal["examples"] | None: ...
     @typing.overload

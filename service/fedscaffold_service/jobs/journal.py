@@ -9,7 +9,7 @@ from fedscaffold_service.rules.state import Event, JobState
 from fedscaffold_service.rules.waiting import waiting_for
 
 _FIRST_REMINDER, _LONGEST_REMINDER = 10.0, 600.0
-_WARNINGS = {"absent", "discarded", "failure", "failed"}
+_WARNINGS = {"absent", "discarded", "failure", "failed", "refusal"}
 
 _log = logging.getLogger("fedscaffold.service")
 

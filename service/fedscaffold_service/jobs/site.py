@@ -19,10 +19,25 @@ from fedscaffold_service.jobs.job import RunningJob
 from fedscaffold_service.jobs.reading import check_averages, check_model_exists
 from fedscaffold_service.jobs.transactions import Operation
 from fedscaffold_service.jobs.transfers import Sink, Source
-from fedscaffold_service.rules import ending, membership, presence, repeats, tickets, totals
+from fedscaffold_service.rules import (
+    ending,
+    membership,
+    policies,
+    presence,
+    quorum,
+    repeats,
+    tickets,
+    totals,
+)
 from fedscaffold_service.rules.ending import Publishing
 from fedscaffold_service.rules.holdings import Changes, HeldDigests, changes_for
-from fedscaffold_service.rules.records import OpenRound, Report, StoredEvaluation, StoredSums
+from fedscaffold_service.rules.records import (
+    OpenRound,
+    Report,
+    StoredEvaluation,
+    StoredPrivacy,
+    StoredSums,
+)
 from fedscaffold_service.rules.state import JobState
 from fedscaffold_service.rules.tickets import Ticket, Verdict
 from fedscaffold_service.store.leases import Lease
@@ -35,6 +50,12 @@ T = TypeVar("T")
 Task = Literal["wait", "train", "evaluate", "done"]
 Guard = Callable[[JobState], None]
 """Raises if the caller may not act as the member. It runs in each of the call's transactions."""
+
+
+class Welcome(Struct, frozen=True):
+    heartbeat_seconds: float
+    options: JobOptions
+    privacy: StoredPrivacy | None
 
 
 class Poll(Struct, frozen=True):
@@ -54,6 +75,7 @@ class Work(Struct, frozen=True):
     heartbeat_seconds: float
     seats: int
     counted_rounds: int
+    least_updates: int
     ticket: Ticket | None = None
     config_json: str = ""
     download: Download | None = None
@@ -66,10 +88,8 @@ class SiteRequests:
         self.job, self.name = job, name
         self._process, self._guard = process, guard
 
-    async def enrol(self, examples: int | None) -> tuple[float, JobOptions]:
-        """Returns the seconds between heartbeats, and the job's options."""
-
-        def join(state: JobState, now: float) -> tuple[float, JobOptions]:
+    async def enrol(self, examples: int | None, min_sites: int) -> Welcome:
+        def join(state: JobState, now: float) -> Welcome:
             self._guard(state)
             if (known := state.members.get(self.name)) is not None:
                 membership.welcome_member(state, self.name)
@@ -79,9 +99,10 @@ class SiteRequests:
             self.job.runtime.capacity.check_room_for_site(is_member=is_member)
             totals.check_knows_its_members(state)
             membership.enrol(state, self.name, examples, self.job.runtime.limits, now)
-            membership.set_process(state, self.name, self._process)
+            membership.set_process(state, self.name, self._process, min_sites)
             presence.touch(state, self.name, now)
-            return presence.heartbeat_seconds(state), state.options
+            spent = state.members[self.name].privacy
+            return Welcome(presence.heartbeat_seconds(state), state.options, spent)
 
         return await self.job.transactions.run(join)
 
@@ -193,6 +214,9 @@ class SiteRequests:
         await self._run(
             lambda state, now: tickets.record_failure(state, self.name, ticket, reason, now)
         )
+
+    async def report_refusal(self, refusal: str, stops: bool) -> None:
+        await self._run(lambda state, _: policies.record_refusal(state, self.name, refusal, stops))
 
     async def submit_evaluation(
         self, model: int, result: StoredEvaluation, sums: Mapping[str, SparseSum], average: bool
@@ -338,6 +362,7 @@ class SiteRequests:
         download: Download | None = None,
         changes: Changes | None = None,
     ) -> Work:
+        is_manual = state.options.manual
         return Work(
             task=task,
             model=state.record.model,
@@ -346,6 +371,7 @@ class SiteRequests:
             heartbeat_seconds=presence.heartbeat_seconds(state),
             seats=len(state.seats),
             counted_rounds=state.members[self.name].counted_rounds,
+            least_updates=len(state.seats) if is_manual else quorum.updates_needed(state),
             ticket=ticket,
             config_json=config_json,
             download=download,

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from fedscaffold._contract.sums import Shapes
+from fedscaffold._contract.checks import listed
+from fedscaffold._contract.sums import Shapes, shapes_of
 from fedscaffold.errors import ModelNotFound, WrongState
 from fedscaffold_service.jobs.job import RunningJob
 from fedscaffold_service.jobs.reading import check_model_exists
@@ -65,10 +66,15 @@ async def of_evaluation(
     if due is None or (found := await job.runtime.query(lambda: job.results.totals(key))) is None:
         raise ModelNotFound(f"no evaluation of model {model} of job {job.name!r} came with sums")
     coverage, sums = found
-    if not sums:
+    if coverage.would_reveal:
+        raise WrongState(
+            f"the totals of model {model} are not shown, since they differ from an earlier "
+            f"model's by {listed(coverage.would_reveal)} alone, whose sums that would reveal"
+        )
+    if len(coverage.members) < due.least_members:
         raise WrongState(
             f"the totals of model {model} are not shown, since they cover {len(coverage.members)} "
             f"of the {due.least_members} members that min_sum_sites asks for"
         )
     download = Download(sum(array.nbytes for array in sums.values()), iter(sums.values()))
-    return FoundTotals(coverage.shapes, coverage.members, coverage.examples, download)
+    return FoundTotals(shapes_of(sums), coverage.members, coverage.examples, download)

@@ -31,14 +31,16 @@ class AggregationService:
 
     async def Enroll(self, call: Call[pb.EnrollRequest]) -> pb.EnrollResponse:
         site = await self._site(call)
-        enrolment = site.enrol(requests.examples(call.request))
+        enrolment = site.enrol(requests.examples(call.request), call.request.min_sites or 1)
         with site.job.transactions.pauses.waiting_for_store():
-            pace, options = await self._audit.after(enrolment, "enrolled", **_entry(site, call))
+            welcome = await self._audit.after(enrolment, "enrolled", **_entry(site, call))
         return pb.EnrollResponse(
             instance=site.job.instance,
             manifest=site.job.layout.manifest.to_proto(),
-            heartbeat_seconds=pace,
-            sums=shapes_to_proto(options.sums),
+            heartbeat_seconds=welcome.heartbeat_seconds,
+            sums=shapes_to_proto(welcome.options.sums),
+            min_sum_sites=welcome.options.min_sum_sites,
+            privacy=replies.privacy(welcome.privacy),
         )
 
     async def Leave(self, call: Call[pb.LeaveRequest]) -> pb.LeaveResponse:
@@ -102,7 +104,10 @@ class AggregationService:
     async def ReportFailure(self, call: Call[pb.ReportFailureRequest]) -> pb.ReportFailureResponse:
         site = await self._site(call)
         reason = printable(call.request.reason[:MAX_REASON_LENGTH])[:MAX_REASON_LENGTH]
-        await site.report_failure(requests.ticket(call.request.ticket, self._limits), reason)
+        if rule := printable(requests.short_id(call.request.rule, "rule")):
+            await site.report_refusal(f"{rule}: {reason}", call.request.stops)
+        else:
+            await site.report_failure(requests.ticket(call.request.ticket, self._limits), reason)
         return pb.ReportFailureResponse()
 
     async def Heartbeat(self, call: Call[pb.HeartbeatRequest]) -> pb.HeartbeatResponse:

@@ -40,6 +40,7 @@ def round_header(work: Work) -> aggregation_pb2.RoundHeader:
         corrected=work.corrected,
         average=work.average,
         counted_rounds=work.counted_rounds,
+        least_updates=work.least_updates,
         heartbeat_seconds=work.heartbeat_seconds,
         changes=_changes(work.changes) if work.changes else None,
     )
@@ -86,9 +87,10 @@ def member_pages(model: int, members: list[Member]) -> Iterator[list[coordinator
             examples=member.examples,
             variate_age=None if member.variate_round is None else model - member.variate_round,
             missed_rounds=member.missed_rounds,
-            privacy=_privacy(member.privacy),
+            privacy=privacy(member.privacy),
             counted_rounds=member.counted_rounds,
             needs_own_statistics=member.needs_own_statistics,
+            refusals=member.refusals,
         )
         for member in members
     )
@@ -158,11 +160,11 @@ def _participant(each: StoredParticipant) -> coordinator_pb2.Participant:
         bytes_down=each.bytes_down,
         bytes_up=each.bytes_up,
         seconds=each.seconds,
-        privacy=_privacy(each.report.privacy),
+        privacy=privacy(each.report.privacy),
     )
 
 
-def _privacy(spent: StoredPrivacy | None) -> aggregation_pb2.PrivacySpent | None:
+def privacy(spent: StoredPrivacy | None) -> aggregation_pb2.PrivacySpent | None:
     return None if spent is None else aggregation_pb2.PrivacySpent(**asdict(spent))
 
 

@@ -44,8 +44,9 @@ def seal_round(state: JobState, number: int, attempt: int) -> bool:
     ending.check_not_failed(state)
     if not state.seats.group("submitted"):
         raise WrongState(f"round {number} has no update to count; wait for one, or abort it")
-    if len(state.seats.group("submitted")) < quorum.updates_needed(state):
-        raise WrongState(f"round {number} needs an update from every member in the totals")
+    if len(state.seats.group("submitted")) < (needed := quorum.updates_needed(state)):
+        rule = "fixed_members" if state.options.fixed_members else "a site's policy (min_sites)"
+        raise WrongState(f"round {number} needs {needed} updates, since {rule} asks for as many")
     if not opened.sealed:
         rounds.set_sealed(state, opened, True)
     return True

@@ -50,12 +50,14 @@ def enrol(state: JobState, name: str, examples: int | None, limits: Limits, now:
         state.note("enrolled", f"member {name!r} enrolled", name)
 
 
-def set_process(state: JobState, name: str, process: str) -> None:
+def set_process(state: JobState, name: str, process: str, min_sites: int) -> None:
     """The calls of the member's process before this one fail from now on."""
     member = state.members[name]
     if process and process != member.process:
-        state.change_member(name, process=process, displaced_process=member.process)
+        state.change_member(name, process=process, displaced_process=member.process, refusals=())
         state.woken.add(name)
+    if min_sites != member.min_sites:
+        state.change_member(name, min_sites=min_sites)
 
 
 def check_process(state: JobState, name: str, process: str) -> None:
@@ -81,6 +83,8 @@ def depart(state: JobState, name: str, standing: Literal["retired", "evicted"], 
         identity=member.identity,
         ended_identity_hash=member.ended_identity_hash,
         process=member.process,
+        min_sites=member.min_sites,
+        refusals=member.refusals,
         counted_rounds=member.counted_rounds,
         departed_at=state.record.model,
     )
@@ -132,8 +136,13 @@ def _give_access(state: JobState, name: str, limits: Limits, **credential: str |
 def carried_over(state: JobState) -> tuple[Member, ...]:
     """The members that a fork starts with. It waits for those that have not departed."""
     return tuple(
-        Member(m.name, "invited" if m.standing == "enrolled" else m.standing, identity=m.identity)
-        for m in state.members.values()
+        Member(
+            member.name,
+            "invited" if member.standing == "enrolled" else member.standing,
+            privacy=member.privacy,
+            identity=member.identity,
+        )
+        for member in state.members.values()
     )
 
 

@@ -20,6 +20,12 @@ def share_of(fraction: float, members: int) -> int:
 
 
 def updates_needed(state: JobState) -> int:
+    """By the job's options, and by the policies of those who have submitted."""
+    opened = state.record.round
+    return max(_quorum(state), opened.min_sites if opened else 1)
+
+
+def _quorum(state: JobState) -> int:
     options, trainers = state.options, state.members.sums["trainers"]
     if options.manual and not options.fixed_members:
         return 1

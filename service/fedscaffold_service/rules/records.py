@@ -93,6 +93,10 @@ class Member(Record, frozen=True):
     departed_at: int = 0
     """The job's latest model when it was retired or evicted."""
     needs_own_statistics: bool = False
+    min_sites: int = 1
+    """As its site's policy has it."""
+    refusals: tuple[str, ...] = ()
+    """What the policy of its present process has refused."""
 
     blob_fields = ("variate", "sums")
 
@@ -180,6 +184,8 @@ class OpenRound(Record, frozen=True):
     """The rank at which sampling stopped. None if it took every present member."""
     sealed: bool = False
     """It takes no more updates, and its reduction is due."""
+    min_sites: int = 1
+    """The largest of those of the members that have submitted."""
 
     blob_fields = ("variate",)
 
@@ -311,6 +317,8 @@ class StoredCoverage(Record, frozen=True):
     members: list[str]
     examples: int
     shapes: dict[str, tuple[int, ...]]
-    """Empty for a total that covers too few members to be shown."""
+    """Empty for a total that is not shown."""
     metrics: dict[str, float] = {}
     """What follows from a total."""
+    would_reveal: list[str] = []
+    """The few members by which it differs from an earlier total, if that is why it is not shown."""

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from fedscaffold._contract.records import ReceiptStatus
 from fedscaffold.errors import InvalidUpdate
@@ -61,6 +62,9 @@ def accept(state: JobState, name: str, update: StoredUpdate, report: Report, now
     state.change_seat(
         name, status="submitted", reason="", answered_at=now, update=update, report=report
     )
+    member, opened = state.members[name], state.record.round
+    if opened is not None and member.min_sites > opened.min_sites:
+        state.change(round=replace(opened, min_sites=member.min_sites))
     if report.privacy is not None:
         state.change_member(name, privacy=report.privacy)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fedscaffold._contract.checks import listed, quoted
 from fedscaffold._contract.options import needs_everyone
 from fedscaffold._contract.own_statistics import remedy
-from fedscaffold_service.rules import divergence, ending, quorum, rounds, stopping, totals
+from fedscaffold_service.rules import divergence, ending, policies, quorum, rounds, stopping, totals
 from fedscaffold_service.rules.records import OpenRound
 from fedscaffold_service.rules.state import JobState
 
@@ -24,6 +24,7 @@ def waiting_for(state: JobState) -> Waiting:
     remarks = (
         waiting.detail,
         stepless and f"{listed(stepless)} took no step in the last round",
+        *policies.remarks(state),
         totals.mismatch(state),
         misfits and remedy(misfits),
     )
@@ -110,6 +111,8 @@ def _within(state: JobState, opened: OpenRound) -> Waiting:
         f"{len(seats.group('submitted'))} of the {quorum.updates_needed(state)} "
         "updates that it needs"
     )
+    if opened.min_sites == quorum.updates_needed(state) > 1:
+        detail += ", by a site's policy (min_sites)"
     failed = sorted(seats.group("failed"))
     away = [name for name in quorum.unavailable(state) if name not in seats.group("submitted")]
     detail += f"; failed: {listed(failed)}" if failed else ""

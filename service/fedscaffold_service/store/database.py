@@ -40,6 +40,9 @@ class Database(ABC):
     def faults(self) -> list[str]:
         """What the database's own check of its files finds."""
 
+    def erase_deleted(self) -> None:  # noqa: B027 (only an operator can do this to PostgreSQL)
+        """Within `writing`: has what it deletes taken out of the database's files too."""
+
     def format_version(self) -> int:
         """0 for an empty database. A version newer than this code is refused."""
         with self.reading() as connection:

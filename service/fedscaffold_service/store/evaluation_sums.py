@@ -11,8 +11,8 @@ import numpy as np
 import sqlalchemy as sa
 
 from fedscaffold._contract.manifest import Tensors
-from fedscaffold._contract.scores import pooled_metrics
-from fedscaffold._contract.sums import Shapes, SparseSum, check_same_shapes
+from fedscaffold._contract.scores import without_scores
+from fedscaffold._contract.sums import Shapes, SparseSum, check_same_shapes, shapes_of
 from fedscaffold.errors import CorruptData
 from fedscaffold_service.rules.records import StoredCoverage, StoredEvaluation
 from fedscaffold_service.store.database import decode, encode
@@ -56,8 +56,11 @@ class EvaluationSums:
         for member in members if totals else ():
             query = sa.select(table.c.arrays).where(of_model, table.c.member == member)
             add_into(totals, self.connection.execute(query).scalar_one())
+        totals, metrics = without_scores(totals)
+        would_reveal = self._revealed_by(members, least_members) if totals else []
+        totals = {} if would_reveal else totals
         examples = sum(each.examples for each in given)
-        coverage = StoredCoverage(members, examples, shapes, pooled_metrics(totals))
+        coverage = StoredCoverage(members, examples, shapes_of(totals), metrics, would_reveal)
         self.connection.execute(table.delete().where(of_model))
         self._insert(evaluation_totals, model, "", coverage, map(SparseSum.of, totals.values()))
 
@@ -71,7 +74,20 @@ class EvaluationSums:
         totals = {name: np.zeros(shape) for name, shape in shapes.items()}
         query = sa.select(evaluation_totals.c.arrays).where(self._of(evaluation_totals, model))
         add_into(totals, self.connection.execute(query).scalar_one())
-        return totals
+        return without_scores(totals)[0]  # a total from before format 3 may hold them
+
+    def _revealed_by(self, members: list[str], least_members: int) -> list[str]:
+        """The few whose sums would follow from a total of `members` and one that is shown."""
+        row = evaluation_totals.c
+        query = sa.select(row.record).where(row.job == self.instance).order_by(row.key.desc())
+        with self.connection.scalars(query) as texts:
+            for earlier in (decode(text, StoredCoverage) for text in texts):
+                differing = set(members).symmetric_difference(earlier.members)
+                if not differing and (earlier.shapes or earlier.would_reveal):
+                    return earlier.would_reveal  # it has been compared with all the others
+                if earlier.shapes and len(differing) < least_members:
+                    return sorted(differing)
+        return []
 
     def _of(self, table: sa.Table, model: int) -> sa.ColumnElement[bool]:
         return (table.c.job == self.instance) & (table.c.key == model)

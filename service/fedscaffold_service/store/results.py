@@ -104,6 +104,7 @@ class Results:
             with self._database.writing() as connection:
                 self._lock(connection)
                 EvaluationSums(connection, self._instance).publish(key, least_members)
+                self._database.erase_deleted()
                 # Its pooled metrics are new to whoever follows the serials.
                 of_model = (evaluations.c.job == self._instance) & (evaluations.c.key == key)
                 serial = self._last_serial(connection) + 1

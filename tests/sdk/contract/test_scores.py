@@ -6,7 +6,11 @@ from scipy.special import expit, softmax
 from sklearn.metrics import confusion_matrix, log_loss, roc_auc_score
 
 from fedscaffold import Evaluation, InvalidRequest
-from fedscaffold._contract.scores import pooled_metrics
+from fedscaffold._contract.scores import without_scores
+
+
+def pooled_metrics(summed):
+    return without_scores(summed)[1]
 
 
 def totals(labels, scores, cuts, **options):
@@ -92,3 +96,21 @@ def test_scores_that_are_not_finite_give_no_loss_and_no_sums():
 def test_labels_and_scores_that_could_mislead_are_refused(labels, scores, message):
     with pytest.raises(InvalidRequest, match=message):
         Evaluation.from_scores(labels, scores)
+
+
+@pytest.mark.parametrize("rows", [19, 20, 59, 119, 5000])
+@pytest.mark.parametrize("digits", [1, 9])
+def test_the_calibration_table_has_no_group_of_fewer_than_twenty_rows(rows, digits):
+    rng = np.random.default_rng(0)
+    scores = np.sort(rng.uniform(0.1, 0.9, rows).round(digits))
+    labels = rng.random(rows) < scores
+    kept, _ = without_scores(totals(labels, scores, [3, 9]))
+    assert kept.keys() == ({"confusion", "calibration"} if rows >= 20 else {"confusion"})
+    if rows >= 20:
+        (table,) = kept["calibration"]
+        sizes, events, means = table[table[:, 0] > 0].T
+        assert (sizes.sum(), sizes.min() >= 20) == (rows, True)
+        groups = np.split(np.arange(rows), np.cumsum(sizes).astype(int)[:-1])
+        assert events.tolist() == [labels[group].sum() for group in groups]
+        np.testing.assert_allclose(means, [scores[group].mean() for group in groups], atol=6e-4)
+        assert digits == 1 or len(sizes) == min(rows // 20, 10)

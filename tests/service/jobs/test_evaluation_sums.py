@@ -60,6 +60,17 @@ def test_a_total_of_too_few_sites_is_never_shown(federate):
         sites.job.totals(1)
 
 
+def test_a_total_that_differs_from_an_earlier_one_by_enough_sites_is_shown(federate):
+    sites = federate(min_sum_sites=2)
+    for model, names in enumerate(["ab", "abc", "abc", "abcd", "ab"]):
+        evaluate(sites, model, **dict.fromkeys(names, 1))
+        next_model(sites)
+    assert [sites.job.totals(model).sums["n"] for model in (0, 3, 4)] == [2, 4, 2]
+    for model in (1, 2):
+        with pytest.raises(WrongState, match="differ from an earlier model's by 'c' alone"):
+            sites.job.totals(model)
+
+
 def test_a_site_cannot_read_the_totals_of_an_evaluation(federate):
     sites = federate()
     request = pb.FetchTotalsRequest(job={"name": sites.job.name}, member="a", model=0)

@@ -109,6 +109,8 @@ class _EmbeddedRows:
     def _save(self, state: JobState) -> None:
         with self._database.writing() as connection:
             save_changes(connection, state)
+            if state.deleted:
+                self._database.erase_deleted()
 
 
 def _load(database: Database, name: str, instance: str) -> JobState:

@@ -87,7 +87,7 @@ def test_a_site_that_the_shared_statistics_fail_is_named_wherever_the_model_is(
     shown = (
         cli("job", "status", study.job.name),
         (tmp_path / "report.html").read_text().replace("&#39;", "'"),
-        cli.run("job", "export", study.job.name, tmp_path / "model.npz").stderr,
+        cli.run("job", "export", study.job.name, tmp_path / "model.npz").err,
     )
     for text in shown:
         assert "much worse at 'odd' than" in text

@@ -1,0 +1,56 @@
+"""A site's policy: what it refuses to let out, whatever a job asks for."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Collection
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Self
+
+from fedscaffold._contract.checks import listed, quoted, whole_number
+from fedscaffold.errors import InvalidRequest
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """The rules that a site enforces itself, before anything leaves it.
+
+    Args:
+        min_cell: It stops a study in which a category, a class, or a column's present or non-zero
+            values cover fewer pooled rows than this, but some.
+        min_rows: It sends no metrics or evaluation of fewer rows. By default that is 10 for a site
+            with credentials, and 1 for any other.
+        columns: It refuses a study that asks for any other column.
+        min_sites: It refuses a job that would show a total or a round of fewer sites.
+    """
+
+    min_cell: int = 5
+    min_rows: int | None = None
+    columns: Collection[str] | None = None
+    min_sites: int = 1
+
+    def __post_init__(self) -> None:
+        for name in ("min_cell", "min_sites", *(() if self.min_rows is None else ["min_rows"])):
+            object.__setattr__(self, name, whole_number(getattr(self, name), name, 1))
+        if (columns := self.columns) is not None:
+            is_list = isinstance(columns, Collection) and not isinstance(columns, str)
+            if not (is_list and all(isinstance(name, str) for name in columns)):
+                raise InvalidRequest(f"columns must be a list of names, not {quoted(columns)}")
+            object.__setattr__(self, "columns", tuple(columns))
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Self:
+        """Reads the same keys from TOML. It refuses any other key, which would protect nothing."""
+        try:
+            values = tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
+            if unknown := [key for key in values if key not in RULES]:
+                close = difflib.get_close_matches(unknown[0].lower(), RULES, n=1)
+                hint = f"did you mean {close[0]}?" if close else f"the rules are {listed(RULES)}"
+                raise InvalidRequest(f"there is no rule {quoted(unknown[0])}; {hint}")
+            return cls(**values)
+        except (OSError, ValueError) as error:
+            raise InvalidRequest(f"cannot read the policy in {path}: {error}") from None
+
+
+RULES = tuple(field.name for field in fields(Policy))
