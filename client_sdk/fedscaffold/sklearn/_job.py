@@ -12,11 +12,12 @@ from sklearn.pipeline import Pipeline
 
 from fedscaffold._contract.checks import checked_timeout, listed
 from fedscaffold._contract.manifest import Tensors
-from fedscaffold._contract.options import JobOptions, with_options
+from fedscaffold._contract.options import checked_values
 from fedscaffold._contract.records import Evaluation, Totals
 from fedscaffold._coordinator.coordinator import Coordinator
 from fedscaffold._coordinator.job import Job
 from fedscaffold._site.client import Client
+from fedscaffold._site.summed_rows import join_totals
 from fedscaffold.errors import InvalidOption, InvalidRequest, JobExists, WrongState
 from fedscaffold.sklearn import _newton
 from fedscaffold.sklearn._newton import COEFFICIENTS
@@ -27,9 +28,8 @@ from fedscaffold.sklearn._study import TENSOR, Study
 
 # Any other would change the service's step or the sites' weights, and with them the result.
 _OPTIONS = (
-    *("min_clients", "min_sum_sites", "quorum", "rounds", "tolerance", "keep_models", "keep_best"),
-    *("round_timeout", "presence_timeout", "retire_after_rounds", "accept_failures"),
-    *("max_attempts", "weighted_eval_losses", "config"),
+    *("min_clients", "min_sum_sites", "rounds", "tolerance", "keep_models", "keep_best"),
+    *("presence_timeout", "accept_failures", "max_attempts", "weighted_eval_losses", "config"),
 )
 # The rows' checksums are both a sum and a buffer, whose mean says which rows a round covered.
 _CHECKSUM = "checksum"
@@ -48,7 +48,9 @@ def create_job(
     exist_ok: bool = False,
     **options: Any,
 ) -> Job:
-    """Starts a job that fits `estimator` to the pooled rows of `min_clients` sites.
+    """Starts a job that fits `estimator` to the pooled rows of its sites.
+
+    It needs their names in `sites`, or their number in `min_clients`.
 
     Args:
         features: The names of the columns, in the order that a site's array would have them.
@@ -56,13 +58,9 @@ def create_job(
         classes: A classifier's labels; by default 0 and 1.
     """
     study = Study.of(estimator, features, {} if categories is None else categories, classes)
-    given = with_options(JobOptions(), options)
+    checked_values(options)
     if refused := [option for option in options if option not in _OPTIONS]:
         raise InvalidOption(f"fedscaffold.sklearn chooses {listed(refused)} itself")
-    # A round's mean is as telling as a total, so it must cover as many sites.
-    members = max(given.min_clients, given.min_sum_sites)
-    defaults = {"min_clients": members, "quorum": members, "rounds": 200, "tolerance": 1e-6}
-    options = defaults | options
     weights = _newton.initial_weights(study.shape) | {_CHECKSUM: np.zeros(())}
     job = coordinator.create_job(
         name,
@@ -74,7 +72,8 @@ def create_job(
         algorithm="fedavg",
         weighting="examples",
         sums=sum_shapes(study) | {_CHECKSUM: ()},
-        **options,
+        fixed_members=True,
+        **{"rounds": 200, "tolerance": 1e-6} | options,
     )
     if exist_ok and Study.from_weights(job.weights(), name) != study:
         raise JobExists(f"job {name!r} exists with another estimator, or other columns or classes")
@@ -96,15 +95,7 @@ def train(client: Client, X: Any, y: Any, *, test: tuple[Any, Any] | None = None
         raise InvalidRequest("test must be a pair, (X_test, y_test)")
     held_out = None if test is None else Rows.read(study, test[0], test[1], ("X_test", "y_test"))
     examples, checksum = len(rows.values), rows.checksum()
-    client.submit_sums(sums_of(study, rows) | {_CHECKSUM: np.array(checksum)}, examples=examples)
-    totals = client.totals()
-    if client.name not in totals.members:
-        warnings.warn(
-            f"job {client.job!r} started with {listed(totals.members)}, before this site joined, "
-            "so its result is not the pooled model; create it anew with min_clients set to the "
-            "number of sites",
-            stacklevel=2,
-        )
+    totals = join_totals(client, sums_of(study, rows) | {_CHECKSUM: np.array(checksum)}, examples)
     objective = Objective(study, totals)
     derivatives = partial(objective.derivatives, rows=objective.standardised(rows))
     held_out = objective.standardised(held_out) if held_out and len(held_out.values) else None

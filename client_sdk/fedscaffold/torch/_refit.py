@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,17 @@ from fedscaffold._contract.records import Evaluation
 from fedscaffold._coordinator.coordinator import Coordinator
 from fedscaffold._coordinator.job import Job
 from fedscaffold._site.client import Client, manifest_of_client
+from fedscaffold._site.evaluator import Evaluator
 from fedscaffold._site.round import Round
+from fedscaffold._site.summed_rows import join_totals
 from fedscaffold.errors import InvalidOption, InvalidRequest, WrongState
 from fedscaffold.torch._arrays import to_array, to_tensor
-from fedscaffold.torch._last_layer import LossName, find_layer, inputs_of_layer, names_of
+from fedscaffold.torch._last_layer import find_layer, inputs_of_layer, names_of
 from fedscaffold.torch._layer_objective import LOSSES, LayerObjective, sums_of
+from fedscaffold.torch._layer_probe import LossName
 from fedscaffold.torch._loading import load
 from fedscaffold.torch._model import describe
+from fedscaffold.torch._names import matching, named_tensors
 from fedscaffold.torch._quasi_newton import QuasiNewton
 
 _CONFIG_KEY = "fedscaffold.refit"
@@ -39,6 +43,7 @@ _REFUSED = {
 }
 _MOST_ROUNDS = 2000
 _MOST_FEATURES = 2048
+_LEAST_LIKENESS = 0.5
 
 
 def create_refit_job(
@@ -113,11 +118,17 @@ def refit(
     path = _layer_of_job(client)
     _, linear = find_layer(model, path)
     names, local = names_of(path, linear), manifest_of_client(client).local
-    load(model, client.weights(), local=local)
+    _load_body(model, client.weights(), names, local)
     features, targets, losses = inputs_of_layer(model, linear, batches)
-    client.submit_sums(sums_of(features), examples=len(features))
-    totals, search = client.totals(), None
-    for round in client.rounds(evaluate=evaluate):
+    totals, search = join_totals(client, sums_of(features), len(features)), None
+
+    def evaluate_refit(weights: Tensors) -> Evaluation | None:
+        with Evaluator(
+            local=local
+        ).running():  # the local tensors are the first job's, not this one's
+            return evaluate(weights) if evaluate else None
+
+    for round in client.rounds(evaluate=evaluate and evaluate_refit):
         if search is None:
             loss, penalty = _loss_and_penalty(client.job, round)
             if loss not in losses:
@@ -136,6 +147,29 @@ def refit(
             "and call refit again at every site",
             stacklevel=2,
         )
+
+
+def _load_body(
+    model: torch.nn.Module, weights: Tensors, layer: list[str], local: Sequence[str]
+) -> None:
+    """Refuses a network that shows that it has not been trained, if it has local tensors."""
+    tensors = {name: tensor.detach() for name, tensor in named_tensors(model).items()}
+    if own := sorted(matching(tensors, local)):
+        # A new normalisation layer is all ones and zeros, and a new matrix is unlike the job's.
+        is_blank = all(tensors[name].unique().tolist() in ([0], [1]) for name in own)
+        likeness = [
+            float(torch.cosine_similarity(tensor.cpu().float().flatten(), theirs.flatten(), 0))
+            for name, tensor in tensors.items()
+            if name in weights and name not in layer and tensor.ndim > 1
+            if (theirs := to_tensor(weights[name]).float()).shape == tensor.shape and theirs.any()
+        ]
+        if is_blank or (likeness and np.median(likeness) < _LEAST_LIKENESS):
+            raise InvalidRequest(
+                f"the job lacks the local tensors {listed(own)}, and this network is not the one "
+                "that the site trained; pass that one, or restore it first with "
+                "fedscaffold.torch.load(model, client.weights(), state_dir=...)"
+            )
+    load(model, weights, local=local)
 
 
 def _answer(round: Round, search: QuasiNewton, names: list[str], examples: int) -> None:

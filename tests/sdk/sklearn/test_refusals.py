@@ -38,6 +38,7 @@ TABLE = pd.DataFrame({"age": [50, 60], "sex": ["f", "m"]})
         (Ridge(), {"features": [str(n) for n in range(2048)]}, "limit is 2048"),
         (Ridge(), {"categories": {"Age": [1]}}, "categories has 'Age'"),
         (Ridge(), {"categories": {"age": [1, np.nan]}}, "categories of 'age'"),
+        (Ridge(), {"quorum": 2}, "chooses 'quorum' itself"),
         (Ridge(), {"fraction": 0.5}, "chooses 'fraction' itself"),
     ],
 )
@@ -72,7 +73,7 @@ def test_a_site_names_a_fault_in_its_table_before_it_sends_anything(
     arguments = {"X": TABLE, "y": [0, 1]} | given
     estimator = arguments.pop("estimator", LogisticRegression())
     columns = {"features": TABLE.columns, "categories": {"sex": ["f", "m"]}}
-    job = create_job(coordinator, job_name, estimator, **columns)
+    job = create_job(coordinator, job_name, estimator, **columns, sites=["a"])
     with Client(service.address, job=job_name, name="a") as client:
         with pytest.raises(InvalidRequest, match=message):
             train(client, **arguments)

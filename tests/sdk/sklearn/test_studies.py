@@ -16,7 +16,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression, PoissonRe
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from fedscaffold import Client, InvalidRequest, JobExists
+from fedscaffold import Client, InvalidRequest, JobExists, WrongState
 from fedscaffold.sklearn import coefficients, create_job, fitted, save_coefficients, train
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -204,45 +204,6 @@ def test_a_class_that_no_site_has_is_named(study, coordinator, job_name):
         fitted(coordinator.job(job_name))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("comes_back", [True, False])
-def test_a_site_that_crashes_is_waited_for_and_a_result_without_it_says_so(
-    service, coordinator, job_name, comes_back
-):
-    X, y = by_outcome(datasets.load_breast_cancer)
-    X, parts = (
-        X.iloc[:, :3],
-        {"a": slice(0, None, 2), "b": slice(1, 400, 2), "c": slice(401, None, 2)},
-    )
-    job = create_job(coordinator, job_name, LogisticRegression(), features=X.columns)
-
-    def site(name, crashes=False):
-        with Client(service.address, job=job_name, name=name) as client:
-            if crashes:
-                rounds = client.rounds
-                client.rounds = lambda **options: (
-                    r for r in rounds(**options) if 1 / (4 - r.number)
-                )
-            train(client, X[parts[name]], y[parts[name]])
-
-    with ThreadPoolExecutor(2) as pool:
-        others = pool.map(site, "ab")
-        with pytest.raises(ZeroDivisionError):
-            site("c", crashes=True)
-        if comes_back:
-            site("c")
-        else:
-            job.evict("c")
-            job.configure(quorum=2)
-        list(others)
-    if comes_back:
-        assert_is_pooled_model(fitted(job), LogisticRegression(**EXACT), X, y)
-    else:
-        with pytest.warns(UserWarning, match="other rows than the 569 of 'a', 'b', 'c'") as got:
-            fitted(job)
-        assert not any(each.category is ConvergenceWarning for each in got)
-
-
 ALONE = {"min_clients": 1, "min_sum_sites": 1}
 DOSES, RESPONSES = pd.DataFrame({"dose": [1.0, 2, np.nan, 4]}), pd.Series([1.0, 3, 2, 6])
 
@@ -266,15 +227,23 @@ def test_a_site_that_restarts_with_other_values_is_noticed_and_with_another_orde
                 assert_is_pooled_model(result(), Ridge(), DOSES, RESPONSES)
 
 
-def test_a_site_that_comes_after_the_end_learns_that_its_rows_were_not_used(
-    study, service, job_name
-):
-    study(Ridge(), DOSES, RESPONSES, cuts=(), **ALONE)
+def test_a_site_that_tests_a_finished_study_changes_none_of_its_figures(study, service, job_name):
+    X, y = by_outcome(datasets.load_breast_cancer)
+    job = study(LogisticRegression(), X.iloc[:, :3], y)
+    before = job.evaluations()[-1]
     with (
         Client(service.address, job=job_name, name="late") as client,
-        pytest.warns(UserWarning, match="started with 'site 0', before this site joined"),
+        pytest.warns(UserWarning, match="rows are not in the result"),
     ):
-        train(client, DOSES, RESPONSES)
+        train(client, X, 1 - y, test=(X, 1 - y))
+    assert job.evaluations()[-1] == before
+    assert before.metric_sites["accuracy"] == before.metric_sites["pooled_auc"] == 3
+
+
+def test_a_study_does_not_guess_how_many_sites_it_has(service, coordinator, job_name):
+    create_job(coordinator, job_name, Ridge(), features=["dose"])
+    with pytest.raises(WrongState, match="must know whom to wait for"):
+        Client(service.address, job=job_name, name="a")
 
 
 def test_a_category_that_pandas_read_as_missing_is_pointed_out(study):

@@ -1,6 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from copy import deepcopy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -252,6 +253,18 @@ def lone_site(service, coordinator, job_name):
         yield client
 
 
+@pytest.fixture
+def refit_alone(service, coordinator, job_name):
+    def run(model, batches, **options):
+        fedscaffold.torch.create_refit_job(
+            coordinator, job_name, model, sites=["site"], min_clients=1, min_sum_sites=1, **options
+        )
+        with Client(service.address, job=job_name, name="site") as client:
+            fedscaffold.torch.refit(client, model, batches)
+
+    return run
+
+
 def test_a_private_site_refuses(lone_site):
     from opacus import GradSampleModule
 
@@ -271,52 +284,121 @@ class TwoLayers(nn.Module):
 @pytest.mark.parametrize(
     ("run", "refusal"),
     [
-        (lambda m, x: m.first(m.last(x).relu()), "runs layer 'first' after"),
-        (lambda m, x: {"logits": m.first(m.last(x).tanh())}, "runs layer 'first' after"),
-        (lambda m, x: (m.first(m.last(x)), x), "runs layer 'first' after"),
+        (lambda m, x: m.first(m.last(x).relu()), "computes other scores"),
+        (lambda m, x: {"logits": m.first(m.last(x).tanh())}, "computes other scores"),
+        (lambda m, x: (m.first(m.last(x)), x), "computes other scores"),
         (lambda m, x: {"logits": m.first(x), "other": m.last(x)}, "no part in the scores"),
         (lambda m, x: {"logits": m.last(x), "other": m.first(x)}, None),
-        (lambda m, x: (m.first(hidden := m.last(x)), hidden), "runs layer 'first' after"),
+        (lambda m, x: (m.first(hidden := m.last(x)), hidden), "computes other scores"),
         (lambda m, x: m.last(x).sigmoid(), "suits loss='binary_cross_entropy'"),
         (lambda m, x: {"logits": (z := m.last(x)), "confidence": m.first(z)}, None),
         (lambda m, x: torch.distributions.Categorical(logits=m.last(x)), None),
         (lambda m, x: (m.first(x)[:, :2], m.last(x).nan_to_num()), None),
         (lambda m, x: m.last(m.first(x)).log_softmax(1), None),
+        (lambda m, x: (z := m.last(x), z.argmax(1), torch.rand(len(x))), None),
+        (lambda m, x: ((z := m.last(x)) @ m.first.weight[:3].T, z), "computes other scores"),
+        (lambda m, x: {"embedding": (z := m.last(x)), "risk": z.sum(1)}, "computes other scores"),
+        (lambda m, x: SimpleNamespace(scores=m.first(m.last(x))), "computes other scores"),
+        (lambda m, x: m.first(x) + m.last(x), "computes other scores"),
+        (lambda m, x: (9 * m.last(x), x), "computes other scores"),
+        (lambda m, x: m.last(x).flip(1), "computes other scores"),
     ],
 )
 @pytest.mark.filterwarnings("error:the refit fits", "ignore:.*converged")
-def test_only_the_layer_that_makes_the_scores_is_refitted(
-    service, coordinator, job_name, run, refusal
-):
-    fedscaffold.torch.create_refit_job(
-        coordinator, job_name, model := TwoLayers(run), min_clients=1, min_sum_sites=1, rounds=2
-    )
-    expected = pytest.raises(InvalidRequest, match=refusal) if refusal else nullcontext()
-    with Client(service.address, job=job_name, name="site") as client, expected:
-        fedscaffold.torch.refit(client, model, [examples(3)] * 2)
+def test_only_the_layer_that_makes_the_scores_is_refitted(refit_alone, run, refusal):
+    nn.init.zeros_((model := TwoLayers(run)).last.weight)
+    with pytest.raises(InvalidRequest, match=refusal) if refusal else nullcontext():
+        refit_alone(model, [examples(3)] * 2, rounds=2)
     assert bool(model.last.weight.any()) == (refusal is None)
 
 
+@pytest.mark.filterwarnings("ignore:.*converged")
+def test_a_model_with_a_second_head_of_the_same_shape_gets_a_warning(refit_alone):
+    with pytest.warns(UserWarning, match="outputs of layer 'last' to the targets"):
+        refit_alone(TwoLayers(lambda m, x: (m.first(x), m.last(x))), [examples(3)], rounds=1)
+
+
+class LanguageModel(nn.Module):
+    """Its own loss compares each position's scores with the label that is `shift` further on."""
+
+    def __init__(self, shift):
+        super().__init__()
+        self.embed, self.head, self.shift = nn.Embedding(5, 5), nn.Linear(5, 5), shift
+        nn.init.eye_(self.embed.weight)
+
+    def forward(self, input_ids, labels=None):
+        logits = self.head(self.embed(input_ids))
+        if labels is None or self.shift is None:
+            return {"logits": logits}
+        scores, wanted = logits[:, : labels.shape[1] - self.shift].mT, labels[:, self.shift :]
+        loss = nn.functional.cross_entropy(scores, wanted, label_smoothing=0.01)
+        return {"loss": loss, "logits": logits}
+
+
+COUNTING = (torch.arange(40)[:, None] + torch.arange(12)) % 5
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_a_language_model_learns_what_its_own_loss_asks_for(refit_alone, shift):
+    padding = {"input_ids": COUNTING, "labels": torch.full_like(COUNTING, -100)}
+    batch = {"input_ids": COUNTING, "labels": COUNTING.where(torch.arange(12) > 1, -100)}
+    refit_alone(model := LanguageModel(shift), [padding, batch])
+    assert torch.equal(model(COUNTING)["logits"].argmax(-1), (COUNTING + shift) % 5)
+    assert model(**batch)["loss"] < 0.1
+
+
 @pytest.mark.parametrize(
-    "run",
+    ("shift", "batch", "message"),
     [
-        lambda m, x: m.first(x) + m.last(x),
-        lambda m, x: -m.last(x),
-        lambda m, x: (m.first(x), m.last(x)),
-        lambda m, x: (9 * m.last(x), x),
-        lambda m, x: m.last(x).flip(1),
+        (2, {"input_ids": COUNTING, "labels": COUNTING}, "neither with the labels as given"),
+        (None, {"input_ids": COUNTING, "labels": COUNTING}, "the targets are the inputs"),
+        (1, (COUNTING, COUNTING), "the targets are the inputs"),
     ],
 )
+def test_labels_that_cannot_be_matched_to_positions_are_refused(refit_alone, shift, batch, message):
+    with pytest.raises(InvalidRequest, match=message):
+        refit_alone(LanguageModel(shift), [batch])
+
+
+@pytest.mark.slow
+def test_a_hugging_face_language_model_is_refitted_to_its_own_loss(refit_alone):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 5, "n_embd": 8, "n_layer": 1, "n_head": 1, "n_positions": 12}
+    model = GPT2LMHeadModel(GPT2Config(**sizes, tie_word_embeddings=False)).eval()
+    nn.init.eye_(model.transformer.wte.weight)
+    refit_alone(model, [batch := {"input_ids": COUNTING, "labels": COUNTING}])
+    assert model(**batch).loss < 0.05
+
+
+def with_local_layer(make_layer, seed):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(4, 16), make_layer(), nn.Linear(16, 3))
+
+
+@pytest.mark.parametrize(
+    ("make_layer", "seed"), [(lambda: nn.BatchNorm1d(16), 0), (lambda: nn.Linear(16, 16), 1)]
+)
 @pytest.mark.filterwarnings("ignore:.*converged")
-def test_a_model_that_changes_the_layers_outputs_gets_a_warning(
-    service, coordinator, job_name, run
+def test_a_job_with_local_tensors_needs_the_network_that_the_site_trained(
+    service, coordinator, job_name, make_layer, seed
 ):
-    fedscaffold.torch.create_refit_job(
-        coordinator, job_name, model := TwoLayers(run), min_clients=1, min_sum_sites=1, rounds=2
+    trained, data = with_local_layer(make_layer, 0), examples(3)
+    trained(data[0])
+    job = fedscaffold.torch.create_refit_job(
+        coordinator, job_name, trained, local=["1.*"], min_clients=1, min_sum_sites=1, rounds=3
     )
-    client = Client(service.address, job=job_name, name="site")
-    with client, pytest.warns(UserWarning, match="outputs of layer 'last' to the targets"):
-        fedscaffold.torch.refit(client, model, [examples(3)])
+
+    def evaluate(weights):
+        fedscaffold.torch.load(trained, weights)
+        return Evaluation(loss=1, examples=10)
+
+    with Client(service.address, job=job_name, name="site") as client:
+        with pytest.raises(InvalidRequest, match="not the one that the site trained"):
+            fedscaffold.torch.refit(client, with_local_layer(make_layer, seed), [data])
+        fedscaffold.torch.refit(client, trained, [data], evaluate=evaluate)
+    assert job.evaluations()[-1].model == 3
 
 
 @pytest.mark.parametrize("layer", [None, "2"])

@@ -1,0 +1,21 @@
+"""The start of a study or a refit, which fits the rows in its totals and no others."""
+
+import warnings
+
+from fedscaffold._contract.checks import listed
+from fedscaffold._contract.manifest import Tensors
+from fedscaffold._contract.records import Totals
+from fedscaffold._site.client import Client
+
+
+def join_totals(client: Client, sums: Tensors, examples: int) -> Totals:
+    """Gives the site's sums, and waits for the totals. A site that is too late is told so."""
+    client.submit_sums(sums, examples=examples)
+    totals = client.totals()
+    if client.name not in totals.members:
+        warnings.warn(
+            f"this site's rows are not in the result of job {client.job!r}, which started with "
+            f"{listed(totals.members)} before it joined; only a new job can include them",
+            stacklevel=3,
+        )
+    return totals

@@ -1,0 +1,206 @@
+"""Studies and refits with no option but `sites`, whose sites start late, fail, die and pause."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+
+import numpy as np
+import pytest
+import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import fedscaffold.sklearn
+import fedscaffold.torch
+from fedscaffold import Client, JobNotFound
+from tests.support.waiting import eventually
+
+pytestmark = [
+    pytest.mark.filterwarnings("error::UserWarning"),
+    pytest.mark.filterwarnings("ignore:X does not have valid feature names"),
+]
+
+
+def exact():
+    return LogisticRegression(solver="newton-cg", tol=1e-12)
+
+
+class Study:
+    tolerance = 1e-6
+
+    def create(self, coordinator, name, sites):
+        return fedscaffold.sklearn.create_job(
+            coordinator, name, LogisticRegression(), features=[*"xyz"], sites=sites
+        )
+
+    def fit(self, client, X, y):
+        return fedscaffold.sklearn.train(client, X, y).predict_proba
+
+    def pooled(self, X, y):
+        return make_pipeline(StandardScaler(), exact()).fit(X, y).predict_proba
+
+
+class Refit:
+    tolerance = 2e-3
+
+    def create(self, coordinator, name, sites):
+        layer = torch.nn.Linear(3, 2)
+        return fedscaffold.torch.create_refit_job(coordinator, name, layer, sites=sites)
+
+    def fit(self, client, X, y):
+        layer = torch.nn.Linear(3, 2)
+        fedscaffold.torch.refit(client, layer, [(torch.tensor(X).float(), y)])
+        return lambda X: layer(torch.tensor(X).float()).detach().softmax(1)
+
+    def pooled(self, X, y):
+        return exact().fit(X, y).predict_proba
+
+
+KINDS = pytest.mark.parametrize("kind", [Study(), Refit()], ids=["study", "refit"])
+
+
+def hospitals(sizes, seed=0):
+    """Each has its own kind of patients, and its own share of the ill."""
+    generator, tables = np.random.default_rng(seed), {}
+    for number, size in enumerate(sizes):
+        X = generator.normal(generator.normal(size=3), 1, (size, 3))
+        risk = X @ generator.normal([1, -1, 0]) + generator.normal()
+        tables[f"site-{number}"] = X, (risk > generator.logistic(size=size)).astype(int)
+    return tables
+
+
+def assert_are_pooled(kind, models, tables):
+    X, y = map(np.concatenate, zip(*tables.values(), strict=True))
+    for model in models:
+        np.testing.assert_allclose(model(X), kind.pooled(X, y)(X), atol=kind.tolerance)
+
+
+class Stopped(Exception):
+    pass
+
+
+def run_site(kind, address, job, name, table, faults):
+    """`faults` maps a round to what happens in it, with 0 for the start. None if it never ends."""
+
+    def until_awaited():
+        eventually(lambda: name in (s := job.status()).waiting_for and name in s.detail)
+
+    def faulty(rounds):
+        for round in rounds:
+            if (fault := faults.pop(round.number, None)) == "pause":
+                until_awaited()
+            elif fault:
+                raise Stopped(fault)
+            yield round
+
+    if faults.pop(0, None):
+        until_awaited()
+    with suppress(JobNotFound):
+        while True:
+            with closing(Client(address, job=job.name, name=name)) as client:
+                client.rounds = lambda rounds=client.rounds, **given: faulty(rounds(**given))
+                try:
+                    return kind.fit(client, *table)
+                except Stopped as stop:
+                    (fault,) = stop.args
+                    if fault == "fail":
+                        client.__exit__(Stopped, stop, None)
+                    elif fault in ("leave", "leave for good"):
+                        client.leave()
+            until_awaited()
+            if fault.endswith("for good"):
+                return None
+
+
+def run_sites(kind, service, job, tables, faults):
+    """Each site's model, or None if one has gone for good and the job waits for it."""
+    with ThreadPoolExecutor(len(tables)) as pool:
+        running = {
+            name: pool.submit(run_site, kind, service.address, job, name, table, dict(faults[name]))
+            for name, table in tables.items()
+        }
+        gone = [name for name in tables if "for good" in str(faults[name])]
+        try:
+            if not gone:
+                return [each.result(60) for each in running.values()]
+            assert running[gone[0]].result(60) is None
+            eventually(lambda: job.status().waiting_for == (gone[0],))
+            assert job.status().state == "running"
+        finally:
+            job.delete()
+
+
+@KINDS
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 6))]
+)
+def test_a_job_ends_at_the_pooled_optimum_or_names_whom_it_waits_for(
+    kind, service, coordinator, job_name, seed
+):
+    dice = random.Random(seed)
+    tables = hospitals([dice.choice([2, 12, 215, 5000]) for _ in range(dice.randint(3, 4))], seed)
+    faults = {
+        name: {
+            number: dice.choice(["pause", "fail", "die", "leave"])
+            for number in dice.sample(range(5), dice.randint(0, 2))
+        }
+        for name in tables
+    }
+    if seed % 3 == 2:
+        faults["site-1"][dice.randint(1, 4)] = dice.choice(["die for good", "leave for good"])
+    job = kind.create(coordinator, job_name, list(tables))
+    if models := run_sites(kind, service, job, tables, faults):
+        assert_are_pooled(kind, models, tables)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rounds", [(2, 3, 4), (5,)], ids=str)
+def test_a_refit_goes_on_if_all_its_sites_forget_their_steps(
+    service, coordinator, job_name, rounds
+):
+    tables, kind = hospitals([40, 80, 120]), Refit()
+    job = kind.create(coordinator, job_name, list(tables))
+    faults = dict.fromkeys(tables, dict.fromkeys(rounds, "die"))
+    assert_are_pooled(kind, run_sites(kind, service, job, tables, faults), tables)
+
+
+@pytest.mark.slow
+def test_a_refit_waits_for_a_site_that_is_killed_and_counts_as_absent(
+    service, coordinator, job_name
+):
+    tables, kind = hospitals([40, 80, 120]), Refit()
+    job = kind.create(coordinator, job_name, list(tables))
+    job.configure(presence_timeout=0.5)
+
+    def site(name, faults):
+        return run_site(kind, service.address, job, name, tables[name], faults)
+
+    with ThreadPoolExecutor(2) as pool:
+        others = pool.map(site, ["site-0", "site-1"], [{}, {}])
+        site("site-2", {5: "die for good"})
+        eventually(lambda: "absent: 'site-2'" in job.status().detail)
+        assert job.status().model == 4
+        assert_are_pooled(kind, [site("site-2", {}), *others], tables)
+
+
+@KINDS
+@pytest.mark.parametrize("is_over", [False, True], ids=["running", "finished"])
+def test_a_site_outside_the_totals_gets_the_result_and_is_told_that_it_is_not_in_it(
+    kind, service, coordinator, job_name, is_over, recwarn
+):
+    tables, extra = hospitals([40, 80, 120]), hospitals([500], seed=1)["site-0"]
+    job = kind.create(coordinator, job_name, list(tables))
+
+    def site(name, faults):
+        return run_site(kind, service.address, job, name, tables.get(name, extra), faults)
+
+    with ThreadPoolExecutor(3) as pool:
+        others = pool.map(site, ["site-0", "site-1"], [{}, {}])
+        site("site-2", {} if is_over else {2: "die for good"})
+        late = pool.submit(site, "late", {})
+        eventually(lambda: "late" in job.status().members and job.status().members["late"].examples)
+        models = [site("site-2", {}), *others, late.result()]
+    assert_are_pooled(kind, models, tables)
+    assert sum("this site's rows are not in the result" in str(w.message) for w in recwarn) == 1
+    assert job.status().members["late"].counted_rounds == 0
