@@ -8,7 +8,6 @@ from sklearn.linear_model import LogisticRegression
 import fedscaffold.sklearn
 from fedscaffold import TLS, Coordinator
 
-HOSPITALS = ["cleveland", "hungarian", "switzerland", "va"]
 NUMBERS = ["age", "sex", "trestbps", "chol", "fbs", "thalach", "exang", "oldpeak"]
 # As in FLamby, cp = 1 and restecg = 0 are the references, and the other values get 0/1 columns.
 INDICATORS = ["cp_2", "cp_3", "cp_4", "restecg_1", "restecg_2"]
@@ -23,9 +22,5 @@ def connect():
 if __name__ == "__main__":
     with connect() as coordinator:
         fedscaffold.sklearn.create_job(
-            coordinator,
-            "heart",
-            LogisticRegression(),
-            features=NUMBERS + INDICATORS,
-            sites=HOSPITALS,
+            coordinator, "heart", LogisticRegression(), features=NUMBERS + INDICATORS
         )
