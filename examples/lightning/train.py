@@ -12,7 +12,7 @@ import fedscaffold.torch
 from fedscaffold import Client, Coordinator
 from fedscaffold_service import LocalService
 
-SITES, ROUNDS = 3, 10
+SITES, ROUNDS = ["north", "south", "west"], 10
 
 
 class Classifier(lightning.LightningModule):
@@ -43,7 +43,7 @@ def train_site(address: str, site: int) -> None:
     torch.set_num_threads(1)
     images, labels = map(torch.tensor, load_digits(return_X_y=True))
     digits = TensorDataset(images.float() / 16, labels)
-    own, held_out = labels % SITES == site, torch.arange(len(labels)) % 5 == 0
+    own, held_out = labels % len(SITES) == site, torch.arange(len(labels)) % 5 == 0
     training = DataLoader(TensorDataset(*digits[own & ~held_out]), batch_size=32, shuffle=True)
     validation = DataLoader(TensorDataset(*digits[own & held_out]), batch_size=256)
     trainer = lightning.Trainer(
@@ -54,7 +54,7 @@ def train_site(address: str, site: int) -> None:
         enable_checkpointing=False,
         enable_progress_bar=False,
     )
-    with Client(address, job="digits", name=f"site-{site}") as client:
+    with Client(address, job="digits", name=SITES[site]) as client:
         fedscaffold.lightning.fit(client, trainer, Classifier(), training, validation)
 
 
@@ -63,10 +63,10 @@ def main() -> None:
     processes.set_forkserver_preload(["fedscaffold.lightning", "sklearn.datasets"])
     with LocalService() as service, Coordinator(service.address) as coordinator:
         job = fedscaffold.torch.create_job(
-            coordinator, "digits", Classifier(), rounds=ROUNDS, min_clients=SITES
+            coordinator, "digits", Classifier(), rounds=ROUNDS, sites=SITES
         )
-        with processes.Pool(SITES) as pool:
-            pool.starmap(train_site, [(service.address, site) for site in range(SITES)], 1)
+        with processes.Pool(len(SITES)) as pool:
+            pool.starmap(train_site, [(service.address, site) for site in range(len(SITES))], 1)
         for evaluation in job.evaluations():
             print(f"model {evaluation.model}: accuracy {evaluation.metrics['accuracy']:.1%}")
 

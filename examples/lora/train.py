@@ -21,7 +21,7 @@ from fedscaffold import Client, Coordinator
 from fedscaffold_service import LocalService
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-SITES, ROUNDS = 3, 5
+SITES, ROUNDS = ["north", "south", "west"], 5
 
 
 def base():
@@ -37,7 +37,7 @@ def train_site(address: str, site: int) -> None:
     model, tokenizer = with_adapters(), AutoTokenizer.from_pretrained(ENCODER)
     rows = [{**tokenizer(text), "labels": label} for text, label in notes.of_site(site)]
     args = TrainingArguments(
-        f"site-{site}",
+        SITES[site],
         max_steps=3,  # one round's work
         learning_rate=5e-3,
         save_strategy="no",
@@ -45,7 +45,7 @@ def train_site(address: str, site: int) -> None:
     )
     trainer = Trainer(model, args, train_dataset=rows, processing_class=tokenizer)
     encoder = fedscaffold.torch.frozen_tensors(model)  # spares its download from the service
-    with Client(address, job="triage", name=f"site-{site}", frozen=encoder) as client:
+    with Client(address, job="triage", name=SITES[site], frozen=encoder) as client:
         fedscaffold.transformers.train(client, trainer)
 
 
@@ -64,9 +64,9 @@ def main() -> None:
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(["fedscaffold.transformers", "peft"])
     with LocalService() as service, Coordinator(service.address) as coordinator:
-        fedscaffold.torch.create_job(coordinator, "triage", model, rounds=ROUNDS, min_clients=SITES)
-        with processes.Pool(SITES) as pool:
-            pool.starmap(train_site, [(service.address, site) for site in range(SITES)], 1)
+        fedscaffold.torch.create_job(coordinator, "triage", model, rounds=ROUNDS, sites=SITES)
+        with processes.Pool(len(SITES)) as pool:
+            pool.starmap(train_site, [(service.address, site) for site in range(len(SITES))], 1)
         export = ["job", "export", "triage", "adapter", "--address", service.address]
         subprocess.run([sys.executable, "-m", "fedscaffold_service", *export], check=True)
     print(f"accuracy after: {accuracy(PeftModel.from_pretrained(base(), 'adapter')):.0%}")

@@ -10,6 +10,7 @@ import torch
 from fedscaffold._contract.manifest import Tensors
 from fedscaffold._contract.records import Evaluation
 from fedscaffold._site.client import Client
+from fedscaffold._site.evaluator import Evaluator
 from fedscaffold.errors import InvalidRequest, WrongState
 from fedscaffold.torch._loading import load
 from fedscaffold.torch._processes import Processes
@@ -100,9 +101,21 @@ class TrainerRounds:
             run.__exit__(type(error), error, None)
 
     def load_last_model(self) -> None:
+        """With the statistics that the client chooses, and a check of the local tensors."""
         weights: Tensors = {}
-        self._processes.from_first(lambda: weights.update(checked_client(self._client).weights()))
-        self._load(self._processes.share_arrays(weights))
+        evaluator = Evaluator()
+
+        def fetch() -> None:
+            nonlocal evaluator
+            client = checked_client(self._client)
+            evaluator = client._evaluator
+            if self._options.state_dir is not None:
+                evaluator.statistics.keep_in(self._options.state_dir)
+            weights.update(client.weights())
+
+        self._processes.from_first(fetch)
+        with evaluator.running():
+            self._load(self._processes.share_arrays(weights))
 
     def _evaluate(self, weights: Tensors) -> Evaluation | None:
         self._load(weights)

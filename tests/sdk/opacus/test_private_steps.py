@@ -40,7 +40,7 @@ def test_the_correction_is_added_after_clipping(federate, mode):
 def test_without_noise_or_clipping_a_private_run_is_the_plain_one(
     federate, tmp_path, mode, physical
 ):
-    sites = federate(network()).make_correction_one()
+    sites = federate(network(), weighting="uniform").make_correction_one()
     site = PrivateSite(
         noise_multiplier=0, momentum=0.9, poisson_sampling=False, **clipping(mode, 1e9)
     )

@@ -76,7 +76,7 @@ def assert_as_by_hand(job, directory):
 @contextmanager
 def beside_another_site(federate, model, rounds=ROUNDS):
     """The other site answers `rounds` rounds."""
-    sites = federate(model, manual=False, rounds=ROUNDS, min_clients=2, quorum=2)
+    sites = federate(model, manual=False, rounds=ROUNDS, sites=["a", "b"], weighting="uniform")
     other = sites["b"]
 
     def answer():

@@ -66,3 +66,24 @@ def test_ten_sites_with_one_label_each_reach_the_pooled_optimum(federate):
     )
     print(f"{distance:.2e}")
     assert distance < 5e-5
+
+
+@pytest.mark.parametrize("given_to", ["the client", "report"])
+def test_unequal_sites_that_give_their_examples_reach_the_pooled_optimum(federate, given_to):
+    rows = {"a": torch.randn(90, 3), "b": torch.randn(10, 3) + 1}
+    targets = {"a": rows["a"].sum(1, keepdim=True), "b": -rows["b"][:, :1]}
+    model = torch.nn.Linear(3, 1, bias=False)
+    optimizer = optim.SGD(model.parameters(), lr=0.1)
+    sites = federate(model, manual=False, sites=list(rows), rounds=30)
+    for name, x in rows.items():
+        sites.join(name, examples=len(x) if given_to == "the client" else None)
+    for name, x in list(rows.items()) * 30:
+        with train(sites.fetch(name), model, optimizer) as run:
+            for _ in range(3):
+                optimizer.zero_grad()
+                (model(x) - targets[name]).square().mean().backward()
+                optimizer.step()
+            run.report(examples=len(x) if given_to == "report" else None)
+    sites.job.wait(timeout=30)
+    optimum = np.linalg.lstsq(*(np.vstack(list(each.values())) for each in (rows, targets)))[0]
+    np.testing.assert_allclose(sites.job.weights()["weight"], optimum.T, atol=1e-3)

@@ -91,7 +91,7 @@ def test_each_optimizer_corrects_and_records_its_own_parameters(federate):
 
 @pytest.mark.parametrize("momentum", [0, 0.5])
 @pytest.mark.parametrize("held", [True, False])
-def test_a_frozen_parameter_is_not_corrected_and_keeps_its_variate(federate, held, momentum):
+def test_a_frozen_parameter_is_not_corrected_and_takes_c_as_its_variate(federate, held, momentum):
     model = Slope("vw")
     sites = federate(model).make_correction_one()
     sites.set_variate("a", 5.0)
@@ -101,7 +101,7 @@ def test_a_frozen_parameter_is_not_corrected_and_keeps_its_variate(federate, hel
         descend(model, optimizer, 2.0)
     weights, variates = sites.job.weights(), sites.job.variates("a")
     np.testing.assert_allclose([weights["v"][0], weights["w"][0]], [0, -0.1 * (2 + 3.5 - 5)])
-    np.testing.assert_allclose([variates["v"][0], variates["w"][0]], [5, 2])
+    np.testing.assert_allclose([variates["v"][0], variates["w"][0]], [3.5, 2])
 
 
 def test_a_parameter_thawed_in_the_round_gets_the_mean_of_its_own_steps(federate):

@@ -5,8 +5,11 @@ from contextlib import ExitStack
 import pytest
 import torch
 
+from tests.sdk.torch.parallel_sites import NormedLine
 from tests.sdk.torch.ranks import (
+    ROUNDS,
     Line,
+    X,
     assert_as_by_hand,
     beside_another_site,
     launch,
@@ -19,9 +22,17 @@ SITES = "tests.sdk.torch.parallel_sites"
 
 
 def test_two_processes_equal_one_on_the_joined_batch(federate, service, tmp_path):
-    with beside_another_site(federate, Line()) as job:
-        launch(SITES, tmp_path, service.address, {"plain": job}, torchrun=True)
+    with (
+        beside_another_site(federate, Line()) as job,
+        beside_another_site(federate, NormedLine()) as normed,
+    ):
+        launch(SITES, tmp_path, service.address, {"plain": job, "normed": normed}, torchrun=True)
     assert_as_by_hand(job, tmp_path)
+    # The other site leaves the statistics alone, so the job's move half as fast.
+    for process in range(2):
+        own = torch.load(tmp_path / f"{normed.name}-{process}.pt")
+        torch.testing.assert_close(own, (1 - 0.9**ROUNDS) * X.mean(0))
+    assert normed.evaluations()[-1].loss == pytest.approx(0.95**ROUNDS * X.mean(0).norm().item())
 
 
 def test_a_process_that_dies_or_strays_fails_the_round_and_hangs_nothing(

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn, optim
 
-from fedscaffold import CorruptData, InvalidRequest, InvalidUpdate
+from fedscaffold import CorruptData, Evaluation, InvalidRequest, InvalidUpdate, WrongState
 from fedscaffold.torch import load, train
 from tests.sdk.torch.slope import DEVICE, Slope, assert_filled, descend
 
@@ -147,3 +147,68 @@ def test_a_torch_that_loads_files_unsafely_is_named(
     with sites.torch_round(model, torch.optim.SGD(model.parameters()), state_dir=tmp_path):
         pass
     assert any(f"torch {version} " in str(each.message) for each in recwarn) == warned
+
+
+def personal_round(sites, model, name="a", **options):
+    optimizer = optim.SGD(model.parameters(), lr=0.1)
+    with sites.torch_round(model, optimizer, name, **options):
+        descend(model, optimizer, X)
+
+
+@pytest.mark.parametrize(
+    ("directory", "error", "reason"),
+    [
+        (None, WrongState, "trained in 1 of the job's rounds, but this call has no state_dir"),
+        ("empty", WrongState, "its state_dir holds no state, so the local tensors 'bn.weight'"),
+        ("b", InvalidRequest, "belongs to member 'b'"),
+    ],
+)
+def test_a_restart_without_the_local_tensors_is_refused(
+    federate, tmp_path, directory, error, reason
+):
+    sites = federate(Personal(), local=LOCAL)
+    for name in "ab":  # the second is a newcomer to a running job
+        personal_round(sites, Personal(), name, state_dir=tmp_path / name)
+    with pytest.raises(error, match=reason):
+        personal_round(sites.join("a"), Personal(), state_dir=directory and tmp_path / directory)
+    assert sites.job.status().submitted == 0
+
+
+def test_a_model_that_still_holds_its_local_tensors_needs_no_state_dir(federate):
+    sites = federate(model := Personal(), local=LOCAL)
+    personal_round(sites, model)
+    personal_round(sites.join("a"), nn.DataParallel(model.float().double()))
+    assert model.bn.num_batches_tracked == 2
+
+
+def test_a_site_that_has_lost_its_state_can_say_so_once(federate, tmp_path):
+    sites = federate(Personal(), local=LOCAL)
+    personal_round(sites, Personal())
+    (tmp_path / "go-on-without-state").touch()
+    personal_round(sites, model := Personal(), state_dir=tmp_path)
+    assert model.bn.num_batches_tracked == 1
+    (tmp_path / "site-state.pt").unlink()
+    with pytest.raises(WrongState, match="an empty file named go-on-without-state"):
+        personal_round(sites, Personal(), state_dir=tmp_path)
+
+
+@pytest.mark.parametrize(("restarts", "directory"), [(False, None), (True, "a"), (True, None)])
+def test_no_model_is_evaluated_without_the_local_tensors(federate, tmp_path, restarts, directory):
+    sites = federate(model := Personal(), local=LOCAL, manual=False, rounds=1, min_clients=1)
+    optimizer = optim.SGD(model.parameters(), lr=0.1)
+
+    def evaluate(weights):
+        scored = Personal() if restarts else copy.deepcopy(model)
+        load(scored, weights, state_dir=directory and tmp_path / directory)
+        return Evaluation(loss=scored.eval()(X).item(), examples=len(X))
+
+    round = next(sites["a"].rounds(evaluate=evaluate))
+    with train(round, model, optimizer, state_dir=tmp_path / "a"):
+        descend(model, optimizer, X)
+    rounds = (sites.join("a") if restarts else sites)["a"].rounds(evaluate=evaluate)
+    if restarts and not directory:
+        with pytest.raises(WrongState, match="load in evaluate"):
+            next(rounds)
+    else:
+        assert list(rounds) == []
+        assert sites.job.evaluations()[-1].loss == pytest.approx(model.eval()(X).item())

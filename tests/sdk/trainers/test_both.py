@@ -1,14 +1,16 @@
 """What holds under Lightning's trainer and Hugging Face's alike."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import pytest
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.data import default_collate
 
 import fedscaffold.torch
-from fedscaffold import InvalidRequest
+from fedscaffold import InvalidRequest, WrongState
 from tests.sdk.trainers.sites import (
     ROWS,
     LightningSite,
@@ -87,7 +89,7 @@ def test_the_schedule_follows_the_rounds_number(federate, rates, Site, settings,
     by_round = [rates[start:end] for start, end in pairwise(range(0, 5 * steps, steps))]
     rates.clear()
     site = Site(**settings)
-    sites = federate(site.model, rounds=4)
+    sites = federate(site.model, rounds=4, weighting="uniform")
     script = ["discard", "train", lambda: sites.set_variate("b", 0), "train", "discard", "train"]
     with ScriptedClient(sites, script) as client:
         site.join(client)
@@ -145,13 +147,13 @@ def test_a_schedule_that_cannot_be_restored_says_so(federate, Site):
 
 def test_the_variate_is_the_mean_gradient_before_clipping(federate, Site):
     site = Site(steps=1, accumulate=2, clip=1e-3, schedule="constant")
-    sites = federate(site.model, rounds=2)
+    sites = federate(site.model, rounds=2, corrected=["*"])
     sites.run_round({"b": giving("variate", 100.0)})
     with ScriptedClient(sites, ["train"]) as client:
         site.join(client, proximal=0.1)
     network = Network()
     for rows in ROWS[4:6], ROWS[6:8]:  # round 2's batches
-        (network(**torch.utils.data.default_collate(rows))["loss"] / 2).backward()
+        (network(**default_collate(rows))["loss"] / 2).backward()
     variates = sites.job.variates("a")
     for name, parameter in network.named_parameters():
         variate = variates.get(name, variates.get(f"network.{name}"))
@@ -166,7 +168,7 @@ def test_validation_is_the_evaluation_and_logged_values_are_the_metrics(lone_job
     assert [evaluation.model for evaluation in job.evaluations()] == [0, 1, 2]
     for evaluation in job.evaluations():
         fedscaffold.torch.load(model, job.weights(evaluation.model))
-        loss = network(**torch.utils.data.default_collate(ROWS))["loss"].item()
+        loss = network(**default_collate(ROWS))["loss"].item()
         assert (evaluation.loss, evaluation.examples) == (pytest.approx(loss, rel=1e-5), 14)
     for summary in job.history():
         assert summary.participants["a"].examples == 14
@@ -231,3 +233,39 @@ def test_a_site_that_joins_a_finished_job_gets_its_model(lone_job, service, Site
 def test_a_client_is_needed(Site):
     with pytest.raises(InvalidRequest, match="needs a Client, not a NoneType"):
         Site(steps=1).join(None)
+
+
+@pytest.mark.parametrize("validate", [True, False])
+def test_a_site_ends_with_its_own_batch_norm_statistics(federate, Site, validate):
+    site = Site(epochs=1, validate=validate)
+    sites = federate(site.model, manual=False, rounds=1, min_clients=2).join("a", "b")
+    (mean,) = (name for name in sites.job.weights() if name.endswith("running_mean"))
+
+    def other_site():
+        for round in sites["b"].rounds():
+            round.weights[mean] += 50
+            round.submit(round.weights, variate=round.correction, examples=14)
+
+    with ThreadPoolExecutor(1) as thread:
+        other = thread.submit(other_site)
+        site.join(sites["a"])
+        other.result()
+    own = trained_alone(Site, {"epochs": 1}, 1).model.state_dict()[mean]
+    shared = {name: torch.from_numpy(array) for name, array in sites.job.weights().items()}
+    torch.testing.assert_close(shared[mean], (own + 50) / 2)
+    torch.testing.assert_close(site.model.state_dict()[mean], own)
+    if validate:
+        shown, batch = sites.job.evaluations()[-1].members["a"], default_collate(ROWS)
+        own_loss = site.network.eval()(**batch)["loss"].item()
+        site.model.load_state_dict(shared)
+        assert shown.loss == pytest.approx(site.network(**batch)["loss"].item(), rel=1e-5)
+        assert shown.metrics["own_statistics/loss"] == pytest.approx(own_loss, rel=1e-5)
+
+
+@pytest.mark.parametrize("rounds_left", [0, 1])
+def test_a_restart_without_the_local_tensors_is_refused(lone_job, service, Site, rounds_left):
+    job = lone_job(Site(steps=3), 1, {"local": ["*layers.1.*"]})
+    job.configure(rounds=1 + rounds_left)
+    client = fedscaffold.Client(service.address, job=job.name, name="a")
+    with client, pytest.raises(WrongState, match="has no state_dir"):
+        Site(steps=3, validate=False).join(client)

@@ -124,7 +124,7 @@ class ManualSGD(PlainSGD):
 )
 def test_each_way_to_clip_comes_after_the_correction(federate, kind, settings):
     site = site_of(kind, steps=1, **settings)
-    sites = federate(site.model, rounds=2).join("a")
+    sites = federate(site.model, rounds=2, corrected=["*"]).join("a")
     sites.set_variate("b", 1000.0)
     before = sites.job.weights()
     with ScriptedClient(sites, ["train"]) as client:
