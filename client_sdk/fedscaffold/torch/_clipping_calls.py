@@ -6,6 +6,7 @@ looks up one helper in its module when it runs, and this stands in for the helpe
 
 import math
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -30,6 +31,7 @@ class ClippingCalls:
 
     def __init__(self, parameters: Iterable[torch.Tensor]) -> None:
         self._parameters = list(parameters)
+        self._thread = threading.get_ident()
         self._is_allowed = False
 
     @contextmanager
@@ -51,7 +53,10 @@ class ClippingCalls:
             self._is_allowed = False
 
     def check(self, clipped: set[int]) -> None:
-        if not self._is_allowed and any(id(p.grad) in clipped for p in self._parameters):
+        # Reading a gradient that another thread is replacing can crash the process.
+        if self._is_allowed or threading.get_ident() != self._thread:
+            return
+        if any(id(p.grad) in clipped for p in self._parameters):
             raise InvalidRequest(
                 "this call clips the gradients before the correction is added, "
                 f"which keeps the job from its optimum; {REMEDY}"
