@@ -87,7 +87,7 @@ def test_metrics_are_limited_however_they_come(small, job_name):
     job, metrics = opened(small, job_name), {"abc": 1, "de": 2}  # 5 + 2 × 8 bytes
     client = small.client(job, "a")
     with pytest.raises(LimitExceeded, match="--max-metrics-bytes"):
-        next(client.rounds(evaluate=lambda _: Evaluation(loss=1, examples=1, metrics=metrics)))
+        next(client.rounds(evaluate=lambda _: Evaluation(loss=1, examples=10, metrics=metrics)))
     with pytest.raises(LimitExceeded, match="--max-metrics-bytes"):
         job.record_metrics(0, metrics)
     job.abort_round()

@@ -26,7 +26,7 @@ def job(deployment, job_name):
         job_name, WEIGHTS, rounds=1, min_clients=1, config=CONFIG
     )
     client = deployment.client(job, "a")
-    for round in client.rounds(evaluate=lambda _: Evaluation(loss=0.5, examples=2)):
+    for round in client.rounds(evaluate=lambda _: Evaluation(loss=0.5, examples=10)):
         round.submit(WEIGHTS, lr_sum=1)
     job.wait(60)
     return job
