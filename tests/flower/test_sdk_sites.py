@@ -4,10 +4,11 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 
 from fedscaffold import Client, Evaluation
-from tests.flower.in_process import manager_of, run
+from tests.flower.in_process import fit_result, manager_of, numbers, run
 from tests.flower.quadratics import LR, SITES, STEPS, KeepingSite, StatelessSite, descend, optimum
 
 
@@ -47,6 +48,17 @@ def test_they_reach_their_common_optimum(scaffold, sdk_site, kind, variates_on):
     assert {len(summary.counted) for summary in strategy.job.history()} == {4}
     assert len(strategy.job.evaluations()[1].members) == 4
     assert strategy.server_model_weights[0] == pytest.approx(optimum(), abs=1e-4)
+
+
+def test_an_sdk_site_weighs_its_examples_beside_flower_clients(scaffold, sdk_site):
+    def step(client):
+        client.fetch_round().submit({"0": np.full(3, 5.0)}, lr_sum=1, examples=30)
+
+    strategy = scaffold(weighting="examples", min_available_clients=1)
+    with sdk_site(strategy, "a", step):
+        ((client, _),) = strategy.configure_fit(1, None, manager_of([KeepingSite(SITES[0])]))
+        result = fit_result(1, -1, examples=10, connection=client)
+        assert numbers(strategy.aggregate_fit(1, [result], [])[0]) == [4, -4]
 
 
 def test_sdk_sites_are_sampled_by_fraction_fit_too(scaffold, sdk_site):

@@ -129,8 +129,8 @@ class Roster:
         # A SuperNode keeps its id when only the ServerApp restarts.
         for connection in new:
             name = _named_after(connection)
-            if self._fits(connection, name) and free.pop(name, None):
-                self._members[connection] = name
+            if name in free and self._fits(connection, name):
+                self._members[connection] = free.pop(name).name
         vacant = [member for member in free.values() if member.state == "enrolled"]
         last_seen_first = dict.fromkeys(
             member.name for member in sorted(vacant, key=lambda member: member.missed_rounds)
