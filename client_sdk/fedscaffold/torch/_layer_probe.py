@@ -101,7 +101,7 @@ def predicts_next(
 
     if batch.kwargs and _takes_labels(model) and (wrong := own_loss(labels + 1)) is not None:
         as_given, shifted = own_loss(labels) or 0, own_loss(next_labels(labels)) or 0
-        if min(as_given, shifted) > wrong / 2:
+        if min(as_given, shifted) > max(wrong, own_loss(next_labels(labels) + 1) or 0) / 2:
             raise InvalidRequest(
                 "the model's own loss matches its scores neither with the labels as given nor with "
                 "the next ones; give batches as (inputs, targets), with a target for each position"

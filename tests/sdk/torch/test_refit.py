@@ -341,7 +341,7 @@ COUNTING = (torch.arange(40)[:, None] + torch.arange(12)) % 5
 @pytest.mark.parametrize("shift", [0, 1])
 def test_a_language_model_learns_what_its_own_loss_asks_for(refit_alone, shift):
     padding = {"input_ids": COUNTING, "labels": torch.full_like(COUNTING, -100)}
-    batch = {"input_ids": COUNTING, "labels": COUNTING.where(torch.arange(12) > 1, -100)}
+    batch = {"input_ids": COUNTING, "labels": COUNTING.where(torch.arange(12) < 10, -100)}
     refit_alone(model := LanguageModel(shift), [padding, batch])
     assert torch.equal(model(COUNTING)["logits"].argmax(-1), (COUNTING + shift) % 5)
     assert model(**batch)["loss"] < 0.1
