@@ -71,6 +71,14 @@ def summarise(labels: Any, scores: Any, are_logits: bool) -> tuple[int, dict[str
     return len(truth), metrics, sums
 
 
+def has_small_class(sums: Mapping[str, Array], least: int) -> bool:
+    """Whether a site's own AUC is about fewer rows of some class than that."""
+    if (confusion := sums.get(CONFUSION)) is None or confusion.ndim != 2:
+        return False
+    rows = [count for count in confusion.sum(1) if count]
+    return len(rows) > 1 and bool(min(rows) < least)
+
+
 def without_scores(totals: Mapping[str, Array]) -> tuple[Tensors, dict[str, float]]:
     """The totals that may be kept, and the pooled metrics. The histogram would list every row.
 

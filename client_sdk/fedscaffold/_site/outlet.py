@@ -7,6 +7,8 @@ from typing import NoReturn
 from fedscaffold._contract.checks import optional_examples
 from fedscaffold._contract.policy import Policy
 from fedscaffold._contract.records import Evaluation
+from fedscaffold._contract.scores import has_small_class
+from fedscaffold._contract.sums import checked_sums
 from fedscaffold._site.calls import SiteCalls
 from fedscaffold._site.update import Update
 from fedscaffold.errors import InvalidUpdate, PolicyRefusal
@@ -33,10 +35,12 @@ class Outlet:
         self._told: set[str] = set()
         self.rows = rows
 
-    def refuse(self, rule: str, why: str) -> NoReturn:
-        """Stops the site. `why` goes to the coordinator too."""
+    def refuse(self, rule: str, why: str, locally: str = "") -> NoReturn:
+        """Stops the site. `why` goes to the coordinator too, and `locally` does not."""
         self._calls.report_refusal(self._member, rule, why, stops=True)
-        raise PolicyRefusal(f"this site's policy ({rule}) refuses job {self._job!r}: {why}")
+        raise PolicyRefusal(
+            f"this site's policy ({rule}) refuses job {self._job!r}: {why}{locally}"
+        )
 
     def check_round(self, least_updates: int) -> None:
         if least_updates < (least := self._policy.min_sites):
@@ -61,6 +65,10 @@ class Outlet:
         if (optional_examples(result.examples, 1) or 0) < self._min_rows:
             self._withhold("min_rows", "its evaluations cover too few rows to be sent")
             return None
+        if self._min_rows > 1 and has_small_class(checked_sums(result.sums), self._policy.min_cell):
+            self._withhold("min_cell", "its own AUC would rank a class of few patients")
+            kept = {k: v for k, v in result.metrics.items() if k.rpartition("/")[2] != "auc"}
+            result = replace(result, metrics=kept)
         if result.sums and self._min_sum_sites < self._policy.min_sites:
             self._withhold("min_sites", "min_sum_sites is too low for its evaluations' sums")
             return replace(result, sums={})

@@ -265,7 +265,7 @@ class CoordinatorService:
 
     def _warn_if_open(self) -> None:
         if self._admission.gate.is_open:
-            _log.warning("a token was issued, but this service also admits callers without one")
+            _log.warning("a token was issued, but this service asks for none; see --credentials")
 
     async def _job(self, call: Call[NamesJob]) -> RunningJob:
         job = call.request.job

@@ -118,6 +118,16 @@ def test_a_site_with_credentials_shows_nothing_of_three_test_patients(federate):
     assert not re.search(r"\d", "".join(status.members["small"].refusals))
 
 
+def test_a_viewer_does_not_read_the_rank_of_a_sites_one_sick_patient(federate):
+    sites, scores = federate(), np.linspace(0.1, 0.9, 10)
+    sites.join("small", token=sites.job.issue_token("small"))
+    rare = Evaluation.from_scores(np.arange(10) == 6, scores)
+    evaluate_and_train(sites, scored(SITES) | {"small": rare})
+    (evaluation,) = sites.job.evaluations()
+    assert round(9 * evaluation.members["small"].metrics.get("auc", 0)) != 6
+    assert evaluation.metric_sites == {"accuracy": 5, "auc": 4, "loss": 5, "pooled_auc": 5}
+
+
 def test_no_site_works_out_the_update_of_another_when_a_third_fails(federate):
     sites = federate(manual=False, sites=[*"abc"]).join(*"abc")
     sites.fetch("a").fail("no GPU")

@@ -70,6 +70,7 @@ class PostgresDatabase(Database):
             max_overflow=10,
             pool_use_lifo=True,
             use_native_hstore=False,
+            hide_parameters=True,
         )
         self._snapshots = self.engine.execution_options(isolation_level="REPEATABLE READ")
 

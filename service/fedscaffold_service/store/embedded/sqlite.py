@@ -21,6 +21,7 @@ class SqliteDatabase(Database):
             sa.URL.create("sqlite", database=str(path)),
             connect_args={"isolation_level": None, "timeout": _PATIENCE_MS / 1000},
             max_overflow=-1,
+            hide_parameters=True,  # they hold sites' results, and a traceback would log them
         )
         sa.event.listen(self.engine, "connect", _configure)
         # Left to itself, the driver would run reads and DDL outside any transaction.
