@@ -3,7 +3,7 @@
 import sys
 import uuid
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import hypothesis
@@ -110,8 +110,9 @@ class JobMachine(stateful.RuleBasedStateMachine):
         step=server_steps,
         c0=st.none() | vectors,
         first=st.dictionaries(names, st.none() | counts, min_size=2),
+        late_update=updates | st.none(),
     )
-    def create_job(self, options, size, step, c0, first):
+    def create_job(self, options, size, step, c0, first, late_update):
         x, self.options = np.array([1.0, -2.0]), (options := options | size | step)
         self.job = self.coordinator.create_job(
             self.job_name,
@@ -122,8 +123,21 @@ class JobMachine(stateful.RuleBasedStateMachine):
         )
         self.reference = Reference(x, x * 0 if c0 is None else c0, options)
         self.observer = Observer(self.reference, options, self.clock)
+        starts_unweighed = late_update and options["weighting"] == "auto"
         for name, examples in first.items():
-            self.site_enrols(name, examples or self._examples_required(name))
+            given = None if starts_unweighed else examples
+            self.site_enrols(name, given or self._examples_required(name))
+        if starts_unweighed:
+            self._train_without_weights()
+            self.sites_train({max(self.sites): late_update})
+
+    def _train_without_weights(self):
+        """The first weight then finds variates in `c`, and an update in the open round."""
+        sent = Sent(np.ones(2), 1, "lr_sum", 0.5, examples=None)
+        self.all_sites_train({n: replace(sent, value=1 + k) for k, n in enumerate(NAMES)}, {})
+        if self.options["manual"]:
+            self.coordinator_ends_round(abort=False)
+        self.sites_train({min(self.sites): sent})
 
     @stateful.invariant()
     def agrees_with_reference(self):
@@ -219,14 +233,19 @@ class JobMachine(stateful.RuleBasedStateMachine):
             if self._fetch(name):
                 self.site_submits(0, update)
 
-    @rule(batch=st.fixed_dictionaries(dict.fromkeys(NAMES, updates)))
-    def all_sites_train(self, batch):
+    @rule(
+        batch=st.fixed_dictionaries(dict.fromkeys(NAMES, updates)),
+        restarts=st.dictionaries(names, st.integers(1, 50), max_size=1),
+    )
+    def all_sites_train(self, batch, restarts):
         """Without it, a job that needs everyone would seldom close a round."""
         for name, member in list(self.reference.members.items()):
             if member.standing != "evicted" and name not in self.sites:
                 self.site_enrols(name, self._examples_required(name))
         self.time_passes(1, set(NAMES))
         self.sites_train(batch)
+        for name, examples in restarts.items():
+            self.site_enrols(name, examples)
 
     @precondition(lambda self: self.tickets)
     @rule(age=st.integers(0, 5), update=updates)
@@ -270,6 +289,7 @@ class JobMachine(stateful.RuleBasedStateMachine):
     def time_passes(self, seconds, beating):
         for _ in range(2):
             self.clock.now += seconds / 2
+            self.job.status()  # the timeouts run after this call's answer is made
             self._follow()
             for name in sorted(beating & self.reference.enrolled().keys() & self.sites.keys()):
                 self.sites[name].heartbeat()
