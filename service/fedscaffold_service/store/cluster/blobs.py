@@ -12,6 +12,7 @@ from fedscaffold_service.rules.records import Blob
 from fedscaffold_service.store.blobs import as_storage_error
 from fedscaffold_service.store.cluster.bucket import SMALLEST_PART, Bucket, Multipart
 from fedscaffold_service.store.cluster.read_ahead import BUDGET, ReadAhead
+from fedscaffold_service.store.cluster.trial import deleting_versions
 
 _SPOOLED_IN_MEMORY = 256 << 10
 _EQUAL_PARTS, _PARTS_PER_DOUBLING = 5000, 500
@@ -112,6 +113,7 @@ class BucketBlobs:
     def __init__(self, bucket: Bucket) -> None:
         self.bucket = bucket
         self._read_ahead = ReadAhead(bucket.read)
+        self._has_seen_versions = False
         self.may_have_lost: Callable[[Blob], bool] = lambda key: False
 
     def create(self, key: Blob) -> BucketWriter:
@@ -138,7 +140,10 @@ class BucketBlobs:
         self.delete_all([key])
 
     def delete_all(self, keys: Sequence[Blob]) -> None:
-        self.bucket.delete(keys)
+        # Versioning may have been turned on since the replica started.
+        if self.bucket.delete(keys) and not self._has_seen_versions:
+            self._has_seen_versions = True
+            self.bucket = deleting_versions(self.bucket, keys)
         self._read_ahead.forget(keys)
 
     def keys(self) -> list[Blob]:

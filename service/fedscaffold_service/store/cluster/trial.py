@@ -3,7 +3,7 @@
 import io
 import logging
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -43,15 +43,15 @@ def tried_out(bucket: Bucket) -> Bucket:
             bucket.abort(bucket.begin(aborted))
     with needing("s3:DeleteObject"):
         if bucket.delete([whole, in_parts]):
-            bucket = _deleting_versions(bucket, [whole, in_parts])
+            bucket = deleting_versions(bucket, [whole, in_parts])
     if failures:
         first, *_ = failures.values()
         raise StorageError(f"a replica needs {' and '.join(failures)} of its bucket: {first}")
     return bucket
 
 
-def _deleting_versions(bucket: Bucket, names: list[str]) -> Bucket:
-    """Where that is refused, a lifecycle rule may be doing the work, so the replica starts."""
+def deleting_versions(bucket: Bucket, names: Sequence[str]) -> Bucket:
+    """Where that is refused, a lifecycle rule may be doing the work, so the replica goes on."""
     versioned = replace(bucket, versioned=True)
     try:
         versioned.delete(names)

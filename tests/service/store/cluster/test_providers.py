@@ -56,6 +56,24 @@ def test_nothing_of_a_deleted_blob_or_of_the_trial_stays(s3, versioned, caplog):
     assert (list(s3.objects), s3.uploads, caplog.text) == ([f"prefix/{OTHER_KEY}"], {}, "")
 
 
+def test_versioning_that_is_turned_on_later_keeps_no_deleted_blob(s3):
+    blobs = BucketBlobs(tried_out(s3.bucket))
+    s3.versioned = True
+    for key in (KEY, OTHER_KEY):
+        blobs.bucket.put(key, b"an update")
+        blobs.delete(key)
+        assert s3.objects == {}
+
+
+def test_versions_that_must_stay_are_reported_once(s3, caplog):
+    blobs = BucketBlobs(tried_out(s3.bucket))
+    s3.versioned = s3.locked = True
+    for key in (KEY, OTHER_KEY):
+        blobs.bucket.put(key, b"an update")
+        blobs.delete(key)
+    assert (blobs.keys(), caplog.text.count("keeps old versions")) == ([], 1)
+
+
 @pytest.mark.parametrize("obstacle", ["ListBucketVersions", "DeleteObjectVersion", "Object Lock"])
 def test_a_bucket_whose_versions_must_stay_works_with_a_warning(s3, obstacle, caplog):
     s3.versioned, s3.locked, s3.denied = True, obstacle == "Object Lock", {obstacle}
