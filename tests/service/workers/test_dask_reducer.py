@@ -14,6 +14,7 @@ from fedscaffold.errors import InvalidRequest
 from fedscaffold_service.backends import open_reducer, open_store
 from fedscaffold_service.workers import reducer as dask_reducer
 from testbed.cluster import DaskScheduler, DaskWorker
+from tests.support.federation import submit_anyway
 from tests.support.replicas import replica
 from tests.support.waiting import eventually
 
@@ -42,7 +43,7 @@ def train(address, name, weights, *, close=lambda job: job.close_round(), **opti
                     key: (w + generator.normal(size=w.shape)).astype(w.dtype)
                     for key, w in round.weights.items()
                 }
-                round.submit(moved, lr_sum=0.5)
+                submit_anyway(round, moved, lr_sum=0.5)
             close(job)
         job.evict("x")
         tensors = [*job.weights().values()]

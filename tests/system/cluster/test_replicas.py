@@ -12,6 +12,7 @@ from fedscaffold_service.jobs.transactions import Transactions
 from fedscaffold_service.security.protection import Protection
 from fedscaffold_service.tensors.reducer import ExecutorReducer
 from tests.support.clock import FakeClock
+from tests.support.federation import submit_anyway
 from tests.support.replicas import replica
 from tests.support.waiting import eventually
 
@@ -29,7 +30,7 @@ def start(place, tmp_path, stack):
 
 
 def step(round, by):
-    return round.submit({"w": round.weights["w"] + by}, lr_sum=1.0).status
+    return submit_anyway(round, {"w": round.weights["w"] + by}, lr_sum=1.0).status
 
 
 def present(job):
