@@ -61,6 +61,7 @@ def create_job(
     checked_values(options)
     if refused := [option for option in options if option not in _OPTIONS]:
         raise InvalidOption(f"fedscaffold.sklearn chooses {listed(refused)} itself")
+    options = {"rounds": 200, "tolerance": 1e-6} | options
     weights = _newton.initial_weights(study.shape) | {_CHECKSUM: np.zeros(())}
     job = coordinator.create_job(
         name,
@@ -73,7 +74,7 @@ def create_job(
         weighting="examples",
         sums=sum_shapes(study) | {_CHECKSUM: ()},
         fixed_members=True,
-        **{"rounds": 200, "tolerance": 1e-6} | options,
+        **options,
     )
     if exist_ok and Study.from_weights(job.weights(), name) != study:
         raise JobExists(f"job {name!r} exists with another estimator, or other columns or classes")

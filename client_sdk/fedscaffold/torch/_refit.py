@@ -156,7 +156,7 @@ def _load_body(
     tensors = {name: tensor.detach() for name, tensor in named_tensors(model).items()}
     if own := sorted(matching(tensors, local)):
         # A new normalisation layer is all ones and zeros, and a new matrix is unlike the job's.
-        is_blank = all(tensors[name].unique().tolist() in ([0], [1]) for name in own)
+        is_blank = all(not tensors[name].any() or (tensors[name] == 1).all() for name in own)
         likeness = [
             float(torch.cosine_similarity(tensor.cpu().float().flatten(), theirs.flatten(), 0))
             for name, tensor in tensors.items()

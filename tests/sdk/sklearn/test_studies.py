@@ -240,6 +240,26 @@ def test_a_site_that_tests_a_finished_study_changes_none_of_its_figures(study, s
     assert before.metric_sites["accuracy"] == before.metric_sites["pooled_auc"] == 3
 
 
+def test_a_stored_study_without_fixed_members_says_if_it_ended_without_one(
+    service, coordinator, job_name, monkeypatch
+):
+    create, old = coordinator.create_job, {"fixed_members": False, "quorum": 1}
+    monkeypatch.setattr(coordinator, "create_job", lambda *a, **given: create(*a, **given | old))
+    create_job(coordinator, job_name, Ridge(), features=["dose"], min_clients=2, min_sum_sites=2)
+
+    def site(name, rows):
+        with Client(service.address, job=job_name, name=name) as client:
+            if name == "gone":
+                client.rounds = lambda **_: client.fetch_round() and (client.leave() or ())
+            train(client, DOSES[rows], RESPONSES[rows])
+
+    with (
+        pytest.warns(UserWarning, match="other rows than the 4 of 'a', 'gone'"),
+        ThreadPoolExecutor(2) as pool,
+    ):
+        list(pool.map(site, ["a", "gone"], [slice(2), slice(2, 4)]))
+
+
 def test_a_study_does_not_guess_how_many_sites_it_has(service, coordinator, job_name):
     create_job(coordinator, job_name, Ridge(), features=["dose"])
     with pytest.raises(WrongState, match="must know whom to wait for"):

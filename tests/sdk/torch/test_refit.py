@@ -189,6 +189,7 @@ def test_the_simulator_refits_the_model_that_its_job_made():
         refit=lambda client, share: fedscaffold.torch.refit(client, network(3), [share]),
         seeds=1,
         baselines=(),
+        drop_rate=0.2,
         progress=False,
         rounds=1,
     ).runs
