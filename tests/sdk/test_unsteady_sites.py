@@ -184,6 +184,7 @@ def test_a_refit_waits_for_a_site_that_is_killed_and_counts_as_absent(
         assert_are_pooled(kind, [site("site-2", {}), *others], tables)
 
 
+@pytest.mark.slow
 @KINDS
 @pytest.mark.parametrize("is_over", [False, True], ids=["running", "finished"])
 def test_a_site_outside_the_totals_gets_the_result_and_is_told_that_it_is_not_in_it(

@@ -37,9 +37,10 @@ _CHOSEN = {
 }
 # These would change the step that the sites agree on, or the gradient that they read.
 _REFUSED = {
-    *("frozen", "tied", "buffers", "sums", "initial_variates", "weighting", "tolerance"),
-    *("fixed_members", "corrected", "warm_start", "download_compression", "max_variate_norm"),
+    *_CHOSEN,
+    *("frozen", "tied", "buffers", "sums", "initial_variates", "corrected", "warm_start"),
     *("server_optimizer", "server_learning_rate", "server_momentum"),
+    *("download_compression", "max_variate_norm"),
 }
 _MOST_ROUNDS = 2000
 _MOST_FEATURES = 2048

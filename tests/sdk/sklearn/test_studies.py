@@ -240,6 +240,7 @@ def test_a_site_that_tests_a_finished_study_changes_none_of_its_figures(study, s
     assert before.metric_sites["accuracy"] == before.metric_sites["pooled_auc"] == 3
 
 
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_a_stored_study_without_fixed_members_says_if_it_ended_without_one(
     service, coordinator, job_name, monkeypatch
 ):

@@ -135,6 +135,7 @@ def test_the_result_does_not_depend_on_what_the_sums_leave_out(refitted, monkeyp
     np.testing.assert_allclose(model(inputs).softmax(1), expected, atol=5e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
 def test_a_layer_converges_as_far_as_its_dtype_allows(refitted, dtype):
     inputs, labels = examples(3)
@@ -150,6 +151,7 @@ def test_a_refit_that_is_cut_short_says_so(refitted, coordinator, job_name):
     assert "has not converged" in coordinator.job(job_name).status().detail
 
 
+@pytest.mark.slow
 def test_the_best_model_and_the_export_load_into_the_network(
     refitted, coordinator, job_name, tmp_path
 ):
