@@ -13,7 +13,7 @@ from sklearn.preprocessing import StandardScaler
 
 import fedscaffold.sklearn
 import fedscaffold.torch
-from fedscaffold import Client, JobNotFound
+from fedscaffold import Client, JobNotFound, WrongState
 from tests.support.waiting import eventually
 
 pytestmark = [
@@ -205,3 +205,24 @@ def test_a_site_outside_the_totals_gets_the_result_and_is_told_that_it_is_not_in
     assert_are_pooled(kind, models, tables)
     assert sum("this site's rows are not in the result" in str(w.message) for w in recwarn) == 1
     assert job.status().members["late"].counted_rounds == 0
+
+
+@KINDS
+def test_a_site_may_restart_with_its_rows_in_another_order_but_not_with_other_rows(
+    kind, service, coordinator, job_name
+):
+    tables = hospitals([40, 80, 120])
+    job, (X, y) = kind.create(coordinator, job_name, list(tables)), tables["site-2"]
+
+    def site(name, table, faults):
+        return run_site(kind, service.address, job, name, table, faults)
+
+    with ThreadPoolExecutor(2) as pool:
+        others = [pool.submit(site, name, tables[name], {}) for name in ("site-0", "site-1")]
+        site("site-2", (X, y), {2: "leave for good"})
+        for changed in (X[1:], y[1:]), (X, np.roll(y, 1)), (np.where(X[0, 0] == X, 0, X), y):
+            with pytest.raises(WrongState, match="sums over other rows"):
+                site("site-2", changed, {})
+        assert job.status().model == 1
+        models = [site("site-2", (X[::-1].copy(), y[::-1].copy()), {})]
+        assert_are_pooled(kind, models + [each.result() for each in others], tables)

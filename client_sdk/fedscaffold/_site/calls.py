@@ -170,9 +170,11 @@ class SiteCalls:
             next_variate.keep()
         return receipt
 
-    def submit_sums(self, member: str, sums: Tensors, examples: int) -> Receipt:
+    def submit_sums(self, member: str, sums: Tensors, examples: int, rows_digest: str) -> Receipt:
         specs = shapes_to_proto(shapes_of(sums))
-        header = pb.SumsHeader(job=self.job, member=member, sums=specs, examples=examples)
+        header = pb.SumsHeader(
+            job=self.job, member=member, sums=specs, examples=examples, rows_digest=rows_digest
+        )
         reply = self.connection.call(
             lambda: self._stub.SubmitSums(upload(pb.SubmitSumsRequest, header, sums.values()))
         )

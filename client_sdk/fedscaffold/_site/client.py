@@ -110,7 +110,7 @@ class Client:
         self._outlet = Outlet(
             self._calls, self.name, self.policy, reply.min_sum_sites, request.examples or None
         )
-        self._sum_shapes = shapes_from_proto(reply.sums)
+        self._sum_shapes, self._rows_digest = shapes_from_proto(reply.sums), reply.rows_digest
         self._unanswered: pb.RoundHeader | None = None
         self._evaluated: tuple[int, bool] | None = None
         owner = owner_of(self.name, self.job, reply.instance)
@@ -175,14 +175,22 @@ class Client:
             return self._evaluator.statistics.for_site(weights, average=model == "average")
         return weights
 
-    def submit_sums(self, sums: Mapping[str, ArrayLike], *, examples: int) -> Receipt:
+    def submit_sums(
+        self, sums: Mapping[str, ArrayLike], *, examples: int, rows_digest: str = ""
+    ) -> Receipt:
         """Gives the arrays that the job's `sums` option names, each a sum over this site's rows.
 
         The first that a member gives stand. Once the totals are fixed, a newcomer's are "stale".
 
         Args:
             examples: The number of those rows, which are the site's weight if it has none yet.
+            rows_digest: A hash of them. If the sums that stand had another, it raises WrongState.
         """
+        if self._rows_digest not in ("", rows_digest):
+            raise WrongState(
+                f"this site gave job {self.job!r} its sums over other rows than it has now; go on "
+                "with those rows, unchanged by any random transform, or have a new job created"
+            )
         if not self._sum_shapes:
             raise WrongState(f"job {self.job!r} takes no sums; it was created without `sums`")
         arrays = checked_sums(sums)
@@ -190,7 +198,10 @@ class Client:
         rows = whole_number(examples, "examples", 1, MAX_EXAMPLES)
         self._outlet.check_sums()
         self._outlet.rows = self._outlet.rows or rows
-        return self._calls.submit_sums(self.name, arrays, rows)
+        receipt = self._calls.submit_sums(self.name, arrays, rows, rows_digest)
+        if receipt.status != "stale":
+            self._rows_digest = rows_digest
+        return receipt
 
     def totals(self, *, timeout: float | None = None) -> Totals:
         """Waits until the totals of the sites' sums are fixed. Raises TimeoutError."""

@@ -8,9 +8,13 @@ from fedscaffold._contract.records import Totals
 from fedscaffold._site.client import Client
 
 
-def join_totals(client: Client, sums: Tensors, examples: int) -> Totals:
-    """Gives the site's sums, and waits for the totals. A site that is too late is told so."""
-    client.submit_sums(sums, examples=examples)
+def join_totals(client: Client, sums: Tensors, examples: int, rows_hash: int) -> Totals:
+    """Gives the site's sums, and waits for the totals. A site that is too late is told so.
+
+    Args:
+        rows_hash: The sum of each row's hash, by which a restart with other rows is refused.
+    """
+    client.submit_sums(sums, examples=examples, rows_digest=f"{rows_hash % 2**64:x}")
     totals = client.totals()
     if client.name not in totals.members:
         warnings.warn(

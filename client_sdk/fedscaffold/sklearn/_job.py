@@ -32,6 +32,7 @@ _OPTIONS = (
     *("presence_timeout", "accept_failures", "max_attempts", "weighted_eval_losses", "config"),
 )
 # The rows' checksums are both a sum and a buffer, whose mean says which rows a round covered.
+# They can differ only in a stored job that lacks fixed_members.
 _CHECKSUM = "checksum"
 _CHECKSUM_ROUNDING = 1e-12
 
@@ -95,8 +96,10 @@ def train(client: Client, X: Any, y: Any, *, test: tuple[Any, Any] | None = None
     if test is not None and not (isinstance(test, tuple | list) and len(test) == 2):
         raise InvalidRequest("test must be a pair, (X_test, y_test)")
     held_out = None if test is None else Rows.read(study, test[0], test[1], ("X_test", "y_test"))
-    examples, checksum = len(rows.values), rows.checksum()
-    totals = join_totals(client, sums_of(study, rows) | {_CHECKSUM: np.array(checksum)}, examples)
+    hashes = rows.hashes()
+    examples, checksum = len(hashes), float((hashes / 2.0**64).sum())
+    sums = sums_of(study, rows) | {_CHECKSUM: np.array(checksum)}
+    totals = join_totals(client, sums, examples, int(hashes.sum()))
     objective = Objective(study, totals)
     derivatives = partial(objective.derivatives, rows=objective.standardised(rows))
     held_out = objective.standardised(held_out) if held_out and len(held_out.values) else None

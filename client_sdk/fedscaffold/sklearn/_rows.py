@@ -39,10 +39,10 @@ class Rows:
         values = np.column_stack(parts).astype(np.float64, copy=False)
         return cls(values, _outcomes(study, outcomes, len(values), names))
 
-    def checksum(self) -> float:
-        """The sum of each row's hash, as a number from 0 to 1, so their order does not matter."""
+    def hashes(self) -> Array:
+        """64 bits for each row."""
         table = pd.DataFrame(self.values, copy=False).assign(outcome=self.outcomes)
-        return float((pd.util.hash_pandas_object(table, index=False) / 2.0**64).sum())
+        return np.asarray(pd.util.hash_pandas_object(table, index=False))
 
 
 def _columns(table: Any, features: list[str], what: str) -> dict[str, pd.Series]:

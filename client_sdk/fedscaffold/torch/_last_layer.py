@@ -57,12 +57,13 @@ def names_of(path: str, linear: torch.nn.Linear) -> list[str]:
 @torch.no_grad()
 def inputs_of_layer(
     model: torch.nn.Module, linear: torch.nn.Linear, batches: Iterable[Any]
-) -> tuple[torch.Tensor, torch.Tensor, Set[str]]:
-    """A row of features and a row of targets for each example, on the CPU.
+) -> tuple[torch.Tensor, torch.Tensor, Set[str], int]:
+    """A row of features and a row of targets for each example, on the CPU, and the examples' hash.
 
     The first batch runs a few more times, to find the losses that suit the model.
     """
     losses: Set[str] | None = None
+    rows_hash = 0
     seen: list[torch.Tensor] = []
     features: list[torch.Tensor] = []
     targets: list[torch.Tensor] = []
@@ -85,6 +86,7 @@ def inputs_of_layer(
                         f"the layer's inputs have shape {tuple(rows.shape)}, which does not fit "
                         f"targets of shape {tuple(labels.shape)}"
                     )
+                rows_hash += batch.rows_hash()
                 if not labels.is_floating_point() and (labels.long() == IGNORED_TARGET).all():
                     continue  # it would show nothing of the model's own loss
                 if losses is None:
@@ -101,4 +103,4 @@ def inputs_of_layer(
             module.training = training
     if losses is None or not sum(map(len, features)):
         raise InvalidRequest("batches holds no example")
-    return torch.cat(features), torch.cat(targets), losses
+    return torch.cat(features), torch.cat(targets), losses, rows_hash

@@ -6,9 +6,11 @@ from collections.abc import Callable, Mapping, Set
 from typing import Any, Literal, get_args
 
 import torch
+from xxhash import xxh3_64_intdigest
 
 from fedscaffold._contract.checks import quoted
 from fedscaffold.errors import InvalidRequest
+from fedscaffold.torch._arrays import to_array
 
 LossName = Literal["cross_entropy", "binary_cross_entropy", "squared_error"]
 
@@ -45,6 +47,22 @@ class Batch:
     @property
     def tensors(self) -> list[torch.Tensor]:
         return [each for each in (*self.args, *self.kwargs.values()) if torch.is_tensor(each)]
+
+    def rows_hash(self) -> int:
+        """The sum of its examples' hashes, so that shuffling and padding do not change it."""
+        count, mask = len(self.labels), self.kwargs.get("attention_mask")
+        labels = self.labels
+        if not labels.is_floating_point():
+            labels = labels.long() - IGNORED_TARGET
+        hashes = [0] * count
+        for tensor in (*self.tensors, labels):
+            if tensor.shape[:1] != (count,) or tensor.layout != torch.strided:
+                continue
+            if torch.is_tensor(mask) and mask.shape == tensor.shape:
+                tensor = tensor * mask.to(tensor)
+            for number, row in enumerate(to_array(tensor).reshape(count, -1)):
+                hashes[number] = xxh3_64_intdigest(row.tobytes().strip(b"\0"), hashes[number])
+        return sum(hashes)
 
 
 def losses_that_suit(

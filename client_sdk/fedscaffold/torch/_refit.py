@@ -120,8 +120,8 @@ def refit(
     _, linear = find_layer(model, path)
     names, local = names_of(path, linear), manifest_of_client(client).local
     _load_body(model, client.weights(), names, local)
-    features, targets, losses = inputs_of_layer(model, linear, batches)
-    totals, search = join_totals(client, sums_of(features), len(features)), None
+    features, targets, losses, rows_hash = inputs_of_layer(model, linear, batches)
+    totals, search = join_totals(client, sums_of(features), len(features), rows_hash), None
 
     def evaluate_refit(weights: Tensors) -> Evaluation | None:
         with Evaluator(

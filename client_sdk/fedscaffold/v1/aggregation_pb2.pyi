@@ -240,10 +240,13 @@ class EnrollResponse(google.protobuf.message.Message):
     SUMS_FIELD_NUMBER: builtins.int
     MIN_SUM_SITES_FIELD_NUMBER: builtins.int
     PRIVACY_FIELD_NUMBER: builtins.int
+    ROWS_DIGEST_FIELD_NUMBER: builtins.int
     instance: builtins.str
     heartbeat_seconds: builtins.float
     min_sum_sites: builtins.int
     """The fewest sites whose sums the job shows as a total."""
+    rows_digest: builtins.str
+    """The `rows_digest` of the sums that stand for this member, if they had one."""
     @property
     def manifest(self) -> fedscaffold.v1.tensor_pb2.Manifest: ...
     @property
@@ -263,9 +266,10 @@ class EnrollResponse(google.protobuf.message.Message):
         sums: collections.abc.Iterable[fedscaffold.v1.tensor_pb2.SumSpec] | None = ...,
         min_sum_sites: builtins.int = ...,
         privacy: global___PrivacySpent | None = ...,
+        rows_digest: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["manifest", b"manifest", "privacy", b"privacy"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["heartbeat_seconds", b"heartbeat_seconds", "instance", b"instance", "manifest", b"manifest", "min_sum_sites", b"min_sum_sites", "privacy", b"privacy", "sums", b"sums"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["heartbeat_seconds", b"heartbeat_seconds", "instance", b"instance", "manifest", b"manifest", "min_sum_sites", b"min_sum_sites", "privacy", b"privacy", "rows_digest", b"rows_digest", "sums", b"sums"]) -> None: ...
 
 global___EnrollResponse = EnrollResponse
 
@@ -1048,9 +1052,12 @@ class SumsHeader(google.protobuf.message.Message):
     MEMBER_FIELD_NUMBER: builtins.int
     SUMS_FIELD_NUMBER: builtins.int
     EXAMPLES_FIELD_NUMBER: builtins.int
+    ROWS_DIGEST_FIELD_NUMBER: builtins.int
     member: builtins.str
     examples: builtins.int
     """The rows that they cover: at least 1. They are the member's weight if it has none yet."""
+    rows_digest: builtins.str
+    """Optional, at most 64 characters. It names those rows, and only this member gets it back."""
     @property
     def job(self) -> global___JobRef: ...
     @property
@@ -1064,9 +1071,10 @@ class SumsHeader(google.protobuf.message.Message):
         member: builtins.str = ...,
         sums: collections.abc.Iterable[fedscaffold.v1.tensor_pb2.SumSpec] | None = ...,
         examples: builtins.int = ...,
+        rows_digest: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["examples", b"examples", "job", b"job", "member", b"member", "sums", b"sums"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["examples", b"examples", "job", b"job", "member", b"member", "rows_digest", b"rows_digest", "sums", b"sums"]) -> None: ...
 
 global___SumsHeader = SumsHeader
 

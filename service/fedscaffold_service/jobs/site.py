@@ -56,6 +56,7 @@ class Welcome(Struct, frozen=True):
     heartbeat_seconds: float
     options: JobOptions
     privacy: StoredPrivacy | None
+    rows_digest: str
 
 
 class Poll(Struct, frozen=True):
@@ -101,8 +102,8 @@ class SiteRequests:
             membership.enrol(state, self.name, examples, self.job.runtime.limits, now)
             membership.set_process(state, self.name, self._process, min_sites)
             presence.touch(state, self.name, now)
-            spent = state.members[self.name].privacy
-            return Welcome(presence.heartbeat_seconds(state), state.options, spent)
+            member, pace = state.members[self.name], presence.heartbeat_seconds(state)
+            return Welcome(pace, state.options, member.privacy, member.rows_digest)
 
         return await self.job.transactions.run(join)
 
@@ -188,7 +189,9 @@ class SiteRequests:
                 raise
             return await self._receipt(ticket, verdict)
 
-    async def submit_sums(self, shapes: Shapes, examples: int, source: Source) -> ReceiptStatus:
+    async def submit_sums(
+        self, shapes: Shapes, examples: int, rows_digest: str, source: Source
+    ) -> ReceiptStatus:
         """They are judged before the upload, to spare it, and again at the commit."""
 
         def judge(state: JobState, now: float) -> ReceiptStatus:
@@ -205,7 +208,8 @@ class SiteRequests:
 
             def commit(state: JobState, now: float) -> ReceiptStatus:
                 if (verdict := judge(state, now)) == "accepted":
-                    state.change_member(self.name, sums=StoredSums(values, examples))
+                    sums = StoredSums(values, examples)
+                    state.change_member(self.name, sums=sums, rows_digest=rows_digest)
                 return verdict
 
             return await self._run(commit)

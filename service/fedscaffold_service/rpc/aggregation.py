@@ -41,6 +41,7 @@ class AggregationService:
             sums=shapes_to_proto(welcome.options.sums),
             min_sum_sites=welcome.options.min_sum_sites,
             privacy=replies.privacy(welcome.privacy),
+            rows_digest=welcome.rows_digest,
         )
 
     async def Leave(self, call: Call[pb.LeaveRequest]) -> pb.LeaveResponse:
@@ -131,8 +132,9 @@ class AggregationService:
         header, site = call.request, await self._site(call)
         optional_examples(header.examples, 1)
         shapes = shapes_from_proto(header.sums)
+        digest = requests.short_id(header.rows_digest, "rows_digest")
         with site.open_call():
-            receipt = await site.submit_sums(shapes, header.examples, call.next_chunk)
+            receipt = await site.submit_sums(shapes, header.examples, digest, call.next_chunk)
         return pb.SubmitSumsResponse(status=RECEIPT_CODES[receipt])
 
     async def FetchTotals(self, call: Call[pb.FetchTotalsRequest]) -> None:

@@ -76,6 +76,8 @@ class Member(Record, frozen=True):
     sums: StoredSums | None = None
     """Kept only until the totals are fixed."""
     in_totals: bool = False
+    rows_digest: str = ""
+    """What it called the rows in its sums."""
     declines_evaluation: bool = False
     """What it said when it last asked for work."""
     counted_in: tuple[int, ...] = ()

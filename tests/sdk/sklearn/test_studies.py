@@ -208,25 +208,6 @@ ALONE = {"min_clients": 1, "min_sum_sites": 1}
 DOSES, RESPONSES = pd.DataFrame({"dose": [1.0, 2, np.nan, 4]}), pd.Series([1.0, 3, 2, 6])
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("has_changed", [True, False])
-def test_a_site_that_restarts_with_other_values_is_noticed_and_with_another_order_is_not(
-    service, coordinator, job_name, has_changed
-):
-    job = create_job(coordinator, job_name, Ridge(), features=["dose"], **ALONE)
-    with Client(service.address, job=job_name, name="a") as client:
-        client.rounds = lambda **_: 1 / 0
-        with pytest.raises(ZeroDivisionError):
-            train(client, DOSES[::-1] * (1000 if has_changed else 1), RESPONSES[::-1])
-    with Client(service.address, job=job_name, name="a") as client:
-        for result in (lambda: train(client, DOSES, RESPONSES), lambda: fitted(job)):
-            if has_changed:
-                with pytest.warns(UserWarning, match="other rows than the 4 of 'a'"):
-                    result()
-            else:
-                assert_is_pooled_model(result(), Ridge(), DOSES, RESPONSES)
-
-
 def test_a_site_that_tests_a_finished_study_changes_none_of_its_figures(study, service, job_name):
     X, y = by_outcome(datasets.load_breast_cancer)
     job = study(LogisticRegression(), X.iloc[:, :3], y)

@@ -1,6 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from copy import deepcopy
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -373,6 +374,23 @@ def test_a_hugging_face_language_model_is_refitted_to_its_own_loss(refit_alone):
     nn.init.eye_(model.transformer.wte.weight)
     refit_alone(model, [batch := {"input_ids": COUNTING, "labels": COUNTING}])
     assert model(**batch).loss < 0.05
+
+
+@pytest.mark.filterwarnings("ignore:.*converged")
+def test_a_site_may_restart_with_its_texts_padded_otherwise(refit_alone, service, job_name):
+    class Masked(LanguageModel):
+        def forward(self, input_ids, attention_mask, labels=None):
+            return super().forward(input_ids, labels)
+
+    def padded(width):
+        pad = partial(nn.functional.pad, pad=(0, width))
+        ids, labels, mask = pad(COUNTING, value=4), pad(COUNTING, value=-100), pad(0 * COUNTING + 1)
+        return [{"input_ids": ids, "labels": labels, "attention_mask": mask}]
+
+    refit_alone(first := Masked(1), padded(0), rounds=2)
+    with Client(service.address, job=job_name, name="site") as client:
+        fedscaffold.torch.refit(client, second := Masked(1), padded(3))
+    assert torch.equal(first.head.weight, second.head.weight)
 
 
 def with_local_layer(make_layer, seed):
