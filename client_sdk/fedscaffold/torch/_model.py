@@ -57,7 +57,8 @@ def create_job(
         frozen: Patterns of the buffers that never change, and so need not move.
     """
     found = describe(model, local=local, buffers=buffers, frozen=frozen)
-    corrected = default_corrected(
+    is_chosen = not options.get("corrected")
+    corrected = options["corrected"] = default_corrected(
         found.shapes,
         {*found.trainable, *(a for a, each in found.tied.items() if each in found.trainable)},
         options,
@@ -73,9 +74,9 @@ def create_job(
         local=found.local,
         initial_variates=initial_variates,
         exist_ok=exist_ok,
-        **options | {"corrected": corrected},
+        **options,
     )
-    if corrected and not options.get("corrected") and manifest_of(job).uncorrected:
+    if corrected and is_chosen and manifest_of(job).uncorrected:
         _log.warning("job %r %s; corrected=['*'] corrects all", name, notice_of(corrected))
     return job
 

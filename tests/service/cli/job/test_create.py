@@ -38,12 +38,17 @@ EVERY_OPTION = JobOptions(
     download_compression="int8",
     tolerance=1e-6,
 )
-OPTIONS_OF_YOGI = JobOptions(
-    server_optimizer="yogi", server_beta1=0.5, server_beta2=0.9, server_tau=0.1
+OTHER_OPTIONS = JobOptions(
+    server_optimizer="yogi",
+    server_beta1=0.5,
+    server_beta2=0.9,
+    server_tau=0.1,
+    sums={"n": ()},
+    fixed_members=True,
 )
-FLAGS_OF_YOGI = """
+OTHER_FLAGS = """
     --server-optimizer Yogi --server-learning-rate 1
-    --server-beta1 .5 --server-beta2 .9 --server-tau .1
+    --server-beta1 .5 --server-beta2 .9 --server-tau .1 --sums {"n":[]} --fixed-members
 """
 EVERY_FLAG = """
     --algorithm SCAFFOLD --weighting examples --manual --warm-start --seed 7 --rounds 12
@@ -67,7 +72,7 @@ def test_the_help_gives_the_defaults_of_the_options_that_have_one(cli, monkeypat
     monkeypatch.setenv("COLUMNS", "200")
     help_text = cli("job", "create", "--help")
     defaults = dict(re.findall(r"--([a-z-]+) .*Default: (\S+)\.", help_text))
-    expected = {"weighting": "uniform", "seed": "0", "manual": "off", "accept-failures": "on"}
+    expected = {"weighting": "auto", "seed": "0", "manual": "off", "accept-failures": "on"}
     assert expected.items() <= defaults.items()
     assert defaults.keys().isdisjoint({"rounds", "config"})
 
@@ -75,10 +80,10 @@ def test_the_help_gives_the_defaults_of_the_options_that_have_one(cli, monkeypat
 def test_every_option_has_a_flag(cli, coordinator, job_name, model):
     cli("job", "create", job_name, model, *EVERY_FLAG.split())
     assert coordinator.job(job_name).status().options == EVERY_OPTION
-    cli("job", "create", f"{job_name}-2", model, *FLAGS_OF_YOGI.split())
-    assert coordinator.job(f"{job_name}-2").status().options == OPTIONS_OF_YOGI
+    cli("job", "create", f"{job_name}-2", model, *OTHER_FLAGS.split())
+    assert coordinator.job(f"{job_name}-2").status().options == OTHER_OPTIONS
     for field in dataclasses.fields(JobOptions):
-        assert field.name.replace("_", "-") in EVERY_FLAG + FLAGS_OF_YOGI
+        assert field.name.replace("_", "-") in EVERY_FLAG + OTHER_FLAGS
 
 
 def test_options_that_are_not_given_keep_their_defaults(cli, coordinator, job_name, model):
