@@ -8,7 +8,7 @@ from tests.system.faults.machine import check_against_reference
 
 
 def test_a_few_random_histories_agree_with_the_reference_and_finish(tmp_path):
-    check_against_reference(partial(serving, tmp_path), seed=100, jobs=3)
+    check_against_reference(partial(serving, tmp_path), seed=100, jobs=3, steps=12)
     assert blobs_in(tmp_path) == []
 
 
