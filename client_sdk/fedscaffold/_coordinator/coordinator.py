@@ -27,7 +27,7 @@ from fedscaffold._coordinator.job import Job
 from fedscaffold._coordinator.replies import site_identity
 from fedscaffold._transport.connection import Connection, connect
 from fedscaffold._transport.streams import upload
-from fedscaffold.errors import InvalidRequest
+from fedscaffold.errors import InvalidOption, InvalidRequest
 from fedscaffold.v1 import coordinator_pb2 as pb
 from fedscaffold.v1.aggregation_pb2 import CheckAccessRequest, JobRef
 
@@ -106,19 +106,24 @@ class Coordinator:
             exist_ok=exist_ok,
             request_id=uuid.uuid4().hex,
         )
+        if wanted.sums and not wanted.min_clients and 0 < len(header.sites) < wanted.min_sum_sites:
+            raise InvalidOption(
+                f"a total must cover {wanted.min_sum_sites} sites, and this job names "
+                f"{len(header.sites)}; name more, or lower min_sum_sites and accept that a site "
+                "may then work out another's sums"
+            )
         status = self._connection.call(
             lambda: self._stub.CreateJob(upload(pb.CreateJobRequest, header, arrays))
         ).status
         actual = vars(JobOptions(**options_from_proto(status.options)))
         if kept := {key: actual[key] for key in options if actual[key] != getattr(wanted, key)}:
             _log.warning("job %r exists and keeps %s; configure() changes that", name, kept)
-        expected = wanted.min_clients or len(header.sites)
-        if wanted.sums and 0 < expected < wanted.min_sum_sites:
+        if wanted.sums and wanted.min_clients and wanted.min_clients < wanted.min_sum_sites:
             _log.warning(
                 "job %r will wait for %d sites, not %d, since min_sum_sites asks for as many",
                 name,
                 wanted.min_sum_sites,
-                expected,
+                wanted.min_clients,
             )
         if wanted.keep_best and wanted.fraction < 1:
             _log.warning(

@@ -103,6 +103,10 @@ class Update:
         return [_lr_sum(self.lr_sum.get(n, 0), f"lr_sum of tensor {quoted(n)}") for n in names]
 
 
+class UnreadCorrection(InvalidUpdate):
+    """The coordinator sees only an error's type, so this cause has one of its own."""
+
+
 def check_needs_no_correction(correction: Tensors, update: Update) -> None:
     """For a site that never read its correction. Its update would lead to the wrong model."""
     untrained, rates = checked_untrained(update.untrained, correction), update.lr_sum
@@ -110,7 +114,7 @@ def check_needs_no_correction(correction: Tensors, update: Update) -> None:
         rate = rates.get(name) if isinstance(rates, Mapping) else rates
         took_no_step = name in untrained or (isinstance(rate, Real) and rate == 0)
         if not took_no_step and values.any():
-            raise InvalidUpdate(
+            raise UnreadCorrection(
                 "this site trained without reading round.correction, which would lead the job to "
                 "the wrong model; add the correction to every gradient, use "
                 "fedscaffold.torch.train, or create the job with algorithm='fedavg'"

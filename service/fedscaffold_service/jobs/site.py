@@ -98,6 +98,7 @@ class SiteRequests:
                     membership.check_process(state, self.name, self._process)
             is_member = known is not None and known.standing == "enrolled"
             self.job.runtime.capacity.check_room_for_site(is_member=is_member)
+            membership.check_is_expected(state, self.name)
             totals.check_knows_its_members(state)
             membership.enrol(state, self.name, examples, self.job.runtime.limits, now)
             membership.set_process(state, self.name, self._process, min_sites)
@@ -305,6 +306,8 @@ class SiteRequests:
                     download += downloads.correction(start)
                 else:
                     download += downloads.changed_variates(changes, start)
+            if state.members[self.name].trains_unscored == poll.evaluates:
+                state.change_member(self.name, trains_unscored=not poll.evaluates, lazily=True)
             sent = state.seats[self.name].bytes_down + download.nbytes
             state.change_seat(self.name, bytes_down=sent, lazily=True)
         return self._work(state, "train", ticket, opened.config_json, download, changes)

@@ -148,7 +148,8 @@ def commit(state: JobState, done: Plan, reduced: Reduced, best: int | None, now:
     state.change(model=opened.number, warmed=True, attempts=0, failed_attempts=0)
     state.change(stepless=tuple(each.member for each in done.counted if each.update.took_no_step))
     if opened.number > 0:
-        state.models.put(opened.number, KeptModel(opened.number, model, step))
+        lost = state.models[opened.number - 1].lost_rounds
+        state.models.put(opened.number, KeptModel(opened.number, model, step, lost))
         state.change(arrays=arrays, closed_rounds=state.record.closed_rounds + 1)
         divergence.note_norm(state, max(each.update.norm for each in done.counted))
     ranking.drop_old_models(state, besides={best, divergence.last_sound_model(state)})

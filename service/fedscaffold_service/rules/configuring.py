@@ -5,7 +5,7 @@ from typing import Any
 
 from fedscaffold._contract.options import FIXED_OPTIONS, with_options
 from fedscaffold.errors import InvalidOption
-from fedscaffold_service.rules import ending, presence, rounds
+from fedscaffold_service.rules import divergence, ending, presence, rounds
 from fedscaffold_service.rules.state import JobState, option_fields
 
 
@@ -28,8 +28,8 @@ def configure(state: JobState, changes: Mapping[str, Any], now: float) -> None:
     if extended and (options.rounds, options.tolerance) != (before.rounds, before.tolerance):
         state.change(movement=None)
     extended = extended and not rounds.has_all_rounds(state)
-    if state.record.phase == "failed":
-        state.change(phase="running", failure="", failed_attempts=0, retry_at=0.0, growth=None)
+    if state.record.phase == "failed" and not divergence.failure(state):
+        state.change(phase="running", failure="", failed_attempts=0, retry_at=0.0)
         presence.renew_round_timeout(state, state.seats, now)
     elif state.record.phase in ("evaluating", "finished") and extended:
         # Its sites have gone home, so it starts as a new job does.

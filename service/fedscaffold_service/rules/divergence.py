@@ -37,13 +37,13 @@ def last_sound_model(state: JobState) -> int | None:
 
 
 def failure(state: JobState) -> str | None:
-    """Why the job must stop, if it must."""
+    """Why the job must stop, if it must. Only a rollback resumes it."""
     growth = _grown(state, _RUNAWAY)
     if growth is None or growth.peak < _HUGE_NORM:
         return None
     return (
         f"it is diverging: {_account(state, growth)}. Model {growth.sound} is the last sound one, "
-        "so mend that and roll back to it"
+        f"so mend that, and then resume with `fedscaffold job rollback JOB {growth.sound}`"
     )
 
 

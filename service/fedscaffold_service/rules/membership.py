@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from fedscaffold._contract.checks import quoted
+from fedscaffold._contract.checks import listed, quoted
 from fedscaffold.errors import MemberDisplaced, MemberEvicted, MemberNotFound
 from fedscaffold_service.limits import Limits
 from fedscaffold_service.rules import weighting
@@ -48,6 +48,18 @@ def enrol(state: JobState, name: str, examples: int | None, limits: Limits, now:
     if member.standing != "enrolled":
         state.change_member(name, standing="enrolled", enrolment=member.enrolment + 1)
         state.note("enrolled", f"member {name!r} enrolled", name)
+
+
+def check_is_expected(state: JobState, name: str) -> None:
+    """While a named member is awaited, an unknown name is most likely its own, mistyped."""
+    if name in state.members or state.options.manual or state.options.min_clients:
+        return
+    invited = (state.members[each] for each in sorted(state.members.group("invited")))
+    if awaited := [member.name for member in invited if member.token_hash is None]:
+        raise MemberNotFound(
+            f"job {state.record.name!r} has no member {quoted(name)}, and is waiting for "
+            f"{listed(awaited)}; check the name, or have the coordinator add it with `site add`"
+        )
 
 
 def set_process(state: JobState, name: str, process: str, min_sites: int) -> None:
@@ -135,11 +147,16 @@ def _give_access(state: JobState, name: str, limits: Limits, **credential: str |
 
 
 def carried_over(state: JobState) -> tuple[Member, ...]:
-    """The members that a fork starts with. It waits for those that have not departed."""
+    """The members that a fork starts with. It waits for those that stayed to the end."""
+
+    def stayed(member: Member) -> bool:
+        went_home = member.departed_at == state.record.model and state.record.phase == "finished"
+        return member.standing == "enrolled" or (member.standing == "retired" and went_home)
+
     return tuple(
         Member(
             member.name,
-            "invited" if member.standing == "enrolled" else member.standing,
+            "invited" if stayed(member) else member.standing,
             privacy=member.privacy,
             identity=member.identity,
         )

@@ -35,15 +35,19 @@ class Criterion:
     mode: str
     weighted: bool
     departed: frozenset[str]
-    """The members that left before the latest model, whose scores no longer count."""
+    """The members that left before the latest model, or no longer evaluate. They do not count."""
 
     @classmethod
     def of(cls, state: JobState) -> "Criterion | None":
         if state.options.keep_best is None:
             return None
         out = state.members.group("retired") | state.members.group("evicted")
-        departed = frozenset(n for n in out if state.members[n].departed_at < state.record.model)
-        return cls(*state.options.keep_best, state.options.weighted_eval_losses, departed)
+        departed = {n for n in out if state.members[n].departed_at < state.record.model}
+        if state.members.sums["scorers"]:  # else the scores come another way, as under Flower
+            departed.update(m.name for m in state.members.values() if m.trains_unscored)
+        return cls(
+            *state.options.keep_best, state.options.weighted_eval_losses, frozenset(departed)
+        )
 
 
 class KeptModels:

@@ -80,6 +80,8 @@ class Member(Record, frozen=True):
     """What it called the rows in its sums."""
     declines_evaluation: bool = False
     """What it said when it last asked for work."""
+    trains_unscored: bool = False
+    """Whether it declined when it was last given a round."""
     counted_in: tuple[int, ...] = ()
     """The last two rounds that counted it, in a job with a `tolerance`."""
     identity: str | None = None
@@ -154,6 +156,7 @@ class Seat(Record, frozen=True):
     answered_at: float | None = None
     reason: str = ""
     failures: int = 0
+    last_failure: str = ""
     refusal: str = ""
     """Why the service last refused its update."""
     bytes_down: int = 0
@@ -207,6 +210,8 @@ class KeptModel(Record, frozen=True):
     number: int
     weights: Blob | None
     step: StoredStep | None = None
+    lost_rounds: int = 0
+    """Of those up to it, the rounds that it does not descend from, because of rollbacks."""
 
     blob_fields = ("weights", "step")
 

@@ -18,7 +18,8 @@ def roll_back(state: JobState, source: int, copy: Blob | None, best: int | None,
     state.new_history.append(
         StoredRoundSummary(sequence, number, attempt, now, now, None, {}, [], rolled_back_to=source)
     )
-    state.models.put(number, KeptModel(number, copy))
+    lost = number - source + (kept.lost_rounds if (kept := state.models.get(source)) else 0)
+    state.models.put(number, KeptModel(number, copy, lost_rounds=lost))
     state.change(model=number)
     ranking.drop_old_models(state, besides={best}, last=source)
     oldest = next(iter(state.models))

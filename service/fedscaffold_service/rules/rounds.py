@@ -65,9 +65,8 @@ def open_round(
 def give_seat(state: JobState, name: str, now: float) -> None:
     seat = Seat(name, state.members[name].enrolment, "pending", now, now)
     if earlier := state.seats.get(name):
-        seat = replace(
-            seat, failures=earlier.failures, bytes_down=earlier.bytes_down, refusal=earlier.refusal
-        )
+        kept = ("failures", "last_failure", "bytes_down", "refusal")
+        seat = replace(seat, **{field: getattr(earlier, field) for field in kept})
     state.seats.put(name, seat)
     state.woken.add(name)
 

@@ -50,6 +50,7 @@ class JobState:
             {m.name: m for m in members},
             _member_group,
             trainers=self.trains,
+            scorers=lambda m: m.standing == "enrolled" and not m.trains_unscored,
             weighed=lambda m: m.standing == "enrolled" and m.examples is not None,
             weight=lambda m: (
                 self.weight_of(m) if m.standing == "enrolled" and self.trains(m) else 0

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from fedscaffold._contract.checks import listed, quoted
-from fedscaffold._contract.options import needs_everyone
 from fedscaffold._contract.own_statistics import remedy
 from fedscaffold_service.rules import divergence, ending, policies, quorum, rounds, stopping, totals
 from fedscaffold_service.rules.records import OpenRound
@@ -48,6 +47,8 @@ def _by_phase(state: JobState) -> Waiting:
         return Waiting(record.failure)
     if record.phase == "finished":
         verdicts = stopping.verdict(state) + divergence.verdict(state) + _shortfall(state)
+        if lost := state.models[record.model].lost_rounds:
+            verdicts += f"; rollbacks took {lost} of its rounds, so raise rounds to make them up"
         return Waiting(f"finished at model {record.model}{verdicts}")
     if record.phase == "evaluating":
         names = tuple(sorted(ending.awaited_evaluators(state)))
@@ -65,12 +66,12 @@ def _by_phase(state: JobState) -> Waiting:
 def _cause(state: JobState) -> str:
     """Why the open round lacks updates, if it has been offered some or cannot get more."""
     seats = state.seats
-    unanswered = (n for status in ("pending", "failed", "absent") for n in seats.group(status))
-    if refused := sorted(name for name in unanswered if seats[name].refusal):
+    unanswered = sorted(n for each in ("pending", "failed", "absent") for n in seats.group(each))
+    if refused := [name for name in unanswered if seats[name].refusal]:
         return f"the update of {listed(refused)} was refused: {seats[refused[0]].refusal}"
-    if seats.group("failed") and not seats.group("pending") and not state.options.manual:
-        name = min(seats.group("failed"))
-        return f"member {name!r} failed: {seats[name].reason}"
+    failed = [name for name in unanswered if seats[name].failures]
+    if failed and seats.group("pending") <= set(failed) and not state.options.manual:
+        return f"member {failed[0]!r} failed: {seats[failed[0]].last_failure}"
     return ""
 
 
@@ -111,8 +112,8 @@ def _within(state: JobState, opened: OpenRound) -> Waiting:
         f"{len(seats.group('submitted'))} of the {quorum.updates_needed(state)} "
         "updates that it needs"
     )
-    if opened.min_sites == quorum.updates_needed(state) > 1:
-        detail += ", by a site's policy (min_sites)"
+    if opened.min_sites > state.members.sums["trainers"]:
+        return Waiting(f"{detail}, by a site's policy (min_sites)")
     failed = sorted(seats.group("failed"))
     away = [name for name in quorum.unavailable(state) if name not in seats.group("submitted")]
     detail += f"; failed: {listed(failed)}" if failed else ""
@@ -133,6 +134,9 @@ def _whereabouts(state: JobState, away: list[str]) -> str:
             text += f"; {label}: {listed(names)}"
     if away and state.options.fixed_members:
         return f"{text}; the totals include them, so only a new job can do without them"
-    if away and needs_everyone(state.options):
+    option = "min_clients" if state.record.phase == "waiting" else "quorum"
+    if away and not getattr(state.options, option):
         return f"{text}; `fedscaffold member evict` lets the job go on without one"
+    if away or state.members.group("evicted") or state.members.group("retired"):
+        return f"{text}; a lower {option} would let it go on"
     return text

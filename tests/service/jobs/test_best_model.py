@@ -79,3 +79,16 @@ def test_the_first_score_that_comes_too_late_for_keep_best_raises_and_is_recorde
 def test_a_job_that_samples_its_sites_says_how_to_keep_the_best(federate, caplog):
     federate(keep_best=("loss", "min"), fraction=0.5)
     assert "give that to job.record_metrics" in caplog.text
+
+
+def test_a_site_that_no_longer_evaluates_does_not_hold_the_best_at_model_0(federate):
+    sites = federate(keep_best=("loss", "min"), keep_models=1).join("a", "b")
+    score(sites, a=9, b=9)
+    for loss in (2, 3):
+        sites.job.open_round()
+        returning(1)(sites.fetch("b"))
+        returning(1)(
+            next(sites["a"].rounds(evaluate=lambda _, x=loss: Evaluation(loss=x, examples=1)))
+        )
+        sites.job.close_round()
+    assert sites.job.status().best_model == 1

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fedscaffold import Coordinator, Evaluation, InvalidUpdate
+from fedscaffold import Coordinator, Evaluation, InvalidUpdate, MemberNotFound
 from fedscaffold_service import LocalService
 from tests.service.rules.scenario import Scenario
 from tests.support.federation import descending, filled, giving
@@ -44,6 +44,8 @@ def test_evicting_a_member_that_never_came_lets_the_job_start(federate):
 def test_a_job_of_one_named_site_waits_for_a_second():
     job = Scenario("a", min_clients=None)
     assert job.detail.endswith("1 of the 2 needed present")
+    job.evict("a"), job.join("b")
+    assert job.detail.endswith("1 of the 2 needed present; a lower min_clients would let it go on")
 
 
 @pytest.mark.parametrize("mishap", [lambda job: job.lose("c"), lambda job: job.fail("c")])
@@ -143,3 +145,38 @@ def test_whom_a_job_waits_for_survives_a_restart(tmp_path):
         with LocalService(state_dir=tmp_path) as service, Coordinator(service.address) as admin:
             job = admin.create_job("j", filled(0), sites=["a", "b"], exist_ok=True)
             assert job.status().waiting_for == ("a", "b")
+
+
+def test_a_mistyped_name_is_refused_while_the_job_waits_for_a_named_site(federate):
+    sites = federate(manual=False, sites=["north", "south"]).join("north")
+    with pytest.raises(MemberNotFound, match="no member 'suoth', and is waiting for 'south'"):
+        sites.join("suoth")
+    assert list(sites.job.status().members) == ["north", "south"]
+
+
+def test_a_fork_waits_for_a_site_that_left_once_the_job_had_finished(federate):
+    sites = federate(manual=False, rounds=1, sites=[*"ab"]).join(*"ab")
+    train(sites, "ab")
+    sites.job.wait(30)
+    sites["a"].leave()
+    assert sites.job.fork(f"{sites.job.name}-fork").status().waiting_for == ("a", "b")
+
+
+def test_the_status_keeps_the_cause_of_a_crash_while_the_round_waits_for_that_site():
+    job = Scenario("ab")
+    job.submit("a")
+    job.fail("b", "UnreadCorrection")
+    for step in (lambda: job.wait(1), lambda: job.lose("b")):
+        step()
+        assert job.detail.startswith("member 'b' failed: UnreadCorrection; round 1 is waiting")
+
+
+@pytest.mark.parametrize(
+    ("options", "way_out"),
+    [({"round_timeout": 5}, "member evict"), ({"quorum": 3}, "a lower quorum")],
+)
+def test_a_round_that_lacks_a_site_names_a_way_out(options, way_out):
+    job = Scenario("abc", **options)
+    job.submit("a", "b")
+    job.lose("c")
+    assert way_out in job.detail

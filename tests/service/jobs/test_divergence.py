@@ -28,8 +28,13 @@ def test_lr_sum_with_momentum_fails_the_job_which_keeps_its_last_sound_model(fed
     sound = sites.job.status().kept_models[0]
     assert f"Model {sound} is the last sound one" in str(failure.value)
     assert np.abs(sites.job.weights(sound)["w"] - 4).max() < 4
-    run(sites, 60 - sites.job.rollback(sound), momentum=0)
-    assert sites.job.wait(30).kept_models == (58, 59, 60)
+    sites.job.configure(config={"momentum": 0})
+    assert sites.job.status().state == "failed"
+    copy = sites.job.rollback(sound)
+    run(sites, 60 - copy, momentum=0)
+    status = sites.job.wait(30)
+    assert status.kept_models == (58, 59, 60)
+    assert f"rollbacks took {copy - sound} of its rounds, so raise rounds" in status.detail
     np.testing.assert_allclose(sites.job.weights()["w"], 4, atol=1e-4)
 
 

@@ -203,3 +203,8 @@ def test_with_fixed_members_the_job_does_not_end_without_one_in_the_totals(fixed
 def test_fixed_members_allow_no_smaller_round(fixed, option):
     with pytest.raises(InvalidOption, match="needs all the members in its totals"):
         fixed.job.configure(**option)
+
+
+def test_a_job_that_names_too_few_sites_for_a_total_is_refused(federate):
+    with pytest.raises(InvalidOption, match="must cover 3 sites, and this job names 2"):
+        federate(sums=SHAPES, sites=["a", "b"])

@@ -86,7 +86,7 @@ def levels(values):
 
 
 def as_an_older_site(sites, name):
-    """It says nothing of what it holds, as in release 1."""
+    """It says nothing of what it holds."""
     sites[name]._calls.holdings.to_proto = lambda: None
 
 
