@@ -13,6 +13,7 @@ _MODELS = ("last", "average", "refitted")
 _PLOTTED = {
     "recipe/head": "the recipe",
     "recipe/fedavg": "the recipe, no variates",
+    "plain/head": "no option",
     "plain/fedavg": "plain FedAvg",
 }
 
