@@ -4,6 +4,7 @@ from fedscaffold._coordinator.coordinator import connection_of, max_model_bytes
 from fedscaffold._coordinator.job import manifest_of, reference_of, round_variate_of
 from fedscaffold._coordinator.paging import evaluations_from, history_after, statuses_of
 from fedscaffold._site.assignment import Assignment, assignment_of
+from fedscaffold._site.budget_rule import BudgetTerms, why_withheld
 from fedscaffold._site.calls import SiteCalls
 from fedscaffold._site.update import Update, check_needs_no_correction, checked_untrained
 from fedscaffold._transport.connection import Connection
@@ -11,6 +12,7 @@ from fedscaffold._transport.diagnosis import diagnose
 
 __all__ = [
     "Assignment",
+    "BudgetTerms",
     "Connection",
     "SiteCalls",
     "Update",
@@ -26,4 +28,5 @@ __all__ = [
     "reference_of",
     "round_variate_of",
     "statuses_of",
+    "why_withheld",
 ]

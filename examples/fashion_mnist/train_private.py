@@ -32,7 +32,6 @@ def run_site(address: str, site: int, args: argparse.Namespace) -> None:
     ledger = args.ledgers / f"site-{site}.json"
     budget = fedscaffold.opacus.Budget(engine, epsilon=args.epsilon, delta=1e-5, ledger=ledger)
 
-    # The site reports no loss or accuracy: those are not noised.
     with Client(address, job="fashion", name=f"site-{site}") as client:
         for round in client.rounds():
             with fedscaffold.torch.train(round, model, optimizer, privacy=budget):

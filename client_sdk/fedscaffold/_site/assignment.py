@@ -6,6 +6,7 @@ from functools import singledispatch
 
 from fedscaffold._contract.manifest import Tensors
 from fedscaffold._contract.records import JobInstance, Receipt
+from fedscaffold._site.budget_rule import BudgetTerms
 from fedscaffold._site.own_statistics import OwnStatistics
 from fedscaffold._site.update import Update
 from fedscaffold.errors import InvalidRequest
@@ -20,6 +21,8 @@ class Assignment:
     submit: Callable[[Update], Receipt | None]
     """The update's arrays may be views of the model's memory."""
     leave: Callable[[], None]
+    begin: Callable[[BudgetTerms | None], None] = lambda terms: None
+    """The block first says which privacy budget it has. It may be refused."""
     frozen: Collection[str] = ()
     tied: Mapping[str, str] = field(default_factory=dict)
     local: Sequence[str] = ()

@@ -27,7 +27,7 @@ from fedscaffold._contract.compression import Compression, checked_compression
 from fedscaffold._contract.invitation import Invitation
 from fedscaffold._contract.manifest import Manifest, Tensors
 from fedscaffold._contract.policy import Policy
-from fedscaffold._contract.records import Evaluation, ModelChoice, Receipt, Totals
+from fedscaffold._contract.records import Evaluation, ModelChoice, PrivacySpent, Receipt, Totals
 from fedscaffold._contract.sums import check_same_shapes, checked_sums, shapes_from_proto, shapes_of
 from fedscaffold._contract.tls import TLS
 from fedscaffold._contract.tokens import NO_JOB, Token
@@ -107,14 +107,22 @@ class Client:
         except BaseException:
             connection.close()
             raise
+        spent = PrivacySpent(epsilon=reply.privacy.epsilon, delta=reply.privacy.delta)
         self._outlet = Outlet(
-            self._calls, self.name, self.policy, reply.min_sum_sites, request.examples or None
+            self._calls,
+            self.name,
+            self.policy,
+            reply.min_sum_sites,
+            request.examples or None,
+            spent if reply.HasField("privacy") else None,
         )
         self._sum_shapes, self._rows_digest = shapes_from_proto(reply.sums), reply.rows_digest
         self._unanswered: pb.RoundHeader | None = None
         self._evaluated: tuple[int, bool] | None = None
         owner = owner_of(self.name, self.job, reply.instance)
-        self._evaluator = Evaluator(owner=owner, local=manifest.local)
+        self._evaluator = Evaluator(
+            owner=owner, local=manifest.local, on_torch_load=self._outlet.budget.note_torch
+        )
         self._has_left = False
         self._heartbeat = Heartbeat(
             partial(self._calls.heartbeat, self.name), reply.heartbeat_seconds
@@ -212,6 +220,7 @@ class Client:
 
         A new `Client` rejoins. A site that only pauses should close instead, and keep its variate.
         """
+        self._outlet.send_held()
         self._has_left = True
         self._unanswered = None
         self._heartbeat.stop()
@@ -232,7 +241,9 @@ class Client:
         traceback: TracebackType | None,
     ) -> None:
         try:
-            if error is not None and not isinstance(error, MemberDisplaced):
+            if error is None:
+                self._outlet.send_held()
+            elif not isinstance(error, MemberDisplaced):
                 self._give_up(_reason_for(error), time.monotonic() + _PARTING_SECONDS)
         except (FedScaffoldError, TimeoutError) as unreported:
             _log.warning("could not report this site's failure: %s", unreported)
@@ -253,6 +264,7 @@ class Client:
         deadline: float,
         make_room: Callable[[], None] | None = None,
     ) -> Round | None:
+        self._outlet.send_held()
         self._give_up("the site moved on without submitting", deadline)
         evaluates = evaluates_average = evaluate is not None
         while not self._has_left:
@@ -296,17 +308,8 @@ class Client:
             except StopIteration as error:  # it would end the loop as if the job had finished
                 raise RuntimeError("evaluate raised StopIteration") from error
             if result is not None and _is_defined(result, model):
-                self._send_evaluation(result, model, average)
+                self._outlet.send_evaluation(result, model, average, can_wait=not is_last)
             self._evaluated = model, average
-
-    def _send_evaluation(self, result: Evaluation, model: int, average: bool) -> None:
-        if (allowed := self._outlet.evaluation(result)) is None:
-            return
-        receipt = self._calls.submit_evaluation(self.name, model, allowed, average=average)
-        if receipt.status == "stale":
-            _log.warning(
-                "job %r had finished, so its results leave out this site's: %s", self.job, result
-            )
 
     def _give_up(self, reason: str, deadline: float) -> None:
         if (header := self._unanswered) is not None:

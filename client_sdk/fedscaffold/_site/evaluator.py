@@ -26,6 +26,7 @@ class Evaluator:
     local: Sequence[str] = ()
     counted_rounds: int = 0
     statistics: OwnStatistics = field(default_factory=OwnStatistics)
+    on_torch_load: Callable[[], None] = lambda: None
 
     @staticmethod
     def current() -> "Evaluator | None":

@@ -6,9 +6,10 @@ from typing import NoReturn
 
 from fedscaffold._contract.checks import optional_examples
 from fedscaffold._contract.policy import Policy
-from fedscaffold._contract.records import Evaluation
+from fedscaffold._contract.records import Evaluation, PrivacySpent
 from fedscaffold._contract.scores import has_small_class
 from fedscaffold._contract.sums import checked_sums
+from fedscaffold._site.budget_rule import BudgetRule, BudgetTerms, why_withheld
 from fedscaffold._site.calls import SiteCalls
 from fedscaffold._site.update import Update
 from fedscaffold.errors import InvalidUpdate, PolicyRefusal
@@ -26,13 +27,21 @@ class Outlet:
     """
 
     def __init__(
-        self, calls: SiteCalls, member: str, policy: Policy, min_sum_sites: int, rows: int | None
+        self,
+        calls: SiteCalls,
+        member: str,
+        policy: Policy,
+        min_sum_sites: int,
+        rows: int | None,
+        spent: PrivacySpent | None,
     ) -> None:
         self._calls, self._member, self._policy = calls, member, policy
         self._min_sum_sites = min_sum_sites
         usual_rows = _MIN_ROWS_WITH_CREDENTIALS if calls.connection.has_credentials else 1
         self._min_rows = policy.min_rows or usual_rows
         self._told: set[str] = set()
+        self._held: tuple[Evaluation, int, bool] | None = None
+        self.budget = BudgetRule(calls.connection.address, self._job, member, spent)
         self.rows = rows
 
     def refuse(self, rule: str, why: str, locally: str = "") -> NoReturn:
@@ -46,7 +55,23 @@ class Outlet:
         if least_updates < (least := self._policy.min_sites):
             self.refuse("min_sites", f"a round could close with fewer than {least} sites")
 
+    def begin_block(self, terms: BudgetTerms | None) -> None:
+        if terms is None and self.budget.has_trained_privately:
+            self.refuse("budget", "its epsilon would not cover a block without its Budget")
+        self.budget.note_block(terms)
+        if terms and (spent := self.budget.spent) and not terms.has_spent(spent):
+            self.refuse(
+                "budget",
+                "its ledger has less than it has reported spending",
+                f" (epsilon {spent.epsilon:.3g}); restore the ledger, and keep to one accountant",
+            )
+        self.send_held()
+
     def check_sums(self) -> None:
+        if not self.budget.allows("sums"):
+            self.refuse(
+                "budget", why_withheld("sums"), "; make the Budget first, in the site's own thread"
+            )
         if self._min_sum_sites < (least := self._policy.min_sites):
             self.refuse(
                 "min_sites", f"min_sum_sites would show a total of fewer than {least} sites"
@@ -54,14 +79,45 @@ class Outlet:
 
     def update(self, update: Update) -> Update:
         """The update, less what may not leave."""
+        self.budget.note_update()
+        self.send_held()
+        if self.budget.has_trained_privately and isinstance(update.privacy, PrivacySpent):
+            self.budget.spent = update.privacy
+        if update.metrics and not self._budget_allows("metrics"):
+            return replace(update, metrics=None)
         rows = optional_examples(update.examples, 0, InvalidUpdate) or self.rows
         if update.metrics and rows is not None and rows < self._min_rows:
             self._withhold("min_rows", "its training metrics cover too few rows to be sent")
             return replace(update, metrics=None)
         return update
 
-    def evaluation(self, result: Evaluation) -> Evaluation | None:
+    def send_evaluation(
+        self, result: Evaluation, model: int, average: bool, *, can_wait: bool
+    ) -> None:
+        """With `can_wait`, it may be held until the round shows whether the site has a Budget."""
+        self._held = result, model, average
+        if not (can_wait and self.budget.is_in_doubt()):
+            self.send_held()
+
+    def send_held(self) -> None:
+        if self._held is None:
+            return
+        (result, model, average), self._held = self._held, None
+        if (allowed := self._evaluation(result)) is None:
+            return
+        receipt = self._calls.submit_evaluation(self._member, model, allowed, average=average)
+        if receipt.status == "stale":
+            _log.warning(
+                "job %r had finished, so its results leave out this site's: %s", self._job, result
+            )
+
+    def drop_held(self) -> None:
+        self._held = None
+
+    def _evaluation(self, result: Evaluation) -> Evaluation | None:
         """The evaluation, less what may not leave."""
+        if not self._budget_allows("evaluations"):
+            return None
         if (optional_examples(result.examples, 1) or 0) < self._min_rows:
             self._withhold("min_rows", "its evaluations cover too few rows to be sent")
             return None
@@ -72,11 +128,18 @@ class Outlet:
         if result.sums and self._min_sum_sites < self._policy.min_sites:
             self._withhold("min_sites", "min_sum_sites is too low for its evaluations' sums")
             return replace(result, sums={})
+        if result.sums and not self._budget_allows("sums"):
+            return replace(result, sums={})
         return result
 
     @property
     def _job(self) -> str:
         return self._calls.job.name
+
+    def _budget_allows(self, kind: str) -> bool:
+        if not (is_allowed := self.budget.allows(kind)):
+            self._withhold("budget", why_withheld(kind))
+        return is_allowed
 
     def _withhold(self, rule: str, why: str) -> None:
         if why not in self._told:

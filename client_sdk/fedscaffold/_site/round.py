@@ -104,6 +104,7 @@ class Round:
 
     def fail(self, reason: str) -> None:
         """Gives the round up, so that it does not wait for this site. The history shows why."""
+        self._outlet.drop_held()  # it may have failed in making its Budget
         self._calls.report_failure(self._header.ticket, str(reason))
         self._on_answer()
 
@@ -128,6 +129,7 @@ class Round:
             correction=self.correction,
             submit=submit,
             leave=self._leave,
+            begin=self._outlet.begin_block,
             frozen={spec.name for spec in manifest.frozen},
             tied=manifest.tied,
             local=manifest.local,

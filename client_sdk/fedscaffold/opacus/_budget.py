@@ -1,25 +1,30 @@
 """A limit on ε, held against an Opacus accountant whose history is kept in a ledger."""
 
-import copy
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from pathlib import Path
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from opacus import PrivacyEngine
+from opacus.accountants import PRVAccountant, RDPAccountant
 
 from fedscaffold._contract.checks import quoted, real_number
 from fedscaffold._contract.records import PrivacySpent
+from fedscaffold._site.budget_rule import BudgetTerms, engines
 from fedscaffold.errors import InvalidRequest
 from fedscaffold.opacus import _ledger
-from fedscaffold.opacus._ledger import History, between, merged, step_count
+from fedscaffold.opacus._ledger import History, between, joined, merged, step_count
 from fedscaffold.opacus._look_ahead import LookAhead
 
-# For each accountant, its ledger and how many of its first steps that holds. It outlives a Budget,
-# which users may well build anew in each round.
-_recorded: WeakKeyDictionary[object, tuple[Path, int]] = WeakKeyDictionary()
+# For each accountant, its ledger and the steps last seen there. It outlives a Budget, which users
+# may well build anew in each round.
+_recorded: WeakKeyDictionary[object, tuple[Path, History]] = WeakKeyDictionary()
+
+_ROUNDING = 1e-3  # of an ε that another machine has worked out
 
 
 class Budget:
@@ -31,10 +36,17 @@ class Budget:
         engine: The engine whose `make_private` wrapped the optimizer.
         epsilon: `math.inf` counts the steps and never stops them.
         ledger: A JSON file on storage that outlasts the site's process. The first round creates it.
+        unprotected: Which of "evaluations", "metrics" and "sums" the site sends, without noise.
     """
 
     def __init__(
-        self, engine: PrivacyEngine, *, epsilon: float, delta: float, ledger: str | os.PathLike[str]
+        self,
+        engine: PrivacyEngine,
+        *,
+        epsilon: float,
+        delta: float,
+        ledger: str | os.PathLike[str],
+        unprotected: Collection[str] = (),
     ) -> None:
         if not isinstance(engine, PrivacyEngine):
             raise InvalidRequest(f"engine must be a PrivacyEngine, not a {type(engine).__name__}")
@@ -49,7 +61,9 @@ class Budget:
         self._path = Path(ledger).expanduser().resolve()
         self._engine, self._accountant = engine, engine.accountant
         self._look_ahead = LookAhead(self._epsilon, self._epsilon_of)
+        self._last_epsilon: tuple[History, float, float] = [], self._delta, 0.0
         self._restore()
+        self._terms = BudgetTerms(unprotected, self._has_spent)
 
     @property
     def spent(self) -> PrivacySpent:
@@ -61,48 +75,82 @@ class Budget:
 
     @property
     def _history(self) -> History:
-        return merged(self._accountant.history)
+        """An accountant can lose steps, so it is believed only for those that it adds."""
+        _, recorded = _recorded[self._accountant]
+        return merged([*recorded, *between(self._accountant.history, step_count(recorded))])
 
     @contextmanager
     def _spending(self) -> Iterator[None]:
-        """The block's steps are on disk when it ends, however it ends."""
+        """Holds the ledger, which gets any steps from outside a block first."""
         with _ledger.locked(self._path):
             self._restore()
+            self._record(self._history)
             try:
                 yield
             finally:
-                history = self._history
-                _ledger.write(self._path, history)
-                _recorded[self._accountant] = self._path, step_count(history)
+                self._restore()
+                self._record(self._history)
 
     def _restore(self) -> None:
-        path, recorded = _recorded.get(self._accountant, (self._path, 0))
+        """Adds the ledger's steps to those in memory, which stand even if the ledger has shrunk."""
+        path, recorded = _recorded.get(self._accountant, (self._path, []))
         if path != self._path:
             raise InvalidRequest(f"this engine already counts its steps in the ledger {path}")
-        stored, history = _ledger.read(path), self._history
-        # A ledger that has shrunk under a running site is written again from memory.
-        if step_count(stored) >= recorded:
-            self._accountant.history = merged([*stored, *between(history, recorded)])
-            _recorded[self._accountant] = path, step_count(stored)
+        stored = joined(_ledger.read(path), recorded)
+        unrecorded = between(self._accountant.history, step_count(recorded))
+        self._accountant.history = merged([*stored, *unrecorded])
+        _recorded[self._accountant] = path, stored
 
-    def _covers_last_step(self) -> bool:
-        """Whether the step that the accountant has just counted may be taken."""
-        return self._epsilon == math.inf or self._look_ahead.covers(self._history)
+    def _record(self, history: History) -> None:
+        # In this order, an interrupt may count a step twice, but loses none.
+        _ledger.write(self._path, history)
+        self._accountant.history = list(history)
+        _recorded[self._accountant] = self._path, history
 
-    def _forget_last_step(self) -> None:
+    def _counted_by(self, hook: Callable[[], None]) -> History:
+        """What Opacus's hook counts. An accountant pops its history, and may then raise."""
         history = self._history
-        self._accountant.history = between(history, 0, step_count(history) - 1)
+        try:
+            self._accountant.history = []
+            hook()
+            return merged(self._accountant.history)
+        finally:
+            self._accountant.history = history
 
-    def _epsilon_of(self, history: History) -> float:
+    def _spend(self, step: History) -> bool:
+        """Puts the step on disk, ahead of its taking, if the budget covers it."""
+        history = merged([*self._history, *step])
+        if fits := self._epsilon == math.inf or self._look_ahead.covers(history):
+            self._record(history)
+        return fits
+
+    def _has_spent(self, spent: PrivacySpent) -> bool:
+        self._restore()
+        delta = spent.delta if 0 < spent.delta < 1 else self._delta
+        return self._epsilon_of(self._history, delta) >= spent.epsilon * (1 - _ROUNDING)
+
+    def _epsilon_of(self, history: History, delta: float | None = None) -> float:
+        delta = delta or self._delta
         if not history:
             return 0.0
         if any(noise == 0 for noise, _, _ in history):
             return math.inf
-        if len(history) > 1 and self._accountant.mechanism() == "gdp":
-            raise InvalidRequest(
-                "the gdp accountant cannot add up steps of different noise or sample rates; "
-                "use PrivacyEngine(accountant='prv') or 'rdp'"
-            )
-        accountant = copy.copy(self._accountant)
-        accountant.history = history
-        return max(float(accountant.get_epsilon(self._delta)), 0.0)
+        if self._last_epsilon[:2] != (history, delta):
+            # Only these two give a bound. Opacus says of "gdp" that it can underestimate.
+            counter = RDPAccountant() if self._accountant.mechanism() == "rdp" else PRVAccountant()
+            counter.history = history
+            self._last_epsilon = history, delta, max(float(counter.get_epsilon(delta)), 0.0)
+        return self._last_epsilon[2]
+
+
+_build_engine = PrivacyEngine.__init__
+
+
+@wraps(_build_engine)
+def _build_and_note(engine: PrivacyEngine, *args: Any, **kwargs: Any) -> None:
+    _build_engine(engine, *args, **kwargs)
+    engines.add(engine)
+
+
+# A site may make its Budget only in the loop, when it has evaluated model 0 already.
+PrivacyEngine.__init__ = _build_and_note

@@ -94,6 +94,17 @@ def step_count(history: History) -> int:
     return sum(steps for _, _, steps in history)
 
 
+def joined(first: History, second: History) -> History:
+    """The steps of two histories that may start alike, with that start counted once."""
+    shared = 0
+    for one, other in zip(first, second, strict=False):
+        if one[:2] == other[:2]:
+            shared += min(one[2], other[2])
+        if one != other:
+            break
+    return merged([*first, *between(second, shared)])
+
+
 def between(history: History, start: int, stop: float = math.inf) -> History:
     """The steps from number `start`, counted from 0, up to `stop`."""
     runs, first = [], 0

@@ -9,13 +9,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping
+from opacus.optimizers import AdaClipDPOptimizer, DPOptimizer
 
 from fedscaffold._contract.checks import listed
 from fedscaffold._contract.records import PrivacySpent
 from fedscaffold.errors import InvalidRequest
+from fedscaffold.opacus._batches import disown_iterators, use_batch
 from fedscaffold.opacus._budget import Budget
-from fedscaffold.opacus._ledger import step_count
+from fedscaffold.opacus._clipping import ClippedSum
+from fedscaffold.opacus._ledger import History, step_count
 from fedscaffold.torch._names import named_tensors
 
 
@@ -23,10 +25,14 @@ class _BudgetSpent(BaseException):
     """Ends the user's loop. It is no Exception, so that a loop that skips bad batches ends too."""
 
 
+def checked_budget(budget: object) -> Budget:
+    if not isinstance(budget, Budget):
+        raise InvalidRequest(f"privacy must be a Budget, not a {type(budget).__name__}")
+    return budget
+
+
 class PrivateSteps:
     def __init__(self, optimizer: Any, model: torch.nn.Module, budget: Budget | None) -> None:
-        if not isinstance(budget, Budget | None):
-            raise InvalidRequest(f"privacy must be a Budget, not a {type(budget).__name__}")
         if not isinstance(optimizer, DPOptimizer):
             raise InvalidRequest(
                 "private training needs the optimizer that engine.make_private returned, "
@@ -42,14 +48,20 @@ class PrivateSteps:
         devices = {parameter.device for parameter in optimizer.params}
         if len(devices) != 1:
             raise InvalidRequest("private training needs its parameters on one device")
+        if budget is not None and any(p.dtype.itemsize < 4 for p in optimizer.params):
+            raise InvalidRequest(
+                "a Budget needs parameters of 32 bits or more, since rounding the clipped sum to "
+                "fewer lets one row move it further than the noise covers; use bfloat16 autocast"
+            )
         data = None if budget is None else budget._engine.dataset
         self.examples = len(data) if isinstance(data, Sized) else None
         self.stopped = False
         self._device = devices.pop()
         self._optimizer = optimizer
         self._budget = budget
-        self._counted = 0
-        self._noised = False
+        self._sum = ClippedSum(optimizer)
+        self._noised: History | None = None  # the step, as the budget's engine counted it
+        self._refusal: InvalidRequest | None = None
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -57,52 +69,41 @@ class PrivateSteps:
         with ExitStack() as stack:
             if self._budget is not None:
                 stack.enter_context(self._budget._spending())
-                self._counted = step_count(self._budget._history)
             if not (optimizer.secure_mode and _is_cryptographic(optimizer.generator)):
                 stack.callback(setattr, optimizer, "generator", optimizer.generator)
                 optimizer.generator = secret_generator(self._device)
                 if optimizer.noise_multiplier:
-                    stack.enter_context(secret_sampling())
+                    stack.enter_context(secret_global_generator())
             stack.callback(optimizer.attach_step_hook, optimizer.step_hook)
             optimizer.attach_step_hook(partial(self._after_noise, optimizer.step_hook))
             # With this, a GradScaler shows itself by setting found_inf.
             optimizer._step_supports_amp_scaling = True
             stack.callback(delattr, optimizer, "_step_supports_amp_scaling")
-            if isinstance(optimizer, DPOptimizerFastGradientClipping):
-                stack.enter_context(refusing_unclipped(optimizer))
+            stack.enter_context(self._sum.followed())
+            if optimizer._is_last_step_skipped:
+                self._drop_unfinished_batch()
             stack.callback(self._drop_unfinished_batch)
             with suppress(_BudgetSpent):
                 yield
 
     def admit(self) -> None:
         """Runs when Opacus has noised and counted a step, and the weights have not moved yet."""
-        budget, noised, self._noised = self._budget, self._noised, False
-        if not noised:
-            raise InvalidRequest(
-                "this step would be without clipping or noise: step the optimizer that "
-                "make_private returned, not the one that it wraps"
-            )
-        if budget is not None and step_count(budget._history) != self._counted + 1:
-            raise InvalidRequest(
-                "the Budget's engine did not count this step: use the engine that made this "
-                "optimizer, and do not replace its hook with attach_step_hook"
-            )
-        if vars(self._optimizer).pop("found_inf", None) is not None:
-            del self._optimizer.grad_scale
-            raise InvalidRequest(
-                "GradScaler cannot be used with DP-SGD: Opacus would clip the scaled gradients, "
-                "and a skipped step would reveal an un-noised one; use bfloat16 autocast"
-            )
-        if budget is not None and (self.stopped or not budget._covers_last_step()):
-            budget._forget_last_step()
+        step, self._noised = self._noised, None
+        try:
+            self._check(step, *self._sum.take())
+        except InvalidRequest as refusal:
+            self._refusal = refusal
+            raise
+        if self._budget is not None and (self.stopped or not self._budget._spend(step or [])):
             self.stopped = True
             raise _BudgetSpent
-        self._counted += 1
 
     def release(
         self, changed_buffers: list[str], changed_outside: list[str]
     ) -> PrivacySpent | None:
         """What the update reports, if it may leave the site."""
+        if self._refusal is not None:  # which a loop that skips bad batches has caught
+            raise self._refusal
         if changed_buffers:
             raise InvalidRequest(
                 f"the buffers {listed(changed_buffers)} changed without noise, so this update "
@@ -116,47 +117,63 @@ class PrivateSteps:
         spent = None if self._budget is None else self._budget.spent
         return spent if spent is not None and math.isfinite(spent.epsilon) else None
 
+    def _check(self, step: History | None, rows: int, bound: float) -> None:
+        optimizer = self._optimizer
+        if step is None:
+            raise InvalidRequest(
+                "this step would be without clipping or noise: step the optimizer that "
+                "make_private returned, not the one that it wraps"
+            )
+        if vars(optimizer).pop("found_inf", None) is not None:
+            del optimizer.grad_scale
+            raise InvalidRequest(
+                "GradScaler cannot be used with DP-SGD: Opacus would clip the scaled gradients, "
+                "and a skipped step would reveal an un-noised one; use bfloat16 autocast"
+            )
+        if self._budget is None:
+            return
+        if step_count(step) != 1:
+            raise InvalidRequest(
+                "the Budget's engine did not count this step: use the engine that made this "
+                "optimizer, and do not replace its hook with attach_step_hook"
+            )
+        ((noise, sample_rate, _),) = step
+        if not noise:  # ε is infinite, and so rests on nothing
+            return
+        is_adaptive = hasattr(optimizer, "_adjusted_noise_multiplier")
+        if is_adaptive or isinstance(optimizer, AdaClipDPOptimizer):
+            raise InvalidRequest(
+                "a Budget does not cover adaptive clipping, whose bound follows each batch's exact "
+                "size; use flat, per-layer or ghost clipping"
+            )
+        if bound > optimizer.max_grad_norm * (1 + 1e-6):
+            raise InvalidRequest(
+                f"rows were clipped to a norm of {bound:g}, but the noise is for "
+                f"{optimizer.max_grad_norm:g}; change max_grad_norm only under flat clipping, "
+                "and between logical batches"
+            )
+        if not use_batch(rows, sample_rate):
+            raise InvalidRequest(
+                "this step is not on one whole, new Poisson batch, as ε assumes: take each batch "
+                "once from the loader that make_private returned with poisson_sampling=True, give "
+                "the model one row for each example, and start BatchMemoryManager's loader anew "
+                "in each block"
+            )
+
     def _after_noise(self, hook: Callable[[Any], None] | None, optimizer: Any) -> None:
-        self._noised = True
-        if hook is not None:
-            hook(optimizer)
+        count = partial(hook or (lambda _: None), optimizer)
+        if self._budget is None:
+            count()
+        self._noised = [] if self._budget is None else self._budget._counted_by(count)
 
     def _drop_unfinished_batch(self) -> None:
         """Clipped gradients left from it would join another batch's, under one dose of noise."""
-        self._optimizer._step_skip_queue.clear()
-        self._optimizer._is_last_step_skipped = False
-        self._optimizer.zero_grad(set_to_none=True)
-
-
-@contextmanager
-def refusing_unclipped(optimizer: DPOptimizerFastGradientClipping) -> Iterator[None]:
-    """Ghost clipping clips in the loss, and its optimizer would noise any gradient it is given.
-
-    A clipped loss takes two backward passes, where any other takes one.
-    """
-    passes = 0
-    accumulate = optimizer.accumulate
-
-    def count_pass(_: object) -> None:
-        nonlocal passes
-        passes += 1
-
-    def accumulate_if_clipped() -> None:
-        nonlocal passes
-        unclipped, passes = passes % 2, 0
-        if unclipped:
-            raise InvalidRequest(
-                "this gradient is not clipped: with ghost clipping, compute the loss with "
-                "the criterion that make_private returned"
-            )
-        accumulate()
-
-    optimizer.accumulate = accumulate_if_clipped
-    try:
-        with optimizer.params[0].register_post_accumulate_grad_hook(count_pass):
-            yield
-    finally:
-        del optimizer.accumulate
+        optimizer = self._optimizer
+        if optimizer._step_skip_queue or optimizer._is_last_step_skipped:
+            disown_iterators()  # the queue says where their logical batches end
+        optimizer._step_skip_queue.clear()
+        optimizer._is_last_step_skipped = False
+        optimizer.zero_grad(set_to_none=True)
 
 
 def _is_cryptographic(generator: torch.Generator | None) -> bool:
@@ -180,8 +197,8 @@ def secret_generator(device: torch.device) -> torch.Generator:
 
 
 @contextmanager
-def secret_sampling() -> Iterator[None]:
-    """Opacus draws its batches from the global generator, and ε assumes that no one knows them."""
+def secret_global_generator() -> Iterator[None]:
+    """For what else is drawn in a block, such as the order of batches that are only shuffled."""
     before = torch.get_rng_state()
     torch.set_rng_state(secret_generator(torch.device("cpu")).get_state())
     try:

@@ -50,6 +50,7 @@ def load(
     """
     evaluator = Evaluator.current()
     member = evaluator or Evaluator()
+    member.on_torch_load()
     state, local = ModelState(model), (*checked_patterns(local, "local"), *member.local)
     tensors = state.tensors
     arrays = without_fingerprints(

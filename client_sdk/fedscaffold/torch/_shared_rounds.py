@@ -14,7 +14,7 @@ from fedscaffold._site.round import Round
 from fedscaffold.errors import InvalidRequest, WrongState
 from fedscaffold.torch._processes import Processes, process_count
 
-_NOT_PLAIN_DATA = {"weights", "correction", "submit", "leave", "statistics"}
+_NOT_PLAIN_DATA = {"weights", "correction", "submit", "leave", "begin", "statistics"}
 
 
 def rounds(client: Client | None, *, evaluate: Evaluate | None = None) -> Iterator["SharedRound"]:

@@ -16,6 +16,7 @@ import torch
 from fedscaffold._contract.checks import finite_metrics, listed, optional_examples, positive_number
 from fedscaffold._contract.records import PrivacySpent, Receipt
 from fedscaffold._site.assignment import Assignment, assignment_of
+from fedscaffold._site.budget_rule import BudgetTerms
 from fedscaffold._site.update import Update
 from fedscaffold.errors import InvalidRequest, InvalidUpdate, WrongState
 from fedscaffold.torch._arrays import to_tensor
@@ -169,6 +170,7 @@ class Training:
         given: Sequence[Any],
         options: BlockOptions,
     ) -> Iterator[None]:
+        assignment.begin(_terms_of(options.privacy))
         # Opacus overwrites the gradients in its own step, and then steps the optimizer it wraps.
         optimizers = [getattr(optimizer, "original_optimizer", optimizer) for optimizer in given]
         bound = BoundModel(model, assignment)
@@ -218,6 +220,9 @@ class Training:
                 assignment.leave()
                 return
             spent = private.release(bound.changed(bound.buffers), outside.names())
+            # A loop that counts its rows would give away the sizes of its secret batches.
+            if options.privacy is not None and "metrics" not in options.privacy._terms.unprotected:
+                self._examples = private.examples
         _check_unstepped(bound, changes)
         _warn_of_the_loop(outside.names() if changes.steps else [], early_clipping)
         _check_agreement(processes, bound, assignment)
@@ -258,6 +263,14 @@ def _restored_state(
     if directory is not None and assignment.statistics is not None:
         assignment.statistics.keep_in(directory)
     return state
+
+
+def _terms_of(budget: "Budget | None") -> BudgetTerms | None:
+    if budget is None:
+        return None
+    from fedscaffold.opacus._private_steps import checked_budget
+
+    return checked_budget(budget)._terms
 
 
 def _private_steps(

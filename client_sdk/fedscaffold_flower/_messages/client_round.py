@@ -1,5 +1,6 @@
 """A round as a Flower client sees it. It offers what an SDK site's `Round` does."""
 
+import logging
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -11,14 +12,18 @@ from fedscaffold._contract.manifest import Tensors
 from fedscaffold._contract.records import JobInstance, PrivacySpent
 from fedscaffold._tooling import (
     Assignment,
+    BudgetTerms,
     Update,
     assignment_of,
     check_needs_no_correction,
     checked_untrained,
+    why_withheld,
 )
 from fedscaffold.errors import InvalidUpdate, WrongState
 from fedscaffold_flower._messages.contents import COUNTED_ROUNDS, JOB, ROUND, without_reserved
 from fedscaffold_flower._messages.layout import MessageLayout
+
+_log = logging.getLogger("fedscaffold")
 
 
 class ClientRound:
@@ -44,7 +49,7 @@ class ClientRound:
         self._instance = JobInstance.parse(config[JOB])
         self._counted_rounds: int = config.get(COUNTED_ROUNDS, 0)
         self._update: Update | None = None
-        self._has_left = self._correction_was_read = False
+        self._has_left = self._correction_was_read = self._withholds_metrics = False
 
     @property
     def correction(self) -> Tensors:
@@ -79,6 +84,9 @@ class ClientRound:
         }
         if len(variates) + (lr_sum is not None) != 1:
             raise InvalidUpdate("give exactly one of lr_sum, variate and variate_delta")
+        if metrics and self._withholds_metrics:
+            _log.warning("this client has a Budget: %s", why_withheld("metrics"))
+            metrics = None
         update = Update(
             weights=_copied(weights, "weights"),
             lr_sum=lr_sum,
@@ -96,12 +104,16 @@ class ClientRound:
         """Makes the reply take this client's variate out of the job, in place of an update."""
         self._has_left = True
 
+    def _begin(self, terms: BudgetTerms | None) -> None:
+        self._withholds_metrics = terms is not None and "metrics" not in terms.unprotected
+
     def _assignment(self) -> Assignment:
         return Assignment(
             weights=self.weights,
             correction=self.correction,
             submit=lambda update: self.submit(**vars(update)),
             leave=self.leave,
+            begin=self._begin,
             frozen=self._layout.frozen,
             tied=self._layout.tied,
             local=self._layout.local,

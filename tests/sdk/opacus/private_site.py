@@ -41,8 +41,8 @@ class PrivateSite:
         )
         (self.criterion,) = ghost or [self.criterion]
 
-    def budget(self, ledger, epsilon=100):
-        return Budget(self.engine, epsilon=epsilon, delta=DELTA, ledger=ledger)
+    def budget(self, ledger, epsilon=100, **options):
+        return Budget(self.engine, epsilon=epsilon, ledger=ledger, **{"delta": DELTA} | options)
 
     def epoch(self, batches=None):
         for x, y in self.loader if batches is None else batches:

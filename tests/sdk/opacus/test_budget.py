@@ -1,3 +1,5 @@
+import errno
+import itertools
 import json
 import math
 import shutil
@@ -8,12 +10,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from opacus import PrivacyEngine
+from opacus.accountants import RDPAccountant
 from opacus.accountants.analysis import rdp
 from opacus.schedulers import ExponentialNoise
 
 import fedscaffold.torch
-from fedscaffold import Client, CorruptData, InvalidRequest, PrivacySpent, WrongState
-from fedscaffold.opacus import Budget
+from fedscaffold import Client, CorruptData, InvalidRequest, PolicyRefusal, PrivacySpent, WrongState
+from fedscaffold.opacus import Budget, _ledger
 from fedscaffold.torch import train
 from tests.sdk.opacus.private_site import DATA, DELTA, PrivateSite, by_hand, network
 from tests.support.repository import ROOT
@@ -44,11 +47,12 @@ def test_epsilon_in_the_status_and_history_is_the_accountants(federate, ledger):
     assert sites.job.status().members["a"].privacy == budget.spent == expected[-1]
 
 
-def test_the_update_gives_the_size_of_the_engines_data_unless_told_another(federate, ledger):
+def test_the_update_gives_the_size_of_the_data_and_not_of_the_secret_batches(federate, ledger):
     sites, site = federate(network()), PrivateSite()
-    site.round(sites, site.budget(ledger))
-    with sites.torch_round(site.model, site.optimizer, privacy=site.budget(ledger)) as run:
-        run.report(examples=20)
+    for unprotected in ([], ["metrics"]):
+        budget = site.budget(ledger, unprotected=unprotected)
+        with sites.torch_round(site.model, site.optimizer, privacy=budget) as run:
+            run.report(examples=20)
     assert [each.participants["a"].examples for each in sites.job.history()] == [len(DATA), 20]
 
 
@@ -86,45 +90,113 @@ def test_warm_lost_repeated_and_failed_rounds_count(federate, ledger):
 
 
 @pytest.mark.slow
-def test_a_site_killed_as_its_update_arrives_has_the_steps_on_disk(federate, ledger):
+def test_a_site_killed_inside_the_block_has_its_steps_on_disk(federate, ledger):
     sites = federate(network())
     sites.job.enroll("a")
     sites.job.open_round()
     program = """
 import os, sys, fedscaffold.torch
 from tests.sdk.opacus.private_site import PrivateSite
-submit = fedscaffold.Round.submit
-fedscaffold.Round.submit = lambda *a, **k: (submit(*a, **k), os.kill(os.getpid(), 9))
 site, client = PrivateSite(), fedscaffold.Client(sys.argv[1], job=sys.argv[2], name="a")
 budget = site.budget(sys.argv[3])
 with fedscaffold.torch.train(client.fetch_round(), site.model, site.optimizer, privacy=budget):
     site.epoch()
+    os.kill(os.getpid(), 9)
 """
     command = [sys.executable, "-c", program, sites.address, sites.job.name, ledger]
     assert subprocess.run(command, cwd=ROOT).returncode == -9
-    assert sites.job.close_round().counted == ["a"]
+    sites.job.abort_round()
     site = PrivateSite()
     site.round(sites, site.budget(ledger))
     assert sites.job.status().members["a"].privacy.epsilon == by_hand((2, 8))
 
 
-def test_nothing_is_sent_if_the_ledger_cannot_be_written(federate, ledger):
-    sites = federate(network())
-    site = PrivateSite()
-    budget = site.budget(ledger)
+def test_a_step_that_a_full_disk_cannot_record_is_not_taken(federate, ledger, monkeypatch):
+    sites, site = federate(network()), PrivateSite()
+    budget, weight = site.budget(ledger), site.model._module.weight
 
-    def train_while_the_path_is_taken():
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def train_until_the_disk_is_full():
         site.epoch()
-        ledger.mkdir()
+        monkeypatch.setattr(Path, "write_bytes", full)
+        before = weight.tolist()
+        with pytest.raises(OSError, match="No space"):
+            site.epoch()
+        assert weight.tolist() == before
 
     block = train(sites.invite(), site.model, site.optimizer, privacy=budget)
-    with pytest.raises(IsADirectoryError), block:
-        train_while_the_path_is_taken()
-    assert sites.job.status().submitted == 0
-    ledger.rmdir()
+    with pytest.raises(OSError, match=r"No space.*ledger\.json"), block:
+        train_until_the_disk_is_full()
+    assert (sites.job.status().submitted, steps_in(ledger)) == (0, 4)
+
+
+@pytest.mark.parametrize("where", ["accountant", "before the write", "after the write"])
+def test_an_interrupt_inside_a_step_loses_none(federate, ledger, monkeypatch, where):
+    sites, site = federate(network()), PrivateSite()
+    budget, write = site.budget(ledger), _ledger.write
+
+    def interrupt(*arguments, **_):
+        monkeypatch.undo()
+        if where == "accountant":
+            site.engine.accountant.history.clear()  # as its own step does, for a moment
+        elif where == "after the write":
+            write(*arguments)
+        raise KeyboardInterrupt
+
+    def train_until_interrupted():
+        site.epoch()
+        target = (RDPAccountant, "step") if where == "accountant" else (_ledger, "write")
+        monkeypatch.setattr(*target, interrupt)
+        site.epoch()
+
+    block = train(sites.invite(), site.model, site.optimizer, privacy=budget)
+    with pytest.raises(KeyboardInterrupt), block:
+        train_until_interrupted()
+    assert steps_in(ledger) == 4 + (where == "after the write")
+
+
+def test_an_older_checkpoint_of_the_accountant_does_not_shrink_the_ledger(federate, ledger):
+    sites, site = federate(network()), PrivateSite()
+    budget, checkpoint = site.budget(ledger), site.engine.accountant.state_dict()
+    with sites.torch_round(site.model, site.optimizer, privacy=budget):
+        site.epoch()
+        site.engine.accountant.load_state_dict(checkpoint)
+        site.epoch()
+    assert (steps_in(ledger), budget.spent.epsilon) == (8, by_hand((2, 8)))
+
+
+def test_a_ledger_that_another_site_began_anew_keeps_the_steps_of_both(federate, ledger):
+    first, second = PrivateSite(), PrivateSite(noise_multiplier=3.0)
+    first.round(federate(network()), first.budget(ledger))
+    ledger.unlink()
+    second.round(federate(network()), second.budget(ledger))
+    first.round(federate(network()), first.budget(ledger))
+    assert PrivateSite().budget(ledger).spent.epsilon == by_hand((3, 4), (2, 8))
+
+
+@pytest.mark.parametrize("then", ["restart", "leave", "fork", "new engine"])
+def test_a_ledger_with_less_than_the_job_knows_is_refused(federate, ledger, tmp_path, then):
+    sites, site = federate(network()), PrivateSite()
+    site.round(sites, site.budget(ledger))
+    backup = shutil.copy(ledger, tmp_path / "backup.json")
+    site.round(sites, site.budget(ledger))
+    if then == "leave":
+        sites["a"].leave()
+    if then == "fork":
+        sites.job = sites.job.fork(f"{sites.job.name}-fork")
+    if then != "new engine":
+        sites.join("a")
+    site = PrivateSite()
+    # At this δ, half the steps have a larger ε than the job knows.
+    with pytest.raises(PolicyRefusal, match="its ledger has less"):
+        site.round(sites, site.budget(backup, delta=1e-14))
+    assert "budget: its ledger has less" in sites.job.status().members["a"].refusals[0]
     sites.job.abort_round()
-    site.round(sites, budget)
-    assert steps_in(ledger) == 8
+    site = PrivateSite()
+    site.round(sites.join("a"), site.budget(ledger, delta=1e-2))
+    assert steps_in(ledger) == 12
 
 
 @pytest.mark.parametrize(("affordable", "taken"), [(6, [4, 2, 0]), (8, [4, 4, 0]), (0, [0])])
@@ -228,15 +300,23 @@ def test_a_damaged_or_newer_ledger_is_never_taken_for_empty(ledger, damage, erro
 
 
 @pytest.mark.filterwarnings("ignore:GDP")
-def test_an_accountant_that_would_forget_earlier_steps_is_refused(ledger):
+def test_an_accountant_that_can_underestimate_is_not_asked(ledger):
     shutil.copy(VERSION_1, ledger)
-    with pytest.raises(InvalidRequest, match="gdp"):
-        _ = PrivateSite(accountant="gdp").budget(ledger).spent
+    spent = PrivateSite(accountant="gdp").budget(ledger).spent
+    assert spent.epsilon == by_hand((3, 4), (2, 8), accountant="prv")
 
 
 @pytest.mark.parametrize(
     "wrong",
-    [{"epsilon": 0}, {"epsilon": math.nan}, {"epsilon": "8"}, {"delta": 1}, {"ledger": "."}],
+    [
+        {"epsilon": 0},
+        {"epsilon": math.nan},
+        {"epsilon": "8"},
+        {"delta": 1},
+        {"ledger": "."},
+        {"unprotected": ["loss"]},
+        {"unprotected": "sums"},
+    ],
 )
 def test_a_budget_out_of_range_is_refused(ledger, wrong):
     with pytest.raises(InvalidRequest, match=next(iter(wrong))):
@@ -247,8 +327,8 @@ def spend_with_falling_noise(federate, ledger, epsilon, steps):
     sites, site = federate(network()), PrivateSite()
     budget, scheduler = site.budget(ledger, epsilon), ExponentialNoise(site.optimizer, gamma=0.995)
     with sites.torch_round(site.model, site.optimizer, privacy=budget) as run:
-        for _ in range(steps):
-            site.epoch([DATA[:4]])
+        for batch in itertools.islice(itertools.chain(*[site.loader] * steps), steps):
+            site.epoch([batch])
             scheduler.step()
     return run
 

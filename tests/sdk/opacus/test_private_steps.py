@@ -1,15 +1,17 @@
+import contextlib
 import math
 
 import numpy as np
 import pytest
 import torch
 from opacus import PrivacyEngine
+from opacus.schedulers import ExponentialGradClip
 from opacus.utils.batch_memory_manager import BatchMemoryManager
 from torch import nn, optim
 from torch.utils.data import DataLoader, TensorDataset
 
 from fedscaffold import InvalidRequest
-from fedscaffold.opacus import Budget, _private_steps
+from fedscaffold.opacus import Budget, _batches, _private_steps
 from fedscaffold.torch import train
 from tests.sdk.opacus.private_site import DATA, PrivateSite, by_hand, network
 from tests.sdk.torch.slope import DEVICE, assert_filled
@@ -81,10 +83,10 @@ def test_the_weights_and_the_variate_hold_the_same_noise(federate, mode, momentu
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_logical_steps_count_and_empty_ones_too(federate, tmp_path, mode):
+def test_logical_steps_count_and_empty_ones_too(federate, tmp_path, monkeypatch, mode):
     sites = federate(network())
     site = PrivateSite(data=TensorDataset(*DATA[:8]), **clipping(mode, 1.0))
-    site.loader.batch_sampler.generator = torch.Generator().manual_seed(3)
+    monkeypatch.setattr(_batches.secrets, "token_bytes", np.random.default_rng(3).bytes)
     sizes = []
     with BatchMemoryManager(
         data_loader=site.loader, max_physical_batch_size=1, optimizer=site.optimizer
@@ -222,6 +224,116 @@ def test_a_batch_that_a_round_breaks_off_does_not_join_the_next_rounds(federate,
         site.round(sites, None, [next(iter(batches))])
     assert site.round(sites, None, BALANCED).steps == 1
     assert_filled(sites.job.weights(), 0)
+
+
+def refused(federate, tmp_path, site, loop, reason):
+    sites = federate(network())
+    block = sites.torch_round(site.model, site.optimizer, privacy=site.budget(tmp_path / "ledger"))
+    with pytest.raises(InvalidRequest, match=reason), block:
+        loop()
+    assert sites.job.status().submitted == 0
+
+
+# No batch of these is empty, or likely to have the size of another.
+MANY = TensorDataset(*(tensor.repeat_interleave(50, 0) for tensor in DATA.tensors))
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("batches", ["shuffled", "replayed", "two views", "a higher rate"])
+def test_a_step_on_anything_but_one_new_poisson_batch_is_refused(federate, tmp_path, mode, batches):
+    site = PrivateSite(data=MANY, poisson_sampling=batches != "shuffled", **clipping(mode, 1.0))
+
+    def loop():
+        if batches == "a higher rate":
+            site.loader.batch_sampler.sample_rate = 0.75
+        if batches == "two views":
+            site.epoch((x.repeat(2, 1), y.repeat(2)) for x, y in site.loader)
+        site.epoch(list(site.loader) * 2 if batches == "replayed" else None)
+
+    refused(federate, tmp_path, site, loop, "one whole, new Poisson batch")
+
+
+def test_a_refusal_that_the_loop_catches_still_keeps_the_update_at_the_site(federate, tmp_path):
+    site = PrivateSite(data=MANY)
+
+    def loop():
+        with contextlib.suppress(Exception):
+            site.epoch([MANY[:]])
+        site.optimizer.zero_grad()
+        site.epoch()
+
+    refused(federate, tmp_path, site, loop, "Poisson batch")
+
+
+def test_batches_are_poisson_samples_whatever_the_loaders_seed():
+    sampler = PrivateSite(data=MANY).loader.batch_sampler
+    taken = np.zeros((400, len(MANY)), bool)
+    for epoch in range(100):
+        sampler.generator = torch.Generator().manual_seed(0)
+        for step, rows in enumerate(sampler):
+            taken[4 * epoch + step, rows] = True
+    assert len(np.unique(taken, axis=0)) == 400
+    assert taken.mean() == pytest.approx(0.25, abs=0.006)  # 8 standard deviations
+    assert taken.sum(1).var() == pytest.approx(800 * 0.25 * 0.75, rel=0.5)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_batches_that_a_worker_draws_ahead_serve_later_rounds(federate, tmp_path):
+    sites, site = federate(network()), PrivateSite(data=MANY)
+    site.loader.num_workers, site.loader.prefetch_factor = 1, 2
+    batches = iter(site.loader)
+    for _ in range(4):
+        assert site.round(sites, site.budget(tmp_path / "ledger"), [next(batches)]).steps == 1
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_clipping_schedule_is_refused_where_opacus_lowers_only_the_noise(
+    federate, tmp_path, mode
+):
+    site = PrivateSite(data=MANY, **clipping(mode, 1.0))
+    ExponentialGradClip(site.optimizer, gamma=0.5).step()
+    if mode == "flat":
+        assert site.round(federate(network()), site.budget(tmp_path / "ledger")).steps == 4
+    else:
+        refused(federate, tmp_path, site, site.epoch, "but the noise is for")
+
+
+def test_adaptive_clipping_is_refused(federate, tmp_path):
+    site = PrivateSite(
+        data=MANY,
+        clipping="adaptive",
+        target_unclipped_quantile=0.5,
+        clipbound_learning_rate=0.2,
+        max_clipbound=10,
+        min_clipbound=0.1,
+        unclipped_num_std=10,
+    )
+    refused(federate, tmp_path, site, site.epoch, "adaptive clipping")
+
+
+def test_parameters_of_16_bits_are_refused(federate, tmp_path):
+    model = network().bfloat16()
+    site = PrivateSite(model)
+    with pytest.raises(InvalidRequest, match="32 bits"):
+        site.round(federate(model), site.budget(tmp_path / "ledger"))
+
+
+@pytest.mark.parametrize("extra", ["penalty in the loss", "penalty's own pass", "scaling"])
+def test_ghost_clipping_refuses_what_joins_the_clipped_gradient(federate, tmp_path, extra):
+    site = PrivateSite(data=MANY, grad_sample_mode="ghost")
+    weight = site.model._module.weight
+
+    def loop():
+        x, y = next(iter(site.loader))
+        loss, penalty = site.criterion(site.model(x.to(DEVICE)), y.to(DEVICE)), weight.sum()
+        (loss + penalty if extra == "penalty in the loss" else loss).backward()
+        if extra == "penalty's own pass":
+            penalty.backward()
+        if extra == "scaling":
+            weight.grad *= 100
+        site.optimizer.step()
+
+    refused(federate, tmp_path, site, loop, "not clipped")
 
 
 def test_a_proximal_term_is_added_after_opacus_has_clipped(federate):
