@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from fedscaffold import Client, Evaluation, PolicyRefusal
-from fedscaffold.torch import load, train
-from tests.sdk.opacus.private_site import PrivateSite, network
+from fedscaffold.torch import create_refit_job, load, refit, train
+from tests.sdk.opacus.private_site import DATA, PrivateSite, network
 
 SUMS = {"total": np.ones(1)}
 
@@ -156,6 +156,18 @@ def test_a_site_that_has_dropped_its_budget_gives_a_later_job_no_sums(federate, 
     with pytest.raises(PolicyRefusal, match="its sums have no noise"):
         later[name].submit_sums(SUMS, examples=16)
     assert later["other"].submit_sums(SUMS, examples=16).status == "accepted"
+
+
+def test_a_refit_of_a_plain_copy_of_the_private_model_is_refused(
+    federate, coordinator, job_name, ledger, name
+):
+    sites, site = federate(network()), PrivateSite()
+    site.round(sites, site.budget(ledger), member=name)
+    model = torch.nn.Sequential(network())
+    create_refit_job(coordinator, job_name, model, sites=[name, "b", "c"])
+    client = Client(sites.address, job=job_name, name=name)
+    with client, pytest.raises(PolicyRefusal, match="its sums have no noise"):
+        refit(client, model, [DATA[:]])
 
 
 def test_the_budget_of_another_thread_stops_no_sums(federate, ledger, name):
