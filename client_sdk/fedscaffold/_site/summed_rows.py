@@ -1,11 +1,14 @@
 """The start of a study or a refit, which fits the rows in its totals and no others."""
 
 import warnings
+from collections.abc import Iterator
 
 from fedscaffold._contract.checks import listed
 from fedscaffold._contract.manifest import Tensors
 from fedscaffold._contract.records import Totals
 from fedscaffold._site.client import Client
+from fedscaffold._site.evaluator import Evaluate
+from fedscaffold._site.round import Round
 
 
 def join_totals(client: Client, sums: Tensors, examples: int, rows_hash: int) -> Totals:
@@ -23,3 +26,13 @@ def join_totals(client: Client, sums: Tensors, examples: int, rows_hash: int) ->
             stacklevel=3,
         )
     return totals
+
+
+def rounds_in_totals(client: Client, totals: Totals, evaluate: Evaluate | None) -> Iterator[Round]:
+    """A site outside the totals declines any seat, since two rounds would differ by its rows."""
+    for round in client.rounds(evaluate=evaluate):
+        if client.name in totals.members:
+            round._compressor = None  # noqa: SLF001  # the sites must agree to the last digit
+            yield round
+        else:
+            round.fail("its rows are not in the totals")

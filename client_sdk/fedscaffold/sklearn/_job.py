@@ -2,9 +2,11 @@
 
 import time
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from itertools import chain
+from typing import Any, TypeVar
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
@@ -13,15 +15,23 @@ from sklearn.pipeline import Pipeline
 from fedscaffold._contract.checks import checked_timeout, listed
 from fedscaffold._contract.manifest import Tensors
 from fedscaffold._contract.options import checked_values
-from fedscaffold._contract.records import Evaluation, Totals
+from fedscaffold._contract.policy import Policy
+from fedscaffold._contract.records import Evaluation, JobStatus, Totals
 from fedscaffold._coordinator.coordinator import Coordinator
 from fedscaffold._coordinator.job import Job
-from fedscaffold._site.client import Client
-from fedscaffold._site.summed_rows import join_totals
-from fedscaffold.errors import InvalidOption, InvalidRequest, JobExists, WrongState
-from fedscaffold.sklearn import _newton
+from fedscaffold._site.client import Client, outlet_of
+from fedscaffold._site.summed_rows import join_totals, rounds_in_totals
+from fedscaffold.errors import (
+    InvalidOption,
+    InvalidRequest,
+    JobExists,
+    JobFailed,
+    PolicyRefusal,
+    WrongState,
+)
+from fedscaffold.sklearn import _cells, _newton, _scaling, _stored
 from fedscaffold.sklearn._newton import COEFFICIENTS
-from fedscaffold.sklearn._objective import Objective, sum_shapes, sums_of
+from fedscaffold.sklearn._objective import Objective
 from fedscaffold.sklearn._pipeline import pipeline_of
 from fedscaffold.sklearn._rows import Rows
 from fedscaffold.sklearn._study import TENSOR, Study
@@ -31,10 +41,9 @@ _OPTIONS = (
     *("min_clients", "min_sum_sites", "rounds", "tolerance", "keep_models", "keep_best"),
     *("presence_timeout", "accept_failures", "max_attempts", "weighted_eval_losses", "config"),
 )
-# The rows' checksums are both a sum and a buffer, whose mean says which rows a round covered.
-# They can differ only in a stored job that lacks fixed_members.
-_CHECKSUM = "checksum"
-_CHECKSUM_ROUNDING = 1e-12
+_STATUS_SECONDS = 1.0
+
+T = TypeVar("T")
 
 
 def create_job(
@@ -63,7 +72,7 @@ def create_job(
     if refused := [option for option in options if option not in _OPTIONS]:
         raise InvalidOption(f"fedscaffold.sklearn chooses {listed(refused)} itself")
     options = {"rounds": 200, "tolerance": 1e-6} | options
-    weights = _newton.initial_weights(study.shape) | {_CHECKSUM: np.zeros(())}
+    weights = _scaling.initial_weights(study)
     job = coordinator.create_job(
         name,
         weights | {TENSOR: study.as_tensor()},
@@ -73,7 +82,7 @@ def create_job(
         exist_ok=exist_ok,
         algorithm="fedavg",
         weighting="examples",
-        sums=sum_shapes(study) | {_CHECKSUM: ()},
+        sums=_cells.count_shapes(study),
         fixed_members=True,
         **options,
     )
@@ -88,56 +97,113 @@ def train(client: Client, X: Any, y: Any, *, test: tuple[Any, Any] | None = None
     Args:
         X: A DataFrame, whose other columns are ignored, or an array in the order of `features`.
         test: Other rows and their outcomes, on which the site evaluates each model.
+
+    Raises:
+        PolicyRefusal: The study asks for another column than `client.policy` allows, or a group
+            of the pooled rows is too small.
     """
-    study = Study.from_weights(client.weights(), client.job)
+    weights, policy = client.weights(), client.policy
+    study, is_stored = Study.from_weights(weights, client.job), _stored.CHECKSUM in weights
+    allowed = study.features if policy.columns is None else policy.columns
+    if others := [name for name in study.features if name not in allowed]:
+        outlet_of(client).refuse("columns", f"the study asks for {listed(others)}")
     rows = Rows.read(study, X, y, ("X", "y"))
     if not len(rows.values):
         raise InvalidRequest("X has no rows")
     if test is not None and not (isinstance(test, tuple | list) and len(test) == 2):
         raise InvalidRequest("test must be a pair, (X_test, y_test)")
     held_out = None if test is None else Rows.read(study, test[0], test[1], ("X_test", "y_test"))
+    held_out = held_out if held_out and len(held_out.values) else None
     hashes = rows.hashes()
-    examples, checksum = len(hashes), float((hashes / 2.0**64).sum())
-    sums = sums_of(study, rows) | {_CHECKSUM: np.array(checksum)}
-    totals = join_totals(client, sums, examples, int(hashes.sum()))
-    objective = Objective(study, totals)
-    derivatives = partial(objective.derivatives, rows=objective.standardised(rows))
-    held_out = objective.standardised(held_out) if held_out and len(held_out.values) else None
+    if is_stored:
+        totals = _stored.with_counts(_stored.totals_of(client), study)
+    else:
+        counts = _cells.counts_of(study, rows, policy.min_cell)
+        totals = join_totals(client, counts, len(hashes), int(hashes.sum()))
+    if client.name in totals.members:
+        own = _cells.own_small_cells(study, rows, totals, policy.min_cell)
+        for cell in chain(own, _cells.small_cells(study, totals, policy.min_cell)):
+            outlet_of(client).refuse("min_cell", cell.why, f"; {cell.remedy}")
+    _cells.check_has_optimum(study, totals)
 
     def evaluate(weights: Tensors) -> Evaluation | None:
-        return None if held_out is None else objective.evaluation(weights[COEFFICIENTS], held_out)
+        if held_out is None or (objective := _objective(study, totals, weights)) is None:
+            return None
+        return objective.evaluation(weights[COEFFICIENTS], objective.standardised(held_out))
 
-    for round in client.rounds(evaluate=evaluate if held_out else None):
-        weights = _newton.next_weights(round.weights, objective.penalty, derivatives)
-        weights[_CHECKSUM] = np.array(checksum / examples)
-        round.submit(weights, lr_sum=1, examples=examples)
-    return _result(client.job, objective, totals, client.weights())
+    for round in rounds_in_totals(client, totals, evaluate if held_out else None):
+        objective = _objective(study, totals, round.weights)
+        if objective is None or (round.number == 1 and not is_stored):
+            weights = _scaling.first_update(study, rows, totals)
+        else:
+            derivatives = partial(objective.derivatives, rows=objective.standardised(rows))
+            weights = _newton.next_weights(round.weights, objective.penalty, derivatives)
+            weights |= _scaling.moment_buffers(round.weights)
+        if is_stored:
+            weights[_stored.CHECKSUM] = np.array((hashes / 2.0**64).mean())
+        round.submit(weights, lr_sum=1, examples=len(hashes))
+    return _result(client.job, study, totals, client.weights())
 
 
 def fitted(job: Job, *, timeout: float | None = None) -> Pipeline:
     """Waits for the job's end, and returns a pipeline that predicts from raw rows.
 
-    It warns if the job has not converged, or ended on other rows than those in its totals.
+    It warns if the job has not converged.
+
+    Raises:
+        JobFailed: If the cause is a site's `min_cell`, it says what to merge or leave out.
+        PolicyRefusal: The study waits for a site that has refused to join it.
     """
     deadline = time.monotonic() + checked_timeout(timeout)
     study = Study.from_weights(job.weights(), job.name)
-    totals = job.totals(timeout=timeout)
-    objective = Objective(study, totals)  # totals that the sites cannot train on end the wait here
-    if not job.wait(timeout and max(deadline - time.monotonic(), 0)).model:
-        raise WrongState(f"job {job.name!r} was finished before its first round")
-    return _result(job.name, objective, totals, job.weights())
+    totals = _stored.with_counts(_unless_refused(job, job.totals, deadline), study)
+    _cells.check_has_optimum(study, totals)
+    try:
+        _unless_refused(job, job.wait, deadline)
+    except JobFailed as failure:
+        if _cells.TOO_FEW not in str(failure):
+            raise
+        # Only the site knows its min_cell, so name the groups that the default or the next refuses.
+        for least in range(Policy.min_cell, totals.examples + 2):
+            if cells := list(_cells.small_cells(study, totals, least)):
+                remedies = "; ".join(cell.remedy for cell in cells)
+                raise JobFailed(f"{failure}. For a new study, {remedies}") from None
+        raise
+    return _result(job.name, study, totals, job.weights())
 
 
-def _result(job: str, objective: Objective, totals: Totals, weights: Tensors) -> Pipeline:
+def _unless_refused(job: Job, wait: Callable[..., T], deadline: float) -> T:
+    """A site that refuses before it is among the job's fixed members leaves the job waiting."""
+    while (left := deadline - time.monotonic()) > _STATUS_SECONDS:
+        with suppress(TimeoutError):
+            return wait(timeout=_STATUS_SECONDS)
+        if (status := job.status()).state != "failed":
+            _check_not_refused(status)
+    return wait(timeout=max(left, 0))
+
+
+def _check_not_refused(status: JobStatus) -> None:
+    members = [member for member in status.members.values() if member.state != "evicted"]
+    # Once the rounds have begun, any other refusal only withholds an evaluation.
+    stops = ("",) if status.state == "waiting" else ("columns", f"min_cell: {_cells.TOO_FEW}")
+    refusals = {m.name: each for m in members for each in m.refusals if each.startswith(stops)}
+    needed = max(status.options.min_clients or 0, status.options.min_sum_sites)
+    for name, refusal in refusals.items():
+        if name in status.waiting_for or len(members) - len(refusals) < needed:
+            raise PolicyRefusal(
+                f"job {status.name!r} waits for {name!r}, whose policy applies {refusal}"
+            )
+
+
+def _objective(study: Study, totals: Totals, weights: Tensors) -> Objective | None:
+    moments = _scaling.pooled_moments(totals, weights)
+    return moments and Objective(study, totals, moments)
+
+
+def _result(job: str, study: Study, totals: Totals, weights: Tensors) -> Pipeline:
+    if (objective := _objective(study, totals, weights)) is None:
+        raise WrongState(f"job {job!r} was finished before its first round")
     if why := _newton.why_not_converged(weights, objective.penalty):
         warnings.warn(f"job {job!r} has not converged: {why}", ConvergenceWarning, stacklevel=3)
-    has_trained = weights[_CHECKSUM] != 0
-    expected = totals.sums[_CHECKSUM] / totals.examples
-    if has_trained and abs(weights[_CHECKSUM] - expected) > _CHECKSUM_ROUNDING:
-        warnings.warn(
-            f"job {job!r} ended on other rows than the {totals.examples} of "
-            f"{listed(totals.members)} that fixed its scaling and penalty: a site was left out, "
-            "joined late or changed its table; create the job anew for the pooled model",
-            stacklevel=3,
-        )
+    _stored.warn_of_other_rows(job, totals, weights)
     return pipeline_of(objective, weights[COEFFICIENTS])

@@ -6,52 +6,33 @@ The columns are standardised, and a regression's outcome too, so that one tolera
 import numpy as np
 from scipy.special import logsumexp, softmax, xlogy
 
-from fedscaffold._contract.checks import listed
-from fedscaffold._contract.manifest import Array, Tensors
+from fedscaffold._contract.manifest import Array
 from fedscaffold._contract.moments import Moments
 from fedscaffold._contract.records import Evaluation, Totals
-from fedscaffold._contract.sums import Shapes
-from fedscaffold.errors import InvalidRequest
+from fedscaffold.sklearn._cells import CLASS_COUNTS
 from fedscaffold.sklearn._rows import Rows
 from fedscaffold.sklearn._study import Study
 
-_CLASS_COUNTS = "class_counts"
 # A step that goes this far is taken back, so its loss need only be huge and finite.
 _LARGEST_EXPONENT = 200.0
 _ROUNDING = 4 * np.finfo(np.float64).eps
 
 
-def sum_shapes(study: Study) -> Shapes:
-    if study.classes:
-        return Moments.shapes(len(study.terms)) | {_CLASS_COUNTS: (len(study.classes),)}
-    return Moments.shapes(len(study.terms) + 1)
-
-
-def sums_of(study: Study, rows: Rows) -> Tensors:
-    if study.classes:
-        counts = np.bincount(rows.outcomes, minlength=len(study.classes))
-        return Moments.sums(rows.values) | {_CLASS_COUNTS: counts}
-    return Moments.sums(np.column_stack([rows.values, rows.outcomes]))
-
-
 class Objective:
-    def __init__(self, study: Study, totals: Totals) -> None:
+    def __init__(self, study: Study, totals: Totals, moments: Moments) -> None:
         self.study, self.examples = study, totals.examples
-        moments, terms = Moments.from_totals(totals), len(study.terms)
-        mean = np.nan_to_num(moments.mean)
+        terms, mean = len(study.terms), np.nan_to_num(moments.mean)
         # A missing value becomes the mean, which adds a row and no spread.
         variance = np.nan_to_num(moments.variance) * moments.count / totals.examples
         scale = np.where(variance > (_ROUNDING * mean) ** 2, np.sqrt(variance), 1)
         self.mean, self.variance, self.scale = mean[:terms], variance[:terms], scale[:terms]
         self._centre, self._unit = 0.0, 1.0
         if study.classes:
-            counts = totals.sums[_CLASS_COUNTS]
+            counts = totals.sums[CLASS_COUNTS]
             weights = _class_weights(study, counts)
             self._class_weights = weights * totals.examples / (weights @ counts)
             strength = 1 / ((study.inverse_penalty or np.inf) * (weights @ counts))
         elif study.estimator == "PoissonRegressor":
-            if not mean[-1]:
-                raise InvalidRequest("y is 0 in every row, so PoissonRegressor has no optimum")
             self._unit, strength = mean[-1], study.alpha / mean[-1]
         else:
             self._centre, self._unit, strength = mean[-1], scale[-1], study.alpha / totals.examples
@@ -122,11 +103,6 @@ class Objective:
 
 
 def _class_weights(study: Study, counts: Array) -> Array:
-    if unseen := [each for each, count in zip(study.classes, counts, strict=True) if not count]:
-        raise InvalidRequest(
-            f"no site has a training row of class {listed(unseen)}, so the model has no optimum; "
-            "create the job with the classes that occur"
-        )
     if study.class_weights == "balanced":
         return np.asarray(counts.sum() / (len(counts) * counts))
     return np.array(study.class_weights or np.ones(len(counts)))

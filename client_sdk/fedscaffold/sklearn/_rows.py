@@ -39,6 +39,10 @@ class Rows:
         values = np.column_stack(parts).astype(np.float64, copy=False)
         return cls(values, _outcomes(study, outcomes, len(values), names))
 
+    def measured(self, study: Study) -> Array:
+        """The study's `measured_columns`."""
+        return self.values if study.classes else np.column_stack([self.values, self.outcomes])
+
     def hashes(self) -> Array:
         """64 bits for each row."""
         table = pd.DataFrame(self.values, copy=False).assign(outcome=self.outcomes)

@@ -102,6 +102,11 @@ class Study(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         return [*self.numeric, *one_hot]
 
     @property
+    def measured_columns(self) -> int:
+        """How many have counts and moments: the terms, and then a regression's outcome."""
+        return len(self.terms) + (not self.classes)
+
+    @property
     def shape(self) -> tuple[int, int]:
         """Of the coefficients. Each row ends with its intercept."""
         return len(self.classes) if len(self.classes) > 2 else 1, len(self.terms) + 1

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from fedscaffold._contract.manifest import Tensors
 from fedscaffold._contract.records import Totals
 from fedscaffold.errors import InvalidRequest
-from fedscaffold.torch._arrays import to_array
+from fedscaffold.torch._rare_rows import pooled_gram
 
 # In the mean log loss, or as a share of the variance that a regression explains.
 _TOLERANCE = 1e-7
@@ -28,15 +27,6 @@ LOSSES = {
     "binary_cross_entropy": Loss(torch.sigmoid, 0.1),
     "squared_error": Loss(lambda outputs: outputs, 1.0),
 }
-
-
-def sums_of(features: torch.Tensor) -> Tensors:
-    total = torch.zeros(features.shape[1], dtype=torch.float64)
-    gram = total.outer(total)
-    for rows in features.split(4096):
-        wide = rows.double()
-        gram, total = gram.addmm_(wide.T, wide), total + wide.sum(0)
-    return {"feature_sum": to_array(total), "gram": to_array(gram)}
 
 
 class LayerObjective:
@@ -63,9 +53,10 @@ class LayerObjective:
             penalty *= 2  # scikit-learn penalises the two outputs' difference
         self._penalty = torch.zeros(size + (layer.bias is not None), dtype=torch.float64)
         self._penalty[:size] = penalty / count
-        gram = torch.full((size + 1, size + 1), count, dtype=torch.float64)
-        gram[:size, :size] = torch.tensor(totals.sums["gram"])
-        gram[:size, size] = gram[size, :size] = torch.tensor(totals.sums["feature_sum"])
+        products, is_whole = pooled_gram(totals)
+        # Without all the correlations, the next step understates the fall that is left.
+        self._tolerance = _TOLERANCE if is_whole or not self._is_regression else _TOLERANCE / 1e4
+        gram = torch.from_numpy(products)
         curvature = gram[: len(self._penalty), : len(self._penalty)] * self._loss.curvature / count
         own = curvature.diagonal()
         # Collinear features, and those that the sums lack, must have some curvature too.
@@ -104,9 +95,9 @@ class LayerObjective:
 
     def tolerance(self, weights: torch.Tensor) -> float:
         if not self._is_regression:
-            return _TOLERANCE
+            return self._tolerance
         explained = weights.double() @ self._factor[:, : self._features.shape[1]]
-        return _TOLERANCE * float(explained.square().sum())
+        return self._tolerance * float(explained.square().sum())
 
 
 def _check_targets(targets: torch.Tensor, loss: str, outputs: int) -> None:

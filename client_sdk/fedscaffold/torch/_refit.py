@@ -16,16 +16,17 @@ from fedscaffold._coordinator.job import Job
 from fedscaffold._site.client import Client, manifest_of_client
 from fedscaffold._site.evaluator import Evaluator
 from fedscaffold._site.round import Round
-from fedscaffold._site.summed_rows import join_totals
+from fedscaffold._site.summed_rows import rounds_in_totals
 from fedscaffold.errors import InvalidOption, InvalidRequest, WrongState
 from fedscaffold.torch._arrays import to_array, to_tensor
 from fedscaffold.torch._last_layer import find_layer, inputs_of_layer, names_of
-from fedscaffold.torch._layer_objective import LOSSES, LayerObjective, sums_of
+from fedscaffold.torch._layer_objective import LOSSES, LayerObjective
 from fedscaffold.torch._layer_probe import LossName
 from fedscaffold.torch._loading import load
 from fedscaffold.torch._model import describe
 from fedscaffold.torch._names import matching, named_tensors
 from fedscaffold.torch._quasi_newton import QuasiNewton
+from fedscaffold.torch._rare_rows import join_without_rare_rows, sum_shapes
 
 _CONFIG_KEY = "fedscaffold.refit"
 # The sites leave the layer exactly as it is once it has converged, and that ends the job.
@@ -96,7 +97,7 @@ def create_refit_job(
         frozen=[n for n in found.weights if n not in names],
         tied=found.tied,
         local=found.local,
-        sums={"feature_sum": (features,), "gram": (features, features)},
+        sums=sum_shapes(linear),
         config=config,
         **{"rounds": _MOST_ROUNDS, **options, **_CHOSEN},
     )
@@ -119,9 +120,12 @@ def refit(
     path = _layer_of_job(client)
     _, linear = find_layer(model, path)
     names, local = names_of(path, linear), manifest_of_client(client).local
+    if client._sum_shapes.keys() != sum_shapes(linear).keys():
+        raise _cannot_go_on(client.job, "counts, since an older fedscaffold created it")
     _load_body(model, client.weights(), names, local)
     features, targets, losses, rows_hash = inputs_of_layer(model, linear, batches)
-    totals, search = join_totals(client, sums_of(features), len(features), rows_hash), None
+    totals = join_without_rare_rows(client, features, targets, linear.out_features, rows_hash)
+    search = None
 
     def evaluate_refit(weights: Tensors) -> Evaluation | None:
         with Evaluator(
@@ -129,7 +133,7 @@ def refit(
         ).running():  # the local tensors are the first job's, not this one's
             return evaluate(weights) if evaluate else None
 
-    for round in client.rounds(evaluate=evaluate and evaluate_refit):
+    for round in rounds_in_totals(client, totals, evaluate and evaluate_refit):
         if search is None:
             loss, penalty = _loss_and_penalty(client.job, round)
             if loss not in losses:
@@ -182,7 +186,6 @@ def _answer(round: Round, search: QuasiNewton, names: list[str], examples: int) 
         return dict(zip(names, map(to_array, parts), strict=True))
 
     weights, variate = search.answer(round.number, joined(round.weights), joined(round.correction))
-    round._compressor = None  # its rounding would put the sites out of step
     round.submit(parted(weights), variate=parted(variate), examples=examples)
 
 
@@ -190,9 +193,13 @@ def _loss_and_penalty(job: str, round: Round) -> tuple[str, float]:
     match round.config.get(_CONFIG_KEY):
         case {"loss": loss, "penalty": penalty}:
             return loss, penalty
-    raise WrongState(
-        f"job {job!r} has no penalty, since an older fedscaffold created it or its config was "
-        "replaced; load its weights into the model, and give that to create_refit_job"
+    raise _cannot_go_on(job, "penalty, since its config was replaced")
+
+
+def _cannot_go_on(job: str, lack: str) -> WrongState:
+    return WrongState(
+        f"job {job!r} has no {lack}; load its weights into the model, and if it had not finished, "
+        "give that to create_refit_job"
     )
 
 

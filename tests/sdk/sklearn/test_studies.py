@@ -16,12 +16,13 @@ from sklearn.linear_model import LinearRegression, LogisticRegression, PoissonRe
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from fedscaffold import Client, InvalidRequest, JobExists, WrongState
+from fedscaffold import Client, InvalidRequest, JobExists, Policy, WrongState
 from fedscaffold.sklearn import coefficients, create_job, fitted, save_coefficients, train
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 EXACT = {"solver": "newton-cg", "tol": 1e-13, "max_iter": 1000}
+ALONE = {"cuts": (), "min_sum_sites": 1, "policy": Policy(min_cell=1)}
 CATEGORIES = {"ward": ["icu", "day", "never seen"], "stage": [1, 2, 3]}
 
 
@@ -29,12 +30,14 @@ CATEGORIES = {"ward": ["icu", "day", "never seen"], "stage": [1, 2, 3]}
 def study(service, coordinator, job_name):
     """Runs one site for each part of the rows, which are cut at `cuts`. Each tests on its own."""
 
-    def run(estimator, X, y, cuts=(20, 90), given=lambda X: X, **options):
+    def run(estimator, X, y, cuts=(20, 90), given=lambda X: X, policy=None, **options):
         options = {"features": list(X.columns), "min_clients": len(cuts) + 1} | options
         job = create_job(coordinator, job_name, estimator, **options)
 
         def site(number, rows):
-            with Client(service.address, job=job_name, name=f"site {number}") as client:
+            with Client(
+                service.address, job=job_name, name=f"site {number}", policy=policy
+            ) as client:
                 own = given(X.iloc[rows]), np.asarray(y)[rows]
                 return train(client, *own, test=own)
 
@@ -168,7 +171,7 @@ def test_collinear_columns_get_least_squares_smallest_solution_in_their_own_unit
 def test_a_step_that_overshoots_is_taken_back(study):
     X = pd.DataFrame({"rare": [1.0] + [0.0] * 299})
     y = np.array([3000] + [0, 1, 0] * 99 + [0, 0])
-    table = coefficients(fitted(study(PoissonRegressor(alpha=0), X, y, cuts=(), min_sum_sites=1)))
+    table = coefficients(fitted(study(PoissonRegressor(alpha=0), X, y, **ALONE)))
     assert_allclose(table["coefficient"], np.log([99 / 299, 3000 * 299 / 99]), atol=1e-8)
 
 
@@ -192,7 +195,7 @@ def test_a_job_that_ran_out_of_rounds_says_so(study):
 @pytest.mark.slow
 def test_a_model_with_no_optimum_does_not_pass_as_converged(study):
     X, y = pd.DataFrame({"exposed": [1, 1, 0, 0, 0]}), [1, 1, 0, 1, 0]
-    job = study(LogisticRegression(C=np.inf), X, y, cuts=(), min_sum_sites=1)
+    job = study(LogisticRegression(C=np.inf), X, y, **ALONE)
     with pytest.warns(ConvergenceWarning, match="separates the outcomes"):
         fitted(job)
 
@@ -202,10 +205,6 @@ def test_a_class_that_no_site_has_is_named(study, coordinator, job_name):
         study(LogisticRegression(), *by_outcome(datasets.load_breast_cancer), classes=[0, 1, 2])
     with pytest.raises(InvalidRequest, match="no site has a training row of class 2"):
         fitted(coordinator.job(job_name))
-
-
-ALONE = {"min_clients": 1, "min_sum_sites": 1}
-DOSES, RESPONSES = pd.DataFrame({"dose": [1.0, 2, np.nan, 4]}), pd.Series([1.0, 3, 2, 6])
 
 
 def test_a_site_that_tests_a_finished_study_changes_none_of_its_figures(study, service, job_name):
@@ -221,25 +220,17 @@ def test_a_site_that_tests_a_finished_study_changes_none_of_its_figures(study, s
     assert before.metric_sites["accuracy"] == before.metric_sites["pooled_auc"] == 3
 
 
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-def test_a_stored_study_without_fixed_members_says_if_it_ended_without_one(
-    service, coordinator, job_name, monkeypatch
-):
-    create, old = coordinator.create_job, {"fixed_members": False, "quorum": 1}
-    monkeypatch.setattr(coordinator, "create_job", lambda *a, **given: create(*a, **given | old))
-    create_job(coordinator, job_name, Ridge(), features=["dose"], min_clients=2, min_sum_sites=2)
+def test_a_fork_with_other_sites_scales_by_its_own_rows(study, service):
+    X, y = by_outcome(datasets.load_diabetes)
+    fork = study(Ridge(), X, y).fork("fork")
 
-    def site(name, rows):
-        with Client(service.address, job=job_name, name=name) as client:
-            if name == "gone":
-                client.rounds = lambda **_: client.fetch_round() and (client.leave() or ())
-            train(client, DOSES[rows], RESPONSES[rows])
+    def site(number, rows):
+        with Client(service.address, job="fork", name=f"site {number}", compression="int8") as own:
+            train(own, X[rows] * 3, y[rows])
 
-    with (
-        pytest.warns(UserWarning, match="other rows than the 4 of 'a', 'gone'"),
-        ThreadPoolExecutor(2) as pool,
-    ):
-        list(pool.map(site, ["a", "gone"], [slice(2), slice(2, 4)]))
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(site, range(3), [slice(50), slice(50, 99), slice(99, None)]))
+    assert_is_pooled_model(fitted(fork), Ridge(), X * 3, y)
 
 
 def test_a_study_does_not_guess_how_many_sites_it_has(service, coordinator, job_name):
@@ -251,7 +242,7 @@ def test_a_study_does_not_guess_how_many_sites_it_has(service, coordinator, job_
 def test_a_category_that_pandas_read_as_missing_is_pointed_out(study):
     X = pd.read_csv(io.StringIO("pain\nNone\nMild\nNone\nMild\n"))
     with pytest.warns(UserWarning, match="no 'None', which pandas reads as missing"):
-        study(Ridge(), X, RESPONSES, cuts=(), categories={"pain": ["None", "Mild"]}, **ALONE)
+        study(Ridge(), X, [1, 3, 2, 6], categories={"pain": ["None", "Mild"]}, **ALONE)
 
 
 def test_exist_ok_accepts_only_the_same_study(coordinator, job_name):

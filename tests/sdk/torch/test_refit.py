@@ -14,7 +14,6 @@ from torch.nn.utils.parametrizations import weight_norm
 
 import fedscaffold.torch
 from fedscaffold import Client, Evaluation, InvalidOption, InvalidRequest, WrongState
-from fedscaffold.torch import _refit
 from fedscaffold_service.cli.job.export import export
 from fedscaffold_service.simulation import simulate, split_by_label
 
@@ -127,13 +126,18 @@ def test_few_rows_are_not_overfitted_and_many_are_fitted(
     assert coordinator.job(job_name).status().model < 40
 
 
-def test_the_result_does_not_depend_on_what_the_sums_leave_out(refitted, monkeypatch):
+@pytest.mark.parametrize("loss", ["cross_entropy", "squared_error"])
+def test_a_feature_that_is_rare_at_one_site_alone_is_fitted(refitted, loss):
     inputs, labels = examples(3)
-    inputs[5:, 0], whole = 0, _refit.sums_of
-    monkeypatch.setattr(_refit, "sums_of", lambda rows: whole(rows * torch.tensor([0, 0, 1, 1])))
-    model = refitted(nn.Linear(4, 3), inputs, labels)
-    expected = logistic(inputs, labels).predict_proba(inputs.double())
-    np.testing.assert_allclose(model(inputs).softmax(1), expected, atol=5e-3)
+    inputs[:, 1] += 3 * inputs[:, 0]
+    inputs[(labels == 0) & (torch.arange(240) > 5), :2] = 0
+    if loss == "squared_error":
+        model = refitted(nn.Linear(4, 1), inputs, labels[:, None].float(), loss=loss)
+        found, expected = model(inputs)[:, 0], Ridge().fit(inputs, labels).predict(inputs)
+    else:
+        found = refitted(nn.Linear(4, 3), inputs, labels)(inputs).softmax(1)
+        expected = logistic(inputs, labels).predict_proba(inputs.double())
+    np.testing.assert_allclose(found, expected, atol=5e-3)
 
 
 @pytest.mark.slow
@@ -449,9 +453,8 @@ def test_a_layer_that_is_prepared_for_quantization_is_refused(coordinator):
         fedscaffold.torch.create_refit_job(coordinator, "never", nn.Sequential(layer))
 
 
-def test_a_job_from_before_the_penalty_says_how_to_redo_it(lone_site, coordinator, job_name):
-    old = {"fedscaffold.refit": {"layer": "2", "loss": "cross_entropy"}}
-    coordinator.job(job_name).configure(config=old)
+def test_a_refit_whose_config_was_replaced_says_how_to_redo_it(lone_site, coordinator, job_name):
+    coordinator.job(job_name).configure(config={})
     with pytest.raises(WrongState, match="give that to create_refit_job"):
         fedscaffold.torch.refit(lone_site, network(3), [examples(3)])
 

@@ -18,6 +18,8 @@ from fedscaffold_service.cli.job.model_files.adapter import adapter_names, has_a
 from fedscaffold_service.cli.job.model_files.model import Kinds
 from fedscaffold_service.cli.output import byte_size, counted, say, warn
 
+_COEFFICIENTS = "coefficients"
+
 
 def export(
     job: NamedJob,
@@ -34,17 +36,21 @@ def export(
     if is_folder:
         file = pretrained.file_to_write(file)
     write, adapter = writer_of(file), _adapter_for(file, manifest, is_folder=is_folder)
+    # A study's other tensors are sums over the patients, such as the Hessian.
+    is_study = {"study", "hessian", _COEFFICIENTS} <= {spec.name for spec in manifest.tensors}
+    chosen = {_COEFFICIENTS: _COEFFICIENTS} if is_study else adapter
     with replacing(file, keep="mode") as draft:
         tensors = job.weights(choice)
-        if adapter:
-            tensors = {saved: tensors[name] for saved, name in adapter.items()}
-        write(tensors, None if adapter else Kinds.of(manifest), draft)
+        if chosen:
+            tensors = {saved: tensors[name] for saved, name in chosen.items()}
+        write(tensors, None if chosen else Kinds.of(manifest), draft)
     if is_folder and manifest.local:
         warn(f"{file} lacks {listed(manifest.local)}, which stay on each site")
     if misfits := [m.name for m in job.status().members.values() if m.needs_own_statistics]:
         warn(remedy(misfits))
     which = f"model {choice}" if isinstance(choice, int) else f"the {choice or 'latest'} model"
     which = f"the adapter of {which}" if adapter else which
+    which = f"the standardised coefficients of {which}" if is_study else which
     size = byte_size(file.stat().st_size)
     say(f"Wrote {which} to {file} ({counted(len(tensors), 'tensor')}, {size}).")
 

@@ -1,0 +1,50 @@
+"""A study's first round, which adds up the columns' moments once the counts have passed.
+
+They travel as buffers, of which the service takes the mean by rows. So a site divides its sums by
+its share of the rows. `Moments` are whole numbers, so rounding gives their totals exactly.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fedscaffold._contract.manifest import Tensors
+from fedscaffold._contract.moments import Moments
+from fedscaffold._contract.records import Totals
+from fedscaffold.sklearn import _newton
+from fedscaffold.sklearn._rows import Rows
+from fedscaffold.sklearn._study import Study
+
+# The pooled rows that the moments cover. A fork starts with those of another job.
+_ROWS = "moments.rows"
+
+
+def initial_weights(study: Study) -> Tensors:
+    weights = _newton.initial_weights(study.shape)
+    # The first round moves them to zero. With the second, it would otherwise look like the end.
+    weights[_newton.COEFFICIENTS][:, -1] = 1
+    shapes = {**Moments.shapes(study.measured_columns), _ROWS: ()}
+    return weights | {name: np.zeros(shape) for name, shape in shapes.items()}
+
+
+def first_update(study: Study, rows: Rows, totals: Totals) -> Tensors:
+    share, sums = len(rows.values) / totals.examples, Moments.sums(rows.measured(study))
+    moments = {name: values / share for name, values in sums.items()}
+    return _newton.initial_weights(study.shape) | moments | {_ROWS: np.array(totals.examples * 1.0)}
+
+
+def moment_buffers(weights: Tensors) -> Tensors:
+    """To submit again in each later round."""
+    return {
+        name: np.asarray(np.rint(weights[name]))
+        for name in (*Moments.shapes(1), _ROWS)
+        if name in weights
+    }
+
+
+def pooled_moments(totals: Totals, weights: Tensors) -> Moments | None:
+    """None until the first round has closed. A stored study has them in its totals."""
+    sums = totals.sums | moment_buffers(weights)
+    if sums.get(_ROWS, totals.examples) != totals.examples:
+        return None
+    return Moments.from_totals(replace(totals, sums=sums))

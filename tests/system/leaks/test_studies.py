@@ -1,0 +1,245 @@
+"""Attempts to read one patient's row from what a study or a refit returns."""
+
+import dataclasses
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import product
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.linear_model import LogisticRegression
+
+import fedscaffold.sklearn
+import fedscaffold.torch
+from fedscaffold import Client, FedScaffoldError, Moments
+from fedscaffold_service.cli.job.export import export
+from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def patients(count, columns=4, seed=0):
+    random = np.random.default_rng(seed)
+    table = pd.DataFrame(random.normal(60, 10, (count, columns))).add_prefix("x")
+    return table, random.integers(2, size=count)
+
+
+class Sites:
+    """Runs a job's sites, and keeps the model and the correction of each round that "a" gets."""
+
+    def __init__(self, address, job, work, before=lambda name, round: None):
+        self.address, self.job, self.work, self.before = address, job, work, before
+        self.models, self.corrections, self.errors = [], [], []
+
+    def run(self, parts):
+        with ThreadPoolExecutor(len(parts)) as pool:
+            list(pool.map(self.site, "abc", parts))
+        return self
+
+    def site(self, name, rows):
+        def watched(rounds, **given):
+            for round in rounds(**given):
+                self.before(name, round)
+                if name == "a":
+                    self.models.append({n: np.array(t) for n, t in round.weights.items()})
+                    self.corrections.append({n: np.array(t) for n, t in round.correction.items()})
+                yield round
+
+        try:
+            with Client(self.address, job=self.job.name, name=name) as client:
+                client.rounds = partial(watched, client.rounds)
+                self.work(client, rows)
+        except FedScaffoldError as error:
+            self.errors.append(str(error))
+
+
+@pytest.fixture
+def study(service, coordinator, job_name):
+    def create(X, y, **options):
+        job = fedscaffold.sklearn.create_job(
+            coordinator,
+            job_name,
+            LogisticRegression(),
+            features=X.columns,
+            min_clients=3,
+            **options,
+        )
+        return Sites(
+            service.address,
+            job,
+            lambda own, rows: fedscaffold.sklearn.train(own, X.iloc[rows], y[rows]),
+        )
+
+    return create
+
+
+def thirds(count):
+    return np.array_split(np.arange(count), 3)
+
+
+def moments_of(sites):
+    totals = sites.job.totals()
+    sums = {name: np.rint(each) for name, each in (sites.job.weights() | totals.sums).items()}
+    return Moments.from_totals(dataclasses.replace(totals, sums=sums))
+
+
+def rows_read(sites, terms, numeric):
+    """The rows and outcomes of the patients whom those terms each set apart from all others."""
+    measured = next((model for model in sites.models if model["hessian"].any()), None)
+    if measured is None:
+        return np.empty((0, numeric)), np.empty(0)
+    moments, hessian, gradient = moments_of(sites), measured["hessian"], measured["gradient"][0]
+    # The term, less its value in everyone else, is zero in every other row.
+    share = 1 / sites.job.totals().examples
+    lowest = -np.sqrt(share / (1 - share))
+    isolated = hessian[terms] - lowest * hessian[-1]
+    rows = isolated[:, :numeric] / isolated[:, -1:]
+    rows = rows * np.sqrt(moments.variance[:numeric]) + moments.mean[:numeric]
+    return rows, gradient[terms] - lowest * gradient[-1] < 0
+
+
+def count_found(guesses, rows):
+    return sum(np.isclose(guesses, row, atol=1e-3, rtol=0).all(1).any() for row in np.array(rows))
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd", "categories"), [("day", "icu", {"ward": ["day", "icu"]}), (7, 8, {})]
+)
+def test_no_site_reads_the_one_patient_in_a_category(study, usual, odd, categories):
+    X, y = patients(90, 30)
+    sites = study(X.assign(ward=[usual] * 89 + [odd]), y, categories=categories).run(thirds(90))
+    rows, outcomes = rows_read(sites, [-2], 30)
+    assert (count_found(rows, X[-1:]), int((outcomes == y[-1]).sum())) == (0, 0)
+    assert len(sites.errors) == 3
+    assert all(repr(odd if categories else "ward") in error for error in sites.errors)
+
+
+def test_record_numbers_as_a_category_give_neither_the_rows_nor_who_is_a_patient(study):
+    (X, y), known = patients(240, 1), list(range(1000, 1300))
+    records = np.random.default_rng(0).permutation(known)[:240]
+    sites = study(X.assign(record=records), y, categories={"record": known}).run(thirds(240))
+    rows, _ = rows_read(sites, np.array(records) - 999, 1)
+    assert count_found(rows, X) == 0
+    assert not sites.job.totals().sums["value_counts"][:, 1:].any()
+    assert "column 'record' has another category in every row" in sites.job.status().detail
+
+
+def test_the_export_of_a_study_holds_the_coefficients_alone(study, tmp_path):
+    sites = study(*patients(90)).run(thirds(90))
+    export(sites.job, tmp_path / "study.npz")
+    with np.load(tmp_path / "study.npz") as file:
+        assert list(file) == ["coefficients"]
+        expected = fedscaffold.sklearn.fitted(sites.job)[-1].coef_
+        np.testing.assert_array_equal(file["coefficients"][:, :-1], expected)
+
+
+@pytest.mark.parametrize("loosened", [{}, {"fixed_members": False, "quorum": 3}], ids=["", "fork"])
+def test_two_hessians_do_not_identify_a_site_of_five_that_joins_a_running_study(study, loosened):
+    X, y = patients(95, 12)
+    sites = study(X, y, rounds=12, tolerance=None)
+    if loosened:
+        sites.job = sites.job.fork(f"{sites.job.name}-fork", **loosened)
+    with ThreadPoolExecutor(1) as pool:
+
+        def join_once_converged(name, round):
+            if (name, round.number) == ("a", 9):
+                pool.submit(sites.site, "late", np.arange(90, 95))
+                eventually(lambda: getattr(sites.job.status().members.get("late"), "examples", 0))
+
+        sites.before = join_once_converged
+        sites.run(thirds(90))
+    moments = moments_of(sites)
+    everyone = np.column_stack([(X - moments.mean) / np.sqrt(moments.variance), np.ones(95)])
+    # The difference is a sum over the five, so their rows alone lie in its span.
+    span = np.linalg.svd(95 * sites.models[10]["hessian"] - 90 * sites.models[9]["hessian"])[0][
+        :, :5
+    ]
+    distances = np.linalg.norm(everyone - everyone @ span @ span.T, axis=1)
+    assert (distances[90:] < 1e-3).sum() == 0
+    assert sites.job.status().members["late"].counted_rounds == 0
+
+
+def numbers_in(value):
+    if dataclasses.is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, dict | list | tuple):
+        parts = value.values() if isinstance(value, dict) else value
+        return np.concatenate([[], *map(numbers_in, parts)])
+    return np.ravel(value) if isinstance(value, np.ndarray | float) else np.empty(0)
+
+
+def test_nothing_that_a_study_returns_confirms_a_guess_at_a_sites_table(study):
+    X, y = patients(70)
+    X.iloc[-1] = 130
+    sites = study(X, y).run([range(30), range(30, 60), range(60, 70)])
+    job, hashes = sites.job, pd.util.hash_pandas_object(X.assign(outcome=y), index=False)
+    returned = [job.totals(), job.weights(), job.status(), job.history(), sites.models]
+    for rows, unit in product([hashes, hashes[60:]], [np.sum, np.mean]):
+        guess = unit(rows / 2.0**64)
+        assert not np.isclose(numbers_in(returned), guess, rtol=1e-10, atol=0).any()
+    assert f"{hashes[60:].to_numpy().sum():x}" not in repr(returned)
+    for round in job.history():  # what a viewer sees of a site is the same for all three
+        assert len({(p.update_norm, p.drift, *p.metrics) for p in round.participants.values()}) == 1
+
+
+@pytest.fixture
+def refit(service, coordinator, job_name):
+    def run(X, y, outputs=2, parts=None, **options):
+        X, y = torch.tensor(X).float(), torch.tensor(y)
+        layer = partial(torch.nn.Linear, X.shape[1], outputs)
+        job = fedscaffold.torch.create_refit_job(
+            coordinator, job_name, layer(), min_clients=3, **options
+        )
+        return Sites(
+            service.address,
+            job,
+            lambda own, rows: fedscaffold.torch.refit(own, layer(), [(X[rows], y[rows])]),
+        ).run(parts or thirds(len(X)))
+
+    return run
+
+
+def sparse_codes():
+    """Each of the last 20 codes is one patient's."""
+    random = np.random.default_rng(0)
+    X = np.column_stack([random.random((300, 20)) < 0.3, np.eye(300)[:, -20:]])
+    return X, random.integers(2, size=300)
+
+
+def test_the_gram_matrix_of_sparse_codes_holds_no_row(refit):
+    X, y = sparse_codes()
+    assert count_found(refit(X, y, rounds=1).job.totals().sums["gram"], X) == 0
+
+
+def test_a_refit_does_not_show_the_outcome_of_the_one_patient_with_a_code(refit):
+    X, y = sparse_codes()
+    sites = refit(X, y)
+    # A code's weight has the sign of its part of the gradient, which that patient alone makes.
+    weights = sites.job.weights()["weight"].astype(float)
+    assert (np.sign(weights[1] - weights[0])[20:] == 2 * y[-20:] - 1).sum() == 0
+    assert not any(each["weight"][:, 20:].any() for each in sites.corrections)
+    common = LogisticRegression(tol=1e-8).fit(X[:, :20], y)
+    np.testing.assert_allclose((weights[1] - weights[0])[:20], common.coef_[0], atol=5e-3)
+    assert "the refit leaves out features that few rows have" in sites.job.status().detail
+
+
+def test_a_refit_does_not_show_the_one_patient_of_a_class(refit):
+    X = np.random.default_rng(0).normal(size=(300, 30))
+    sites = refit(X, np.append(np.arange(299) % 2, 2), outputs=3, rounds=10)
+    totals, weights = sites.job.totals(), sites.job.weights()["weight"][2]
+    # That class's weights point from the others to its one patient.
+    scores = (X - totals.sums["feature_sum"] / totals.examples) @ weights
+    assert scores.argmax() != 299
+    assert all("too few of the pooled rows are in a class" in error for error in sites.errors)
+
+
+def test_a_regressions_gram_matrix_lacks_no_single_row_that_its_gradients_would_give(refit):
+    X = np.random.default_rng(0).normal(size=(70, 6))
+    X[60:, 0] = [0] * 9 + [1]  # common at the other sites
+    parts = [range(30), range(30, 60), range(60, 70)]
+    sites = refit(X, X.sum(1, keepdims=True), 1, parts, loss="squared_error", rounds=1)
+    gram = sites.job.totals().sums["gram"]
+    # Its gradients are linear in the whole matrix, so grant the attacker that.
+    assert count_found(np.array([gram[0], X.T @ X[:, 0] - gram[0]]), X) == 0
