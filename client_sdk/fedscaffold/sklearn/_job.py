@@ -197,7 +197,7 @@ def _check_not_refused(status: JobStatus) -> None:
 
 def _objective(study: Study, totals: Totals, weights: Tensors) -> Objective | None:
     moments = _scaling.pooled_moments(totals, weights)
-    return moments and Objective(study, totals, moments)
+    return None if moments is None else Objective(study, totals, moments)
 
 
 def _result(job: str, study: Study, totals: Totals, weights: Tensors) -> Pipeline:

@@ -69,7 +69,7 @@ class LayerObjective:
         weights, size = weights.double(), self._features.shape[1]
         gradient, block = torch.zeros_like(weights), max(_BLOCK_VALUES // size, 256)
         for rows, targets in zip(
-            self._features.split(block), self._targets.split(block), strict=True
+            torch.split(self._features, block), torch.split(self._targets, block), strict=True
         ):
             inputs = rows.double()
             errors = self._loss.predict(inputs @ weights[:, :size].T + weights[:, size:].sum(1))
@@ -88,7 +88,7 @@ class LayerObjective:
         return torch.add(weights, change).to(weights.dtype)
 
     def step_between(self, start: torch.Tensor, end: torch.Tensor) -> torch.Tensor:
-        return (end.double() - start.double()) @ self._factor
+        return torch.matmul(end.double() - start.double(), self._factor)
 
     def rounding(self, weights: torch.Tensor) -> float:
         return torch.finfo(weights.dtype).eps * float((weights.double() * self._sizes).norm())

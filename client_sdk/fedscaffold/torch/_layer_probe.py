@@ -127,7 +127,7 @@ def predicts_next(
         return shifted < as_given
     counted = labels != IGNORED_TARGET
     copies = (each.cpu()[counted] for each in batch.tensors if each.shape == rows)
-    if any(len(each.unique()) > 2 and (each == labels[counted]).all() for each in copies):
+    if any(len(torch.unique(each)) > 2 and (each == labels[counted]).all() for each in copies):
         raise InvalidRequest(
             "the targets are the inputs, so the layer would learn to repeat them, and the model "
             "has no loss of its own to say otherwise; give each position the next token as target"
