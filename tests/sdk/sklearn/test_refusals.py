@@ -73,7 +73,7 @@ def test_a_site_names_a_fault_in_its_table_before_it_sends_anything(
     arguments = {"X": TABLE, "y": [0, 1]} | given
     estimator = arguments.pop("estimator", LogisticRegression())
     columns = {"features": TABLE.columns, "categories": {"sex": ["f", "m"]}}
-    job = create_job(coordinator, job_name, estimator, **columns, sites=["a"])
+    job = create_job(coordinator, job_name, estimator, **columns, sites=[*"abc"])
     with Client(service.address, job=job_name, name="a") as client:
         with pytest.raises(InvalidRequest, match=message):
             train(client, **arguments)
