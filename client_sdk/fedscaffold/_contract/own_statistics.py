@@ -22,9 +22,9 @@ def shared_are_much_worse(loss: float, metrics: Mapping[str, float]) -> bool:
 
 
 def remedy(names: Iterable[str]) -> str:
-    """One sentence for the user, about the sites for which `shared_are_much_worse`."""
+    """A remark for a job's status, about the sites for which `shared_are_much_worse`."""
     return (
-        f"The job's averaged normalisation statistics score much worse at {listed(names)} than "
-        "the site's own, so use the site's model from client.weights() there, or first run "
-        "torch.optim.swa_utils.update_bn(loader, model) on its data."
+        f"the job's averaged normalisation statistics score much worse at {listed(names)} than "
+        "the site's own, so load the model there with the state_dir that the site trained with, "
+        "or else run torch.optim.swa_utils.update_bn(loader, model) on the site's data"
     )
