@@ -53,7 +53,9 @@ class Evaluator:
             # Only now, since that call may have restored them after a restart.
             if not (differing := self.statistics.differing_from(weights)):
                 return shared
-            if shared is None and not is_last:
+            if shared is None:
+                if is_last:
+                    evaluate(self.statistics.for_site(weights, average=average))
                 return None
             own = evaluate(weights | differing)
             if not (isinstance(shared, Evaluation) and isinstance(own, Evaluation)):

@@ -4,7 +4,7 @@ A round starts from the job's statistics, and a running average still holds a sh
 Putting the site's earlier statistics in that share gives what the site alone would have measured.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -48,8 +48,10 @@ class RunningStatistics:
                 stack.enter_context(layer.register_forward_hook(count_batch))
             yield
 
-    def own(self, changed: Iterable[str], start: Tensors, earlier: Tensors) -> Tensors:
+    def own(self, changed: Collection[str], start: Tensors, earlier: Tensors) -> Tensors:
         """Those among the `changed` buffers. A frozen layer has none: it trained with the job's.
+
+        They come in the model's order, which tells its first layer from its last.
 
         Args:
             start: The round's weights.
@@ -61,7 +63,7 @@ class RunningStatistics:
             for layer in self._layers
             for statistic in (layer.running_mean, layer.running_var)
         }
-        for name in filter(is_running_statistic, changed):
+        for name in (name for name in tensors if is_running_statistic(name) and name in changed):
             own[name] = to_array(tensors[name]).astype(np.float64)
             if name in earlier:
                 gap = earlier[name].astype(np.float64) - start[name].astype(np.float64)

@@ -1,4 +1,4 @@
-"""A site ends with its own normalisation statistics, unless the job's score better."""
+"""A site ends with its own normalisation statistics where they serve it better than the job's."""
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
@@ -24,8 +24,11 @@ def test_shared_statistics_are_much_worse_only_past_a_clear_gap(loss, own, expec
     assert not shared_are_much_worse(loss, {"dice": own})
 
 
-def test_the_remedy_names_the_sites():
-    assert "'north', 'south'" in remedy(["north", "south"])
+def test_the_remedy_is_a_remark_that_names_the_sites():
+    remark = remedy(["north", "south"])
+    assert "'north', 'south'" in remark
+    assert remark[0].islower()
+    assert not remark.endswith(".")
 
 
 class UNet(nn.Module):
@@ -62,7 +65,7 @@ def scores(model, images, masks):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("evaluates", [True, False])
-def test_sites_with_different_scanners_each_end_with_a_good_unet(federate, evaluates):
+def test_sites_with_different_scanners_each_end_with_a_good_unet(federate, tmp_path, evaluates):
     start = UNet()
     sites = federate(start, manual=False, rounds=20, sites=list(SCANNERS)).join(*SCANNERS)
     training, held_out = ({n: scans(32, *s) for n, s in SCANNERS.items()} for _ in range(2))
@@ -76,7 +79,7 @@ def test_sites_with_different_scanners_each_end_with_a_good_unet(federate, evalu
             return scores(model, *held_out[name])
 
         for round in sites[name].rounds(evaluate=evaluate if evaluates else None):
-            with train(round, model, optimizer):
+            with train(round, model, optimizer, state_dir=tmp_path / name):
                 for images, masks in zip(*(each.split(8) for each in training[name]), strict=True):
                     optimizer.zero_grad()
                     logits = model.train()(images)
@@ -98,8 +101,44 @@ def test_sites_with_different_scanners_each_end_with_a_good_unet(federate, evalu
             assert result.metrics["dice"] == pytest.approx(exported[name].metrics["dice"])
         assert shown["b"].metrics["own_statistics/dice"] == ended["b"].metrics["dice"]
         assert shared_are_much_worse(shown["b"].loss, shown["b"].metrics)
-        torch.optim.swa_utils.update_bn([training["b"][0]], start)  # the remedy
-        assert scores(start, *held_out["b"]).metrics["dice"] >= 0.9
+    # The two remedies, for a process that did not train.
+    torch.optim.swa_utils.update_bn([training["b"][0]], start)
+    assert scores(start, *held_out["b"]).metrics["dice"] >= 0.9
+    load(later := UNet(), sites.job.weights(), state_dir=tmp_path / "b")
+    assert scores(later, *held_out["b"]) == ended["b"]
+
+
+@pytest.mark.parametrize("layers", [1, 2])
+def test_sites_with_different_classes_and_no_evaluation_end_as_good_as_the_job(federate, layers):
+    hidden = (
+        nn.Sequential(nn.Linear(inputs, 16), nn.BatchNorm1d(16), nn.ReLU())
+        for inputs in (8, 16)[:layers]
+    )
+    model, centres = nn.Sequential(*hidden, nn.Linear(16, 3)), torch.randn(3, 8)
+    sites, optimizer = federate(model), optim.SGD(model.parameters(), lr=0.3)
+
+    def rows(count, commonest):
+        labels = torch.where(torch.rand(count) < 0.8, commonest, torch.randint(3, (count,)))
+        return centres[labels] + torch.randn(count, 8), labels
+
+    def accuracy(weights, inputs, labels):
+        load(model, weights)
+        return (model.eval()(inputs).argmax(1) == labels).float().mean()
+
+    sites.join(*"abc")
+    for _ in range(6):
+        sites.job.open_round(list("abc"))
+        for commonest, name in enumerate("abc"):
+            with train(sites.fetch(name), model, optimizer):
+                for inputs, labels in (rows(64, commonest) for _ in range(6)):
+                    optimizer.zero_grad()
+                    nn.functional.cross_entropy(model.train()(inputs), labels).backward()
+                    optimizer.step()
+        sites.job.close_round()
+    for commonest, name in enumerate("abc"):
+        held_out = rows(500, commonest)
+        shared = accuracy(sites.job.weights(), *held_out)
+        assert accuracy(sites[name].weights(), *held_out) >= shared > 0.7
 
 
 ROWS = torch.arange(24.0, dtype=torch.float64).view(4, 2, 3).square().sin()
@@ -152,6 +191,25 @@ def test_own_statistics_are_those_measured_alone_and_the_job_keeps_their_mean(fe
     mean = {name: (a[name] + b[name]) / 2 for name in a}
     assert_same_statistics(sites.job.weights(), mean)
     assert_same_statistics(sites["a"].weights(3), mean)
+
+
+@pytest.mark.parametrize(("layers", "winner"), [(1, "shared"), (2, "own")])
+def test_with_no_scores_a_mild_shift_counts_only_if_the_first_layer_removes_it(
+    federate, layers, winner
+):
+    def network():
+        return nn.Sequential(*(norm()[0] for _ in range(layers)))
+
+    sites = federate(network(), manual=False, rounds=1, min_clients=2).join("a", "b")
+    one_round(sites.fetch("a"), network(), ROWS)
+    one_round(sites.fetch("b"), network(), ROWS + 1)
+    given = []
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(sites.fetch, "b")
+        assert list(sites["a"].rounds(evaluate=given.append)) == []
+    both = {"own": measured_alone(network(), ROWS, 3), "shared": sites.job.weights()}
+    for ended in given[-1], sites["a"].weights():
+        assert_same_statistics(ended, both[winner])
 
 
 def test_a_layer_that_is_frozen_ends_with_the_statistics_that_it_trained_with(federate):
