@@ -17,8 +17,8 @@ class Policy:
     """The rules that a site enforces itself, before anything leaves it.
 
     Args:
-        min_cell: It stops a study in which a category, a class, or a column's present or non-zero
-            values cover fewer pooled rows than this, but some.
+        min_cell: It stops a study or a refit whose sums would single out fewer pooled rows than
+            this, such as those of a category or a class. A refit leaves such a feature out.
         min_rows: It sends no metrics or evaluation of fewer rows. By default that is 10 for a site
             with credentials, and 1 for any other.
         columns: It refuses a study that asks for any other column.

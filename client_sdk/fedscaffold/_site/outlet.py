@@ -87,7 +87,7 @@ class Outlet:
             return replace(update, metrics=None)
         rows = optional_examples(update.examples, 0, InvalidUpdate) or self.rows
         if update.metrics and rows is not None and rows < self._min_rows:
-            self._withhold("min_rows", "its training metrics cover too few rows to be sent")
+            self.withhold("min_rows", "its training metrics cover too few rows to be sent")
             return replace(update, metrics=None)
         return update
 
@@ -119,14 +119,14 @@ class Outlet:
         if not self._budget_allows("evaluations"):
             return None
         if (optional_examples(result.examples, 1) or 0) < self._min_rows:
-            self._withhold("min_rows", "its evaluations cover too few rows to be sent")
+            self.withhold("min_rows", "its evaluations cover too few rows to be sent")
             return None
         if self._min_rows > 1 and has_small_class(checked_sums(result.sums), self._policy.min_cell):
-            self._withhold("min_cell", "its own AUC would rank a class of few patients")
+            self.withhold("min_cell", "its own AUC would rank a class of few patients")
             kept = {k: v for k, v in result.metrics.items() if k.rpartition("/")[2] != "auc"}
             result = replace(result, metrics=kept)
         if result.sums and self._min_sum_sites < self._policy.min_sites:
-            self._withhold("min_sites", "min_sum_sites is too low for its evaluations' sums")
+            self.withhold("min_sites", "min_sum_sites is too low for its evaluations' sums")
             return replace(result, sums={})
         if result.sums and not self._budget_allows("sums"):
             return replace(result, sums={})
@@ -138,10 +138,10 @@ class Outlet:
 
     def _budget_allows(self, kind: str) -> bool:
         if not (is_allowed := self.budget.allows(kind)):
-            self._withhold("budget", why_withheld(kind))
+            self.withhold("budget", why_withheld(kind))
         return is_allowed
 
-    def _withhold(self, rule: str, why: str) -> None:
+    def withhold(self, rule: str, why: str) -> None:
         if why not in self._told:
             _log.warning("this site's policy (%s) applies in job %r: %s", rule, self._job, why)
             self._calls.report_refusal(self._member, rule, why, stops=False)

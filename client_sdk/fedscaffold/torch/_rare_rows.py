@@ -47,7 +47,7 @@ def join_without_rare_rows(
         )
     if (rare := are_few(ValueCounts(*totals.sums[SUM]).unusual, least)).any():
         values[:, rare] = totals.sums["feature_sum"][rare] / totals.examples
-        outlet._withhold("min_cell", "the refit leaves out features that few rows have")
+        outlet.withhold("min_cell", "the refit leaves out features that few rows have")
     return totals
 
 

@@ -8,7 +8,7 @@ from functools import partial
 from fedscaffold._contract.checks import ranges
 from fedscaffold._contract.options import JobOptions
 from fedscaffold._contract.records import ModelChoice
-from fedscaffold.errors import ModelNotFound, StorageError
+from fedscaffold.errors import ModelNotFound, StorageError, WrongState
 from fedscaffold_service.jobs.job import RunningJob
 from fedscaffold_service.jobs.transactions import Operation
 from fedscaffold_service.rules import membership
@@ -105,6 +105,10 @@ async def variate(job: RunningJob, member: str | None, rounded: bool, lease: Lea
     def find(state: JobState, now: float) -> Download | None:
         record = state.record
         if member is not None:
+            if state.options.fixed_members:  # a refit's is a sum over the rows of that site alone
+                raise WrongState(
+                    f"job {job.name!r} has fixed_members, so it shows only the mean of the variates"
+                )
             c_i = membership.enrolled_member(state, member).variate or record.initial_variates
             lease.hold([c_i])
             return job.downloads.member_variate(c_i)

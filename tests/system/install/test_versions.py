@@ -43,7 +43,7 @@ import fedscaffold.sklearn
 from fedscaffold import Client, Coordinator
 from fedscaffold_service import LocalService
 
-rows = pd.DataFrame({"dose": [0.0, 1, 2, 4], "ward": ["day", "icu", "day", "icu"]})
+rows = pd.DataFrame({"dose": [0.0, 1, 2, 4] * 3, "ward": ["day", "icu"] * 6})
 y = 3 * rows.dose + 5 * (rows.ward == "icu")
 columns = {"features": ["dose", "ward"], "categories": {"ward": ["day", "icu"]}}
 alone = {"min_clients": 1, "min_sum_sites": 1}

@@ -2,6 +2,7 @@
 
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from itertools import product
 
@@ -243,3 +244,14 @@ def test_a_regressions_gram_matrix_lacks_no_single_row_that_its_gradients_would_
     gram = sites.job.totals().sums["gram"]
     # Its gradients are linear in the whole matrix, so grant the attacker that.
     assert count_found(np.array([gram[0], X.T @ X[:, 0] - gram[0]]), X) == 0
+
+
+def test_a_sites_variate_does_not_give_the_coordinator_its_one_sick_patient(refit):
+    X = np.random.default_rng(0).normal(size=(300, 30))
+    X[290:299] = 0
+    y = np.append(np.arange(290) % 2, [0] * 9 + [1])
+    parts = [range(145), range(145, 290), range(290, 300)]
+    job, gradient = refit(X, y, parts=parts, rounds=1).job, np.ones(30)
+    with suppress(FedScaffoldError):
+        gradient = job.variates("c")["weight"][0]
+    assert np.corrcoef(gradient + np.arange(30) * 1e-9, X[-1])[0, 1] < 0.8
