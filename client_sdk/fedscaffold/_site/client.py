@@ -175,8 +175,8 @@ class Client:
     def weights(self, model: ModelChoice = None) -> Tensors:
         """The latest model, a kept one by number, `"best"` or `"average"`.
 
-        The latest and the average have the normalisation statistics that this site has trained,
-        unless its evaluation found the job's better.
+        The latest and the average have the normalisation statistics that this `Client` trained,
+        if they scored better than the job's or, with no scores, if the site's inputs look shifted.
         """
         weights = fetch_model(self._calls.connection, self._calls.job, self.name, model)
         if model in (None, "average"):

@@ -46,7 +46,7 @@ def load(
         local: Glob patterns of the tensors that the job leaves on each site. Inside a site's
             `evaluate`, they are known.
         state_dir: Where `train` saves those. A model that has not had them yet gets them. Outside
-            `evaluate`, it also gets the site's own statistics, unless the job's scored better.
+            `evaluate`, it also gets the site's own statistics, as `Client.weights` would.
     """
     evaluator = Evaluator.current()
     member = evaluator or Evaluator()
