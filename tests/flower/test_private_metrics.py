@@ -28,3 +28,23 @@ def test_a_client_with_a_budget_sends_metrics_only_if_listed(
     run(strategy, manager_of([Private(), Private()]), 1)
     parts = strategy.job.history()[0].participants.values()
     assert [(part.outcome, part.metrics) for part in parts] == [("counted", sent)] * 2
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.usefixtures("quick_rdp")
+def test_a_client_that_has_lost_its_ledger_trains_no_more(on_service, tmp_path):
+    class Private(NumPyClient):
+        def __init__(self, forgets):
+            self.forgets = forgets
+
+        def fit(self, parameters, config):
+            round, site = FitRound(parameters, config), PrivateSite()
+            budget = site.budget(tmp_path / f"{id(self)}-{self.forgets and round.number}")
+            with train(round, site.model, site.optimizer, privacy=budget):
+                site.epoch()
+            return round.result()
+
+    model = GradSampleModule(network())
+    strategy = on_service(OpacusScaffold, model=model, variates_on="service")
+    run(strategy, manager_of([Private(forgets=n == 0) for n in range(4)]), 2)
+    assert [len(summary.counted) for summary in strategy.job.history()] == [4, 3]

@@ -38,7 +38,15 @@ from fedscaffold_flower._bridge import log
 from fedscaffold_flower._bridge.embedded import EmbeddedCoordinator, StateDir
 from fedscaffold_flower._bridge.roster import Roster
 from fedscaffold_flower._bridge.round import CLIENT_ERRORS, BridgedRound, send_within_limits
-from fedscaffold_flower._messages.contents import COUNTED_ROUNDS, JOB, LAYOUT, ROUND, finite_numbers
+from fedscaffold_flower._messages.contents import (
+    COUNTED_ROUNDS,
+    DELTA,
+    EPSILON,
+    JOB,
+    LAYOUT,
+    ROUND,
+    finite_numbers,
+)
 from fedscaffold_flower._messages.layout import MessageLayout
 
 Weighting = Literal["uniform", "examples"]
@@ -179,6 +187,8 @@ class Bridge:
         config = {LAYOUT: self.layout.to_json(), ROUND: number, JOB: self._calls.job.instance}
         if self.round is not None and trainer is not None:
             config[COUNTED_ROUNDS] = self.round.counted_rounds(trainer)
+            if spent := self.roster.privacy_spent(trainer):
+                config[EPSILON], config[DELTA] = spent.epsilon, spent.delta
         return config
 
     def abandon_round(self) -> None:

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from typing import Any
 
-from fedscaffold import Job, MemberStatus
+from fedscaffold import Job, MemberStatus, PrivacySpent
 from fedscaffold._contract.checks import checked_name, optional_examples, printable, quoted
 from fedscaffold.errors import InvalidRequest, InvalidUpdate, LimitExceeded
 from fedscaffold_flower._bridge import log
@@ -31,6 +31,7 @@ class Roster:
     def __init__(self, job: Job, *, weighted: bool) -> None:
         self._job, self._weighted = job, weighted
         self._weights: dict[str, int | None] = {}
+        self._spent: dict[str, PrivacySpent | None] = {}
         self._first_examples: dict[str, int] = {}
         self._members: dict[str, str] = {}
         self._turned_away: set[str] = set()
@@ -46,6 +47,12 @@ class Roster:
 
     def member(self, connection: str) -> str:
         return self._members[connection]
+
+    def privacy_spent(self, connection: str) -> PrivacySpent | None:
+        """What the client has reported. A member that it took over may have been another's."""
+        name = self._members[connection]
+        is_own = name.startswith(_NAMED) or name == _named_after(connection)
+        return self._spent.get(name) if is_own else None
 
     @property
     def connected_members(self) -> Container[str]:
@@ -63,6 +70,7 @@ class Roster:
             self._match_by_name(connection, name)
         members = self._job.status().members
         self._weights = {name: member.examples for name, member in members.items()}
+        self._spent = {name: member.privacy for name, member in members.items()}
         self._match_anonymous([c for c in new if c not in names], members)
         evicted = {name for name, member in members.items() if member.state == "evicted"}
         for connection, name in list(self._members.items()):

@@ -19,8 +19,14 @@ from fedscaffold._tooling import (
     checked_untrained,
     why_withheld,
 )
-from fedscaffold.errors import InvalidUpdate, WrongState
-from fedscaffold_flower._messages.contents import COUNTED_ROUNDS, JOB, ROUND, without_reserved
+from fedscaffold.errors import InvalidUpdate, PolicyRefusal, WrongState
+from fedscaffold_flower._messages.contents import (
+    COUNTED_ROUNDS,
+    JOB,
+    ROUND,
+    privacy_in,
+    without_reserved,
+)
 from fedscaffold_flower._messages.layout import MessageLayout
 
 _log = logging.getLogger("fedscaffold")
@@ -48,6 +54,7 @@ class ClientRound:
         self._layout = layout
         self._instance = JobInstance.parse(config[JOB])
         self._counted_rounds: int = config.get(COUNTED_ROUNDS, 0)
+        self._spent = privacy_in(config)
         self._update: Update | None = None
         self._has_left = self._correction_was_read = self._withholds_metrics = False
 
@@ -105,6 +112,8 @@ class ClientRound:
         self._has_left = True
 
     def _begin(self, terms: BudgetTerms | None) -> None:
+        if terms and self._spent and not terms.has_spent(self._spent):
+            raise PolicyRefusal("this client's ledger has less than it has reported; restore it")
         self._withholds_metrics = terms is not None and "metrics" not in terms.unprotected
 
     def _assignment(self) -> Assignment:

@@ -72,18 +72,21 @@ def update_of_reply(
     }
     if by_tensor and LR_SUM in metrics:
         raise InvalidUpdate(f"its metrics have both {LR_SUM} and one for each tensor")
-    privacy = None
-    if EPSILON in metrics and DELTA in metrics:
-        privacy = PrivacySpent(epsilon=metrics[EPSILON], delta=metrics[DELTA])
     return Update(
         weights=weights,
         lr_sum=by_tensor or metrics.get(LR_SUM),
         untrained=untrained_in(metrics),
         examples=examples or None,
         metrics=finite_numbers(metrics),
-        privacy=privacy,
+        privacy=privacy_in(metrics),
         **variates,
     )
+
+
+def privacy_in(values: Mapping[str, Any]) -> PrivacySpent | None:
+    if EPSILON in values and DELTA in values:
+        return PrivacySpent(epsilon=values[EPSILON], delta=values[DELTA])
+    return None
 
 
 def untrained_in(metrics: Mapping[str, Any]) -> list[str]:

@@ -160,6 +160,7 @@ class SiteRequests:
 
             def begin(state: JobState, now: float) -> UpdateTerms | Verdict:
                 verdict, opened = tickets.judge(state, self.name, ticket), state.record.round
+                tickets.record_spending(state, self.name, report)
                 if verdict != "wanted" or opened is None:
                     return verdict
                 if self.name in job.failed_transfers:

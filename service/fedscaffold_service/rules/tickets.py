@@ -65,8 +65,13 @@ def accept(state: JobState, name: str, update: StoredUpdate, report: Report, now
     member, opened = state.members[name], state.record.round
     if opened is not None and member.min_sites > opened.min_sites:
         state.change(round=replace(opened, min_sites=member.min_sites))
-    if report.privacy is not None:
-        state.change_member(name, privacy=report.privacy)
+
+
+def record_spending(state: JobState, name: str, report: Report) -> None:
+    """It is spent once the update has left the site, whether or not a round counts it."""
+    spent, known = report.privacy, state.members[name].privacy
+    if spent and not (known and known.delta == spent.delta and known.epsilon >= spent.epsilon):
+        state.change_member(name, privacy=spent)
 
 
 def record_refusal(state: JobState, name: str, ticket: Ticket, why: str) -> None:

@@ -199,6 +199,28 @@ def test_a_ledger_with_less_than_the_job_knows_is_refused(federate, ledger, tmp_
     assert steps_in(ledger) == 12
 
 
+def test_the_job_knows_what_an_update_spent_that_it_never_counted(federate, ledger):
+    sites, site = federate(network()), PrivateSite()
+    with train(sites.invite(), site.model, site.optimizer, privacy=site.budget(ledger)) as run:
+        site.epoch()
+        sites.job.abort_round()
+    assert run.receipt.status == "stale"
+    assert sites.job.status().members["a"].privacy.epsilon == by_hand((2, 4))
+    ledger.unlink()
+    site = PrivateSite()
+    with pytest.raises(PolicyRefusal, match="its ledger has less"):
+        site.round(sites.join("a"), site.budget(ledger))
+
+
+def test_the_status_keeps_the_most_that_a_member_has_reported(federate):
+    sites = federate()
+    for epsilon in (2, 1):
+        round = sites.invite()
+        round.submit(round.weights, lr_sum=0, privacy=PrivacySpent(epsilon=epsilon, delta=DELTA))
+        sites.job.close_round()
+    assert sites.job.status().members["a"].privacy.epsilon == 2
+
+
 @pytest.mark.parametrize(("affordable", "taken"), [(6, [4, 2, 0]), (8, [4, 4, 0]), (0, [0])])
 def test_a_site_spends_its_last_step_has_it_counted_and_then_leaves(
     service, coordinator, job_name, ledger, affordable, taken

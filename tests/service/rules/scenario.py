@@ -59,6 +59,7 @@ class Scenario:
             ticket = self.ticket(name)
             assert tickets.judge(self.state, name, ticket) == "wanted"
             update = StoredUpdate(1.0, 8, f"{name}{ticket.round}", magnitude)
+            tickets.record_spending(self.state, name, Report(**report))
             tickets.accept(self.state, name, update, Report(**report), self.now)
             self.advance()
 
