@@ -191,7 +191,7 @@ def _check_not_refused(status: JobStatus) -> None:
     for name, refusal in refusals.items():
         if name in status.waiting_for or len(members) - len(refusals) < needed:
             raise PolicyRefusal(
-                f"job {status.name!r} waits for {name!r}, whose policy applies {refusal}"
+                f"job {status.name!r} waits for {name!r}, whose policy refuses it ({refusal})"
             )
 
 

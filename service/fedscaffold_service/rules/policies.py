@@ -33,4 +33,4 @@ def remarks(state: JobState) -> Iterator[str]:
 
 
 def _remark(names: list[str], refusal: str) -> str:
-    return f"the policy of {listed(names)} applies {refusal}"
+    return f"the policy of {listed(names)} refuses something ({refusal})"

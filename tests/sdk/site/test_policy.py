@@ -68,7 +68,7 @@ def test_a_round_that_could_close_with_too_few_sites_is_refused(federate, others
     sites.join(*others).join("a", policy=Policy(min_sites=3))
     with pytest.raises(PolicyRefusal, match=r"policy \(min_sites\).*fewer than 3 sites"):
         sites.fetch("a")
-    assert "the policy of 'a' applies min_sites" in sites.job.status().detail
+    assert "the policy of 'a' refuses something (min_sites" in sites.job.status().detail
     assert "policy" not in sites.join("a").job.status().detail
 
 

@@ -114,7 +114,7 @@ def test_a_site_with_credentials_shows_nothing_of_three_test_patients(federate):
     assert sites.job.close_round().metrics == {}
     assert sites.job.evaluations() == []
     status = sites.job.status()
-    assert "the policy of 'small' applies min_rows: its evaluations cover too few" in status.detail
+    assert "policy of 'small' refuses something (min_rows: its evaluations" in status.detail
     assert not re.search(r"\d", "".join(status.members["small"].refusals))
 
 

@@ -46,8 +46,11 @@ def export(
         write(tensors, None if chosen else Kinds.of(manifest), draft)
     if is_folder and manifest.local:
         warn(f"{file} lacks {listed(manifest.local)}, which stay on each site")
-    if misfits := [m.name for m in job.status().members.values() if m.needs_own_statistics]:
+    status = job.status()
+    if misfits := [m.name for m in status.members.values() if m.needs_own_statistics]:
         warn(remedy(misfits))
+    elif status.state == "finished" and ";" in status.detail:  # as when a site was left out
+        say(f"Job {job.name} has {status.detail}.")
     which = f"model {choice}" if isinstance(choice, int) else f"the {choice or 'latest'} model"
     which = f"the adapter of {which}" if adapter else which
     which = f"the standardised coefficients of {which}" if is_study else which
