@@ -62,7 +62,7 @@ def _grown(state: JobState, factor: float) -> Growth | None:
 def _account(state: JobState, growth: Growth) -> str:
     cause = "a learning rate that is too high"
     if state.algorithm.keeps_variates:
-        cause = f"lr_sum with momentum or Adam, which need variate= in its place, or {cause}"
+        cause = f"lr_sum with momentum or Adam (give variate=), corrected hidden layers, or {cause}"
     return (
         f"its updates' norm has grown from {growth.usual:.2g} to {growth.peak:.2g} since model "
         f"{growth.sound}. The likely cause is {cause}"
