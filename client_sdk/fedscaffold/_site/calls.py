@@ -38,7 +38,7 @@ from fedscaffold._site.next_variate import NextVariate
 from fedscaffold._site.update import Update
 from fedscaffold._transport.connection import Connection
 from fedscaffold._transport.lanes import Link
-from fedscaffold._transport.streams import download, upload, upload_in_header
+from fedscaffold._transport.streams import download, upload
 from fedscaffold.errors import FedScaffoldError, InvalidRequest
 from fedscaffold.v1 import aggregation_pb2 as pb
 
@@ -121,7 +121,6 @@ class SiteCalls:
                 held_digests=held_digests,
                 header_only=header_only,
                 holdings=self.holdings.to_proto(),
-                reads_data=True,
                 wanted_lanes=self._link.wanted_lanes,
             )
             with download(self._stub.FetchRound(request)) as (header, reader):
@@ -158,12 +157,7 @@ class SiteCalls:
             payload = compressed() if compressed else iter(arrays)
             if next_variate:
                 payload = next_variate.following(header, payload)
-            # Compression may add a scale to a tensor of two bytes, and so more than double it.
-            if 0 < nbytes * (3 if compressed else 1) <= round_header.max_data_bytes:
-                return _receipt(self._stub.SubmitUpdate(upload_in_header(header, payload)).status)
-            messages = upload(pb.SubmitUpdateRequest, header, payload)
-            with self._link.widened(header, messages, nbytes, round_header.lanes) as messages:
-                return _receipt(self._stub.SubmitUpdate(messages).status)
+            return _receipt(self._link.submit(header, payload, nbytes, round_header.lanes).status)
 
         receipt = self.connection.call(attempt)
         if next_variate and receipt.status != "stale":

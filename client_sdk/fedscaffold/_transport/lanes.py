@@ -5,17 +5,18 @@ import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, suppress
 from itertools import repeat
 from queue import SimpleQueue
 from typing import Any, cast
 
 import grpc
 
+from fedscaffold._contract.manifest import Array
 from fedscaffold._contract.wire import CHUNK_BYTES
 from fedscaffold._transport.connection import Connection
-from fedscaffold._transport.streams import cancel
+from fedscaffold._transport.streams import cancel, upload
 from fedscaffold.errors import FedScaffoldError
 from fedscaffold.v1 import aggregation_pb2 as pb
 
@@ -35,7 +36,11 @@ _PATIENCE = 5
 
 
 class Link:
-    """What a site has learnt of its way to the service, and so how many lanes are of use."""
+    """A site's route to the service, and all that the rest of the SDK knows of lanes.
+
+    A round asks for `wanted_lanes`, has `prepare` connect those that it is offered, and uses them
+    in `submit`. How many are of use follows from the heartbeats' times and the last upload's speed.
+    """
 
     def __init__(self, connection: Connection, model_bytes: int) -> None:
         self._connection = connection
@@ -70,15 +75,14 @@ class Link:
         """Lets the lanes' handshakes, two or three round trips, pass while the site trains."""
         self._connection.connect_lanes(self._lanes_to_use(offered_lanes))
 
-    @contextmanager
-    def widened(
-        self, header: pb.UpdateHeader, messages: Messages, nbytes: int, offered_lanes: int
-    ) -> Iterator[Messages]:
-        """Gives the messages for one attempt's own stream. `header` must not have been read yet."""
-        self._upload_bytes = nbytes
+    def submit(
+        self, header: pb.UpdateHeader, payload: Iterable[Array], nbytes: int, offered_lanes: int
+    ) -> pb.SubmitUpdateResponse:
+        """Makes one attempt at SubmitUpdate, over lanes if they are of use."""
+        send = self._connection.aggregation.SubmitUpdate
+        messages, self._upload_bytes = upload(pb.SubmitUpdateRequest, header, payload), nbytes
         if not self._may_widen():
-            yield messages
-            return
+            return send(messages)
         count = self._lanes_to_use(offered_lanes)
         # A very slow link may fail by lanes, as they share its speed. So a retry starts without.
         self._bytes_per_second = 0.0
@@ -87,8 +91,9 @@ class Link:
         with closing(lanes):
             for _ in range(count):
                 lanes.open(self._connection)
-            yield lanes.spread(messages)
+            reply = send(lanes.spread(messages))
         self._bytes_per_second = lanes.sent / max(time.monotonic() - started, 1e-6)
+        return reply
 
     def _may_widen(self) -> bool:
         return _NEAR < self._round_trip < math.inf and self._is_large()

@@ -5,9 +5,9 @@ as a MemoryError, as a failure of the call.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor
@@ -20,18 +20,6 @@ from fedscaffold._transport.watchdog import Watchdog, Watched
 from fedscaffold.errors import FedScaffoldError, LimitExceeded
 
 _MAX_MESSAGE_BYTES = 4 << 20  # gRPC's default, which the service keeps
-
-Request = TypeVar("Request", bound=Message)
-
-
-class OneMessage(Iterator[Request]):
-    """An upload that needs no thread to feed it."""
-
-    def __init__(self, message: Request) -> None:
-        self._messages = iter([message])
-
-    def __next__(self) -> Request:
-        return next(self._messages)
 
 
 class Method:
@@ -54,11 +42,12 @@ class Method:
         self.watchdog = watchdog
 
     def __call__(self, request: Any, *, deadline: float = math.inf, **options: Any) -> Any:
-        watched, requests = Watched(deadline), request if self._uploads else OneMessage(request)
-        if isinstance(requests, OneMessage) and not self._is_watch:
-            call = self._send_one(_serialized(next(requests)), **options)
-        else:
+        watched = Watched(deadline)
+        if self._uploads or self._is_watch:
+            requests = request if self._uploads else [request]
             call = self._send_many(self._upload(requests, watched), **options)
+        else:
+            call = self._send_one(_serialized(request), **options)
         if self._downloads:
             return _Replies(self, call, watched)
         with self.watchdog.waiting(watched, call):
@@ -73,7 +62,7 @@ class Method:
         except DecodeError:
             raise FedScaffoldError(f"the answer is not a {self._reply.__name__}") from None
 
-    def _upload(self, requests: Iterator[Message | bytes], watched: Watched) -> Iterator[bytes]:
+    def _upload(self, requests: Iterable[Message | bytes], watched: Watched) -> Iterator[bytes]:
         try:
             for request in requests:
                 yield _serialized(request)

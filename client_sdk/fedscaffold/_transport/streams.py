@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import chain
 from typing import Any, Literal, Protocol, TypeVar, cast
 
 import grpc
@@ -13,9 +12,8 @@ from fedscaffold._contract.checks import checked_timeout, quoted, whole_number
 from fedscaffold._contract.manifest import Array, Manifest, Tensors
 from fedscaffold._contract.records import ModelChoice, Totals
 from fedscaffold._contract.sums import as_specs, shapes_from_proto
-from fedscaffold._contract.wire import ChunkReader, chunk_message, raw_bytes, to_chunks
+from fedscaffold._contract.wire import ChunkReader, chunk_message, to_chunks
 from fedscaffold._transport.connection import Connection
-from fedscaffold._transport.methods import OneMessage
 from fedscaffold._transport.watchdog import Overdue
 from fedscaffold.errors import FedScaffoldError, InvalidRequest
 from fedscaffold.v1 import aggregation_pb2, tensor_pb2
@@ -46,14 +44,6 @@ def upload(
     yield request(closing=tensor_pb2.Closing(total_bytes=total))
 
 
-def upload_in_header(
-    header: aggregation_pb2.UpdateHeader, arrays: Iterable[Array]
-) -> Iterator[aggregation_pb2.SubmitUpdateRequest]:
-    request = aggregation_pb2.SubmitUpdateRequest(header=header)
-    request.header.data = b"".join(map(raw_bytes, arrays))
-    return OneMessage(request)
-
-
 @contextmanager
 def download(responses: Iterator[_Response[Header]]) -> Iterator[tuple[Header, ChunkReader]]:
     """Gives the header and a reader of the chunks; a clean exit means that all of it came."""
@@ -61,9 +51,7 @@ def download(responses: Iterator[_Response[Header]]) -> Iterator[tuple[Header, C
         first = next(responses, None)
         if first is None or isinstance(first, memoryview) or not first.HasField("header"):
             raise FedScaffoldError("the download does not start with a header")
-        chunks = (r if isinstance(r, memoryview) else r.chunk for r in responses)
-        data = getattr(first.header, "data", b"")
-        reader = ChunkReader(chain([data], chunks) if data else chunks)
+        reader = ChunkReader(r if isinstance(r, memoryview) else r.chunk for r in responses)
         yield first.header, reader
         reader.finish()
     finally:

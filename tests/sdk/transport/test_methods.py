@@ -11,14 +11,13 @@ def out_of_memory(*arguments):
 
 
 def test_running_out_of_memory_in_an_upload_is_raised_as_it_is(federate, monkeypatch, caplog):
-    streamed = filled(1, shape=(10_000,))
-    round = federate(streamed).invite()
+    round = federate().invite()
     with monkeypatch.context() as patch:
         patch.setattr(streams, "chunk_message", out_of_memory)
         with pytest.raises(MemoryError):
-            round.submit(streamed, lr_sum=1)
+            round.submit(filled(1), lr_sum=1)
     assert not [record for record in caplog.records if record.name.startswith("grpc")]
-    assert round.submit(streamed, lr_sum=1).status == "accepted"
+    assert round.submit(filled(1), lr_sum=1).status == "accepted"
 
 
 def test_running_out_of_memory_in_a_download_is_raised_as_it_is(federate, monkeypatch):
