@@ -1,7 +1,7 @@
 import gc
 import subprocess
 import sys
-import threading
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -11,6 +11,7 @@ from fedscaffold_flower import Scaffold
 from fedscaffold_service import LocalService
 from tests.flower.in_process import Connection, fit_result, manager_of, numbers, packed, run
 from tests.flower.quadratics import SITES, KeepingSite, StatelessSite, optimum
+from tests.support.waiting import eventually
 
 
 def embedded(**arguments):
@@ -112,10 +113,12 @@ def test_strategies_in_one_process_share_a_state_dir_and_the_last_frees_it(tmp_p
         LocalService(state_dir=tmp_path)
     del job
     gc.collect()
-    for thread in threading.enumerate():
-        if thread.name == "fedscaffold-close":
-            thread.join()
-    with LocalService(state_dir=tmp_path) as service, Coordinator(service.address) as coordinator:
+
+    def service_once_freed():
+        with suppress(ServiceUnavailable):
+            return LocalService(state_dir=tmp_path)
+
+    with eventually(service_once_freed) as service, Coordinator(service.address) as coordinator:
         assert numbers(coordinator.job("flower").weights().values()) == [1]
 
 
