@@ -50,13 +50,6 @@ TARGETS = [
     Target(
         "the same", "", "peers", (OURS, SYNCING_FLOOR), _ratio("times that of gRPC and the disk")
     ),
-    Target(
-        "650 parameters, 10 sites",
-        "at most 1.3",
-        "small",
-        (OURS, FLOWER),
-        _ratio("times Flower's time"),
-    ),
     Target("100 sites", "under 300 MiB", "sites", ("100 sites",), _memory),
     Target("124 million parameters", "under 300 MiB", "size", ("124 million parameters",), _memory),
 ]

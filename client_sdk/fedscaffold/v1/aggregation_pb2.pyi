@@ -333,7 +333,7 @@ class FetchRoundRequest(google.protobuf.message.Message):
     evaluates_average: builtins.bool
     """With `evaluates`: the site wants the job's average, if it has one, before the final model."""
     reads_data: builtins.bool
-    """Lets the service put a small download in the header's `data`."""
+    """Ignored: a download always comes as chunks."""
     wanted_lanes: builtins.int
     """How many lanes the site could use for its update."""
     @property
@@ -481,9 +481,9 @@ class RoundHeader(google.protobuf.message.Message):
     lanes: builtins.int
     """How many of the `wanted_lanes` the update may ask for."""
     data: builtins.bytes
-    """With `reads_data`: what the chunks would hold. If it is not empty, none follow."""
+    """Always empty."""
     max_data_bytes: builtins.int
-    """The most that the `data` of an update may hold."""
+    """Always 0."""
     @property
     def ticket(self) -> global___Ticket: ...
     @property
@@ -642,7 +642,7 @@ class UpdateHeader(google.protobuf.message.Message):
     upload_id: builtins.int
     """For lanes to name: not 0, and new for each call."""
     data: builtins.bytes
-    """What the chunks would hold. If it is not empty, this message is the whole upload."""
+    """Must be empty: an update always comes as chunks."""
     @property
     def job(self) -> global___JobRef: ...
     @property

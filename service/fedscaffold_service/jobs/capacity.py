@@ -11,8 +11,6 @@ from fedscaffold_service import machine
 _FILES_PER_UPLOAD = 2
 _MEMORY_SHARE = 0.9
 _WARNING_PAUSE = 60.0
-# Lanes that were offered show among the open sockets within this time.
-_CONNECTING_SECONDS = 5.0
 
 _log = logging.getLogger("fedscaffold.service")
 
@@ -24,8 +22,6 @@ class Capacity:
     open_files: int | None = None
     memory: float = math.inf
     _uncounted: int = field(default=0, init=False)
-    _room_for_lanes: int = field(default=0, init=False)
-    _lanes_counted_at: float = field(default=-math.inf, init=False)
     _warned_at: float = field(default=-math.inf, init=False)
 
     @property
@@ -40,22 +36,6 @@ class Capacity:
             return None
         return limit - limit // 8 - min(limit // 6, 512)
 
-    def lanes(self, wanted: int) -> int:
-        """They pass no check for room, so they get only half of what is kept for members."""
-        connections = self.connections
-        return wanted if connections is None else min(wanted, _spare(connections) // 2)
-
-    def offer_lanes(self, wanted: int) -> int:
-        """They stand idle while their site trains, so only a quarter of the room is for them."""
-        if not wanted or (connections := self.connections) is None:
-            return wanted
-        if (now := time.monotonic()) - self._lanes_counted_at >= _CONNECTING_SECONDS:
-            self._lanes_counted_at = now
-            self._room_for_lanes = max(connections // 4 - machine.open_sockets(), 0)
-        offered = min(wanted, self._room_for_lanes)
-        self._room_for_lanes -= offered
-        return offered
-
     def check_room_for_site(self, *, is_member: bool = False) -> None:
         """The last connections are for members that come back, and the very last for operators."""
         if not is_member:
@@ -65,7 +45,7 @@ class Capacity:
         if self._uncounted > 0:
             self._uncounted -= 1
             return
-        spare = _spare(connections) * (1 if is_member else 2)
+        spare = spare_connections(connections) * (1 if is_member else 2)
         room = connections - spare - machine.open_sockets()
         self._uncounted = (room - spare) // 4  # counting takes long where there are many
         if room < 0:
@@ -89,6 +69,6 @@ class Capacity:
         raise LimitExceeded(why)
 
 
-def _spare(connections: int) -> int:
+def spare_connections(connections: int) -> int:
     """So many are kept for members that come back, and as many again for operators."""
     return min(connections // 16, 128)

@@ -3,10 +3,9 @@
 import asyncio
 import math
 import threading
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
-from fedscaffold_service.jobs.span import Span
 from fedscaffold_service.rules import presence
 from fedscaffold_service.rules.state import JobState
 
@@ -21,10 +20,17 @@ class Attendance:
         self._ended_at: dict[str, float] = {}
         self._next_roll_call = 0.0
 
-    def open_call(self, member: str) -> Span[str]:
+    @contextmanager
+    def open_call(self, member: str) -> Iterator[None]:
         with self._lock:
             self._open_calls[member] = self._open_calls.get(member, 0) + 1
-        return Span(member, self._end_call)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._ended_at[member] = self._clock()
+                if left := self._open_calls.pop(member) - 1:
+                    self._open_calls[member] = left
 
     def next_roll_call(self) -> float:
         return self._next_roll_call if self._open_calls else math.inf
@@ -40,12 +46,6 @@ class Attendance:
             if member in state.members.group("present"):
                 presence.touch(state, member, moment)
 
-    def _end_call(self, member: str) -> None:
-        with self._lock:
-            self._ended_at[member] = self._clock()
-            if left := self._open_calls.pop(member) - 1:
-                self._open_calls[member] = left
-
 
 class Waiters:
     """Calls that wait for a change, filed under the member that they wait for."""
@@ -53,11 +53,17 @@ class Waiters:
     def __init__(self) -> None:
         self._futures: dict[str, set[asyncio.Future[bool]]] = {}
 
-    def waiting(self, member: str) -> Span[asyncio.Future[bool]]:
-        """Call it before looking at the state, so that no change falls in between."""
+    @contextmanager
+    def waiting(self, member: str) -> Iterator[asyncio.Future[bool]]:
+        """Enter it before looking at the state, so that no change falls in between."""
         woken: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self._futures.setdefault(member, set()).add(woken)
-        return Span(woken, partial(self._forget, member))
+        try:
+            yield woken
+        finally:
+            self._futures[member].remove(woken)
+            if not self._futures[member]:
+                del self._futures[member]
 
     def wake(self, members: Iterable[str]) -> None:
         for member in members:
@@ -66,11 +72,6 @@ class Waiters:
 
     def wake_everyone(self) -> None:
         self.wake(self._futures)
-
-    def _forget(self, member: str, woken: asyncio.Future[bool]) -> None:
-        self._futures[member].remove(woken)
-        if not self._futures[member]:
-            del self._futures[member]
 
 
 async def is_woken_in_time(woken: asyncio.Future[bool], deadline: float) -> bool:

@@ -10,8 +10,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from weakref import WeakSet
 
-from fedscaffold_service.jobs.span import Span
-
 _TICK = 0.1
 SHORTEST_PAUSE = 0.25
 """Any less is the ordinary cost of a commit, or of a busy processor."""
@@ -62,12 +60,20 @@ class Pauses:
         self._owed = 0.0
         pulse.jobs.add(self)
 
-    def waiting_for_store(self) -> Span[object]:
+    @contextmanager
+    def waiting_for_store(self) -> Iterator[None]:
         pulse, wait = self._pulse, object()
         with self._lock:
             self._waiting_since[wait] = pulse.clock()
         pulse.jobs_that_wait.add(self)
-        return Span(wait, self._end_wait)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._count(pulse.clock())
+                del self._waiting_since[wait]
+            if not self._waiting_since:
+                pulse.jobs_that_wait.remove(self)
 
     def is_owed_time(self, now: float) -> bool:
         with self._lock:
@@ -80,13 +86,6 @@ class Pauses:
             self._count(self._pulse.clock())
             owed, self._owed = self._owed, 0.0
         return owed
-
-    def _end_wait(self, wait: object) -> None:
-        with self._lock:
-            self._count(self._pulse.clock())
-            del self._waiting_since[wait]
-        if not self._waiting_since:
-            self._pulse.jobs_that_wait.remove(self)
 
     def _count(self, now: float) -> None:
         began = min(next(iter(self._waiting_since.values()), now), self._pulse.due_at)

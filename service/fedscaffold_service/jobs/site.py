@@ -1,7 +1,5 @@
 """What one member asks of a job."""
 
-from __future__ import annotations  # else each call evaluates its inner functions' annotations
-
 from collections.abc import Awaitable, Callable, Mapping, Set
 from contextlib import AbstractContextManager
 from typing import Literal, TypeVar, cast
@@ -146,10 +144,6 @@ class SiteRequests:
     async def send(self, download: Download, sink: Sink) -> None:
         """Sends what `next_work` gave."""
         await self._transfer(self.job.transfers.send(download, sink))
-
-    async def read(self, download: Download) -> bytes:
-        """The bytes of a small download from `next_work`, to go in the header."""
-        return await self._transfer(self.job.transfers.read(download))
 
     async def submit(
         self, ticket: Ticket, encoding: Encoding, report: Report, source: Source

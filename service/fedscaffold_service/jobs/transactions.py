@@ -135,7 +135,7 @@ class Transactions:
 
     def _leave_to_thread(self, queue: _Queue, rest: Callable[[], _Batch]) -> None:
         def stored(storing: asyncio.Future[_Batch]) -> None:
-            waiting.end()
+            waiting.close()
             self._storing = None
             try:
                 batch = storing.result()
@@ -147,7 +147,8 @@ class Transactions:
 
         loop = asyncio.get_running_loop()
         self._storing = loop.run_in_executor(self._runtime.database_threads, rest)
-        waiting = self.pauses.waiting_for_store()
+        waiting = ExitStack()
+        waiting.enter_context(self.pauses.waiting_for_store())
         self._storing.add_done_callback(stored)
 
     def _failed(self, queue: _Queue, error: Exception) -> _Batch:

@@ -4,11 +4,10 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
-from functools import partial
 from itertools import islice
 from typing import TypeVar
 
-from fedscaffold._contract.wire import CHUNK_BYTES, chunk_message, raw_bytes, to_chunks
+from fedscaffold._contract.wire import CHUNK_BYTES, chunk_message, to_chunks
 from fedscaffold_service.jobs.runtime import Runtime
 from fedscaffold_service.jobs.to_the_end import in_thread
 from fedscaffold_service.limits import CORES
@@ -23,7 +22,7 @@ Sink = Callable[[bytes], Awaitable[None]]
 """Takes a serialized chunk message."""
 
 SMALL_BYTES = 64 << 10
-"""A transfer up to this takes no turn, and may travel in its header."""
+"""A transfer up to this takes no turn."""
 _GRACE_SECONDS = 0.25
 _FAST_BYTES_PER_SECOND = 25e6
 _LONGEST_STRIDE = 4
@@ -32,8 +31,8 @@ _LONGEST_STRIDE = 4
 class _Turn:
     """A transfer keeps its turn only while its peer keeps up. A slow one goes on without it."""
 
-    def __init__(self, release: Callable[[], None]) -> None:
-        self._release: Callable[[], None] | None = release
+    def __init__(self, release: Callable[[], None] | None) -> None:
+        self._release = release
         self._allowance = _GRACE_SECONDS
         self._moved = 0
 
@@ -77,17 +76,10 @@ class Transfers:
         self._waiting_for_store = waiting_for_store
         self._slots = runtime.upload_slots
         self._threads = runtime.transfer_threads
-        self._blobs_are_local = not runtime.store.blobs.is_remote
         self._turns = asyncio.Semaphore(2 * CORES)
 
     async def receive(self, upload: Upload[T], source: Source) -> T:
-        if upload.nbytes <= SMALL_BYTES:
-            while (chunk := await source()) is not None:
-                upload.add(chunk)
-            if upload.has_few_parts and self._blobs_are_local:
-                upload.digest()  # a thread would pass the GIL back and forth at each step
-            return await self._on_store(upload.finish)
-        async with self._slot(upload.nbytes), self._turn() as turn:
+        async with self._slot(upload.nbytes), self._turn(upload.nbytes) as turn:
             while (chunk := await turn.on_network(source())) is not None:
                 upload.add(chunk)
                 turn.credit(len(chunk))
@@ -95,18 +87,9 @@ class Transfers:
                     await self._on_store(upload.digest)
             return await self._on_store(upload.finish)
 
-    async def read(self, download: Download) -> bytes:
-        """All of a small one. Local blobs are quicker to read than to hand to a thread."""
-        join = partial(b"".join, map(raw_bytes, download.arrays))
-        return join() if self._blobs_are_local else await self._on_store(join)
-
     async def send(self, download: Download, sink: Sink) -> None:
-        if download.nbytes <= SMALL_BYTES:
-            if data := await self.read(download):
-                await sink(chunk_message([memoryview(data)]))
-            return
         messages = map(chunk_message, to_chunks(download.arrays))
-        async with self._turn() as turn:
+        async with self._turn(download.nbytes) as turn:
             ready: deque[bytes] = deque()
             for _ in range(0, download.nbytes, CHUNK_BYTES):
                 if not ready:
@@ -132,7 +115,10 @@ class Transfers:
             self._slots.release()
 
     @asynccontextmanager
-    async def _turn(self) -> AsyncIterator[_Turn]:
+    async def _turn(self, nbytes: int) -> AsyncIterator[_Turn]:
+        if nbytes <= SMALL_BYTES:
+            yield _Turn(None)
+            return
         await self._turns.acquire()
         turn = _Turn(self._turns.release)
         try:

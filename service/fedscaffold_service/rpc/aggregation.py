@@ -11,7 +11,6 @@ from fedscaffold_service.jobs import reading, totals
 from fedscaffold_service.jobs.job import RunningJob
 from fedscaffold_service.jobs.registry import Registry
 from fedscaffold_service.jobs.site import Poll, SiteRequests
-from fedscaffold_service.jobs.transfers import SMALL_BYTES, Source
 from fedscaffold_service.monitoring.audit import AuditTrail
 from fedscaffold_service.monitoring.metrics import Metrics
 from fedscaffold_service.rpc import replies, requests
@@ -67,24 +66,21 @@ class AggregationService:
                 entry = _entry(site, call)
                 await self._record(site.job, "model_downloaded", **entry, model=work.model)
             header = replies.round_header(work)
-            header.max_data_bytes = SMALL_BYTES
             if work.task == "train":
                 header.lanes = self._lanes.offer(work.seats, request.wanted_lanes)
-            download = work.download
-            if download is not None and request.reads_data and download.nbytes <= SMALL_BYTES:
-                header.data, download = await site.read(download), None
             await call.send(pb.FetchRoundResponse(header=header))
-            if download is not None:
-                await site.send(download, call.send)
+            if work.download is not None:
+                await site.send(work.download, call.send)
 
     async def SubmitUpdate(self, call: Call[pb.UpdateHeader]) -> pb.SubmitUpdateResponse:
         header, site = call.request, await self._site(call)
         ticket = requests.ticket(header.ticket, self._limits)
         encoding = requests.encoding(header, site.job.layout.manifest)
         report = requests.report(header, self._limits)
-        source = _data_of(call) if header.data else call.next_chunk
+        if header.data:
+            raise InvalidUpdate("the header's data must be empty; send the tensors as chunks")
         with site.open_call(), self._lanes.feeding(call, site, header.upload_id):
-            receipt = await site.submit(ticket, encoding, report, source)
+            receipt = await site.submit(ticket, encoding, report, call.next_chunk)
         self._metrics.updates.labels(receipt).inc()
         return pb.SubmitUpdateResponse(status=RECEIPT_CODES[receipt])
 
@@ -183,19 +179,6 @@ class AggregationService:
         name = self._limits.name(call.request.member, "member")
         process = requests.short_id(call.request.job.process, "process")
         return SiteRequests(await self._job(call), name, process, call.caller.check)
-
-
-def _data_of(call: Call[pb.UpdateHeader]) -> Source:
-    """A message arrives whole or not at all, so this needs no closing one."""
-    if len(data := call.request.data) > SMALL_BYTES:
-        raise InvalidUpdate(f"the header's data has {len(data)} bytes; the most is {SMALL_BYTES}")
-    call.received = len(data)
-    chunks = iter([data])
-
-    async def source() -> bytes | None:
-        return next(chunks, None)
-
-    return source
 
 
 def _poll_seconds(asked: float) -> float:

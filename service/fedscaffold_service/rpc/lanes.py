@@ -6,20 +6,25 @@ park as much here. So an upload gets more connections instead, and only as many 
 """
 
 import asyncio
-from contextlib import AbstractContextManager, nullcontext, suppress
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import grpc
 
 from fedscaffold.errors import InvalidUpdate, ServiceUnavailable
 from fedscaffold.v1.aggregation_pb2 import OpenLaneResponse
-from fedscaffold_service.jobs.capacity import Capacity
+from fedscaffold_service import machine
+from fedscaffold_service.jobs.capacity import Capacity, spare_connections
 from fedscaffold_service.jobs.open_calls import Waiters
 from fedscaffold_service.jobs.site import SiteRequests
-from fedscaffold_service.jobs.span import Span
 from fedscaffold_service.rpc.call import Call
 
 # A lane may overtake its upload, or a balancer may have sent that to another replica.
 _SECONDS_TO_MEET = 2.0
+# Lanes that were offered show among the open sockets within this time.
+_CONNECTING_SECONDS = 5.0
 
 _Lane = asyncio.Queue[bytes | None]
 """Holds the lane's next message, and None once it has ended."""
@@ -40,28 +45,47 @@ class _Upload:
 
 
 class Lanes:
+    """All lanes. FetchRound calls `offer`, SubmitUpdate `feeding`, and OpenLane `carry`."""
+
     def __init__(self, most: int, capacity: Capacity) -> None:
         self.open = 0
-        self._most, self._capacity = capacity.lanes(most), capacity
+        self._most, self._connections = most, capacity.connections
+        if self._connections is not None:
+            # They pass no check for room, so they get only half of what is kept for members.
+            self._most = min(most, spare_connections(self._connections) // 2)
+        self._room, self._counted_at = 0, -math.inf
         self._uploads: dict[str, _Upload] = {}
         self._early = Waiters()
 
     def offer(self, seats: int, wanted: int) -> int:
-        """A round is as slow as its slowest upload, so its members get the same."""
-        return self._capacity.offer_lanes(min(wanted, self._most // max(seats, 1)))
+        """How many lanes a member may ask for, in a round with that many seats."""
+        # A round is as slow as its slowest upload, so its members get the same.
+        share = min(wanted, self._most // max(seats, 1))
+        if not share or self._connections is None:
+            return share
+        # They stand idle while their site trains, so only a quarter of the room is for them.
+        if (now := time.monotonic()) - self._counted_at >= _CONNECTING_SECONDS:
+            self._counted_at = now
+            self._room = max(self._connections // 4 - machine.open_sockets(), 0)
+        offered = min(share, self._room)
+        self._room -= offered
+        return offered
 
-    def feeding(
-        self, call: Call[object], site: SiteRequests, upload_id: int
-    ) -> AbstractContextManager[object]:
-        """Meanwhile, lanes may join the upload `call`."""
+    @contextmanager
+    def feeding(self, call: Call[object], site: SiteRequests, upload_id: int) -> Iterator[None]:
+        """Lets lanes join the upload `call` meanwhile, if it has an id."""
         if not upload_id:
-            return nullcontext()
+            yield
+            return
         if (key := _key(site, upload_id)) in self._uploads:
             raise InvalidUpdate(f"member {site.name!r} has another upload with this upload_id")
         upload = self._uploads[key] = _Upload()
         call.read_lane = upload.read
         self._early.wake([key])
-        return Span(key, lambda key: self._uploads.pop(key).ended.set_result(None))
+        try:
+            yield
+        finally:
+            self._uploads.pop(key).ended.set_result(None)
 
     async def carry(self, call: Call[object], site: SiteRequests, upload_id: int) -> None:
         """Makes `call` a lane until it or the upload ends. With none to spare, it ends at once."""

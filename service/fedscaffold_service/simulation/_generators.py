@@ -1,38 +1,29 @@
 """Python's, NumPy's and PyTorch's global generators, of which each real site has its own."""
 
-# ruff: noqa: SLF001 - NumPy has no quick public way to read its spare normal.
-
 import random
 import sys
 from typing import Any
 
 import numpy as np
 
-# NumPy's stubs omit what is used of these.
+# NumPy's stubs omit the functions that swap its bit generator.
 _numpy_random: Any = np.random
-_numpy_state: Any = np.random.mtrand._rand
-_QUICK_TO_READ = np.random.SFC64(0)
 
 
 class Generators:
-    """As they stand now. NumPy's is swapped, which is a hundred times quicker than a copy."""
+    """A copy of the generators' states, as they are now."""
 
     def __init__(self) -> None:
-        self._python, self._numpy = random.getstate(), _numpy_random.get_bit_generator()
-        # NumPy makes normals in pairs, and a swap drops the spare one. This reads just that.
-        _numpy_state._bit_generator = _QUICK_TO_READ
-        try:
-            self._spare_normal = _numpy_state.get_state(legacy=False)
-        finally:
-            _numpy_state._bit_generator = self._numpy
+        self._python = random.getstate()
+        self._numpy = _numpy_random.get_bit_generator(), np.random.get_state(legacy=False)
         torch = sys.modules.get("torch")
         self._torch = None if torch is None else torch.get_rng_state()
 
     def restore(self) -> None:
         random.setstate(self._python)
-        _numpy_random.set_bit_generator(self._numpy)
-        if self._spare_normal["has_gauss"]:
-            _numpy_state.set_state(self._spare_normal | self._numpy.state)
+        generator, state = self._numpy
+        _numpy_random.set_bit_generator(generator)
+        np.random.set_state(state)  # which also has the spare one of a pair of normals
         if self._torch is not None:
             sys.modules["torch"].set_rng_state(self._torch)
 

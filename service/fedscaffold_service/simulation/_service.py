@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any, Self, TypeVar, cast
 
@@ -21,6 +22,7 @@ from fedscaffold.v1 import aggregation_pb2, coordinator_pb2
 from fedscaffold_service.backends import open_reducer
 from fedscaffold_service.jobs.registry import Registry
 from fedscaffold_service.jobs.runtime import Runtime
+from fedscaffold_service.jobs.transfers import SMALL_BYTES
 from fedscaffold_service.limits import Limits
 from fedscaffold_service.monitoring.audit import AuditTrail
 from fedscaffold_service.monitoring.metrics import Metrics
@@ -98,10 +100,13 @@ class _Call(Call[Any]):
         self._reply: Message | None = None
         self._error: Exception | None = None
         self._task = turns.loop.create_task(self._answer(handler))
-        # So no site runs ahead of the others, and their calls share transactions. An upload in
-        # chunks is taken at once, since its site holds its tensors until then.
-        is_fetch = isinstance(request, aggregation_pb2.FetchRoundRequest)
-        self._others_first = is_fetch or bool(getattr(self.request, "data", b""))
+        # So that no site runs ahead of the others. A large update is taken at once, since its site
+        # holds its tensors until then.
+        self._others_first = isinstance(request, aggregation_pb2.FetchRoundRequest)
+        if isinstance(self.request, aggregation_pb2.UpdateHeader):
+            first = next(request)
+            self._others_first = isinstance(first, bytes) and len(first) <= SMALL_BYTES
+            self._upload = chain([first], list(request) if self._others_first else request)
 
     async def next_chunk(self) -> Data | None:
         message = next(self._upload)

@@ -15,7 +15,6 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from fedscaffold_service.simulation._generators import Generators, seed_generators
-from fedscaffold_service.simulation._sleeper import Sleeper
 
 T = TypeVar("T")
 
@@ -87,7 +86,7 @@ def seeding_torch(action: Callable[[], T]) -> T:
 class _Actor:
     place: int
     is_ready: Callable[[], bool] = lambda: True
-    sleeper: Sleeper = field(default_factory=Sleeper)
+    turn: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(0))
 
 
 class Turns:
@@ -118,7 +117,7 @@ class Turns:
         site = _Actor(len(self._sites))
 
         def act() -> None:
-            site.sleeper.sleep()
+            site.turn.acquire()
             if self._is_ending:
                 return
             try:
@@ -143,7 +142,7 @@ class Turns:
         """The lead unwinds those that are still running."""
         self._is_ending = True
         for site, thread in self._threads.items():
-            site.sleeper.wake()
+            site.turn.release()
             thread.join()
         self._sites, self._threads, self._is_ending = [], {}, False
 
@@ -162,7 +161,7 @@ class Turns:
         if following is not actor:
             generators = Generators()
             self._hand_to(following)
-            actor.sleeper.sleep()
+            actor.turn.acquire()
             if self._is_ending:
                 raise _Ended
             generators.restore()
@@ -172,7 +171,7 @@ class Turns:
 
     def _hand_to(self, actor: _Actor) -> None:
         self._current = actor
-        actor.sleeper.wake()
+        actor.turn.release()
 
     def _next(self) -> _Actor:
         loop = self.loop

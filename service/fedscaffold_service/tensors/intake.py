@@ -25,7 +25,6 @@ from fedscaffold_service.tensors.stored import StartingPoint, StoredTensors
 from fedscaffold_service.tensors.upload import Data, Part, Upload
 
 Form = Literal["lr_sum", "variate", "variate_delta"]
-_FEW_PARTS = 16
 
 
 class Diverged(InvalidUpdate):
@@ -76,7 +75,6 @@ class Intake(Upload[StoredUpdate]):
         self._variate_digest = CacheDigest()
         self._step_squares = self._variate_squares = self._variate_magnitude = 0.0
         parts = list(self._plan(layout))
-        self.has_few_parts = len(parts) <= _FEW_PARTS
         super().__init__(sum(size for size, _ in parts), iter(parts))
 
     def _plan(self, layout: Layout) -> Iterator[Part]:

@@ -23,11 +23,9 @@ _LARGEST_VARIATE = 1e100
 
 
 class Upload(ABC, Generic[Stored]):
-    """`add` is quick. `digest` and `finish` compute and write, so large ones need a thread."""
+    """`add` is quick. `digest` and `finish` compute and write, so they need a thread."""
 
     refusal: Refusal
-    has_few_parts = False
-    """Each part takes time, however few its bytes."""
 
     def __init__(self, nbytes: int, parts: Iterator[Part]) -> None:
         self.nbytes = nbytes
@@ -62,8 +60,7 @@ class Upload(ABC, Generic[Stored]):
             raise self.refusal(
                 f"the upload has {self.received} bytes, and its tensors need {self.nbytes}"
             )
-        if self._part is not None:  # a small upload has been digested, and errstate is slow
-            self.digest()
+        self.digest()
         return self._commit()
 
     @abstractmethod

@@ -1,8 +1,6 @@
 import asyncio
 import gc
-import os
 import random
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -306,40 +304,6 @@ def test_a_round_of_twice_the_sites_takes_no_more_transactions(monkeypatch):
 
     monkeypatch.setattr(schedule, "advance", counted := Mock(wraps=schedule.advance))
     assert transactions(10, 3) - transactions(10, 2) == transactions(5, 3) - transactions(5, 2) > 0
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux ties threads to cores")
-@pytest.mark.parametrize("sandboxed", [False, True])
-def test_each_site_trains_on_the_cores_that_it_had(monkeypatch, sandboxed):
-    everywhere = os.sched_getaffinity(0)
-    wanted = {"site-0": everywhere, "site-1": {min(everywhere)}, "site-2": {max(everywhere)}}
-    seen, choose_cores = [], os.sched_setaffinity
-
-    def choosy(client, rows):
-        choose_cores(0, wanted[client.name])
-        for round in client.rounds():
-            seen.append(os.sched_getaffinity(0) == wanted[client.name])
-            round.submit(round.weights, lr_sum=1)
-
-    def evaluate(weights):
-        seen.append(os.sched_getaffinity(0) == everywhere)
-        return {"w": 0}
-
-    if sandboxed:
-        monkeypatch.setattr(os, "sched_setaffinity", Mock(side_effect=PermissionError))
-    compare({"it": {}}, site=choosy, evaluate=evaluate, rounds=4)
-    assert seen == [True] * (3 * 4 + 5)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux ties threads to cores")
-def test_a_run_goes_on_if_its_threads_cannot_get_their_cores_back(monkeypatch):
-    def set_cores(thread, cores):
-        if not thread:
-            raise OSError("Invalid argument")
-
-    monkeypatch.setattr(os, "sched_setaffinity", set_cores)
-    (run,) = compare({"it": {}}, rounds=45).runs
-    assert run.results["last"]["w"] == pytest.approx(POOLED_MEAN, abs=1e-5)
 
 
 def test_a_job_that_can_go_no_further_fails_at_once_with_the_reason():

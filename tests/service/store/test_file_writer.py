@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from fedscaffold.errors import StorageError
-from fedscaffold_service.jobs.transfers import SMALL_BYTES
 from fedscaffold_service.store.embedded.files import FileBlobs
 
 KEY = "0" * 32
@@ -35,14 +34,6 @@ def test_a_blob_holds_its_pieces_in_order_whatever_their_sizes(tmp_path, writer,
     writer.commit()
     writer.abandon()
     assert (tmp_path / KEY).read_bytes() == b"".join(pieces)
-
-
-def test_a_small_blob_touches_the_disk_only_at_its_commit(tmp_path, writer):
-    """As large as a small upload in int8 becomes in float64, which the event loop works out."""
-    writer.write([bytes(8 * SMALL_BYTES), bytes(8)])
-    assert list(tmp_path.iterdir()) == []
-    writer.commit()
-    assert (tmp_path / KEY).stat().st_size == 8 * SMALL_BYTES + 8
 
 
 @pytest.mark.parametrize(

@@ -54,19 +54,3 @@ def test_threads_that_ask_together_share_one_result_and_a_failure_is_not_kept():
         first, *others = pool.map(ask, range(4))
     assert all(other is first for other in others)
     assert not first.flags.writeable
-
-
-@pytest.mark.parametrize(("blocks", "thread"), [(2, "service"), (40, "transfer")])
-def test_only_an_upload_of_few_blocks_is_checked_on_the_event_loop(
-    federate, monkeypatch, blocks, thread
-):
-    sites = federate({f"t{n}": np.ones(1, "fd"[n % 2]) for n in range(blocks)})
-    round, threads, read = sites.invite(), set(), StoredTensors.read
-
-    def noted(*arguments):
-        threads.add(threading.current_thread().name.partition("_")[0])
-        return read(*arguments)
-
-    monkeypatch.setattr(StoredTensors, "read", noted)
-    round.submit(round.weights, lr_sum=1)
-    assert threads == {f"fedscaffold-{thread}"}

@@ -11,9 +11,9 @@ import pytest
 
 from fedscaffold import Client, Coordinator, LimitExceeded, ServiceUnavailable
 from fedscaffold_service import machine
-from fedscaffold_service.jobs import capacity as capacity_module
 from fedscaffold_service.jobs.capacity import Capacity
 from fedscaffold_service.local import service_loop
+from fedscaffold_service.rpc import lanes
 from fedscaffold_service.tensors.intake import Intake
 from testbed.service import SERVE, ServiceProcess
 from tests.support.federation import Federation, filled, returning
@@ -93,14 +93,14 @@ def test_lanes_leave_connections_for_members_that_restart(tmp_path, monkeypatch)
 
 def test_the_lanes_offered_to_all_jobs_stay_within_a_quarter_of_the_connections(monkeypatch):
     """That is 90 of 363. A lane shows as a socket only some time after its offer."""
-    now, sockets, capacity = 0, 60, Capacity(open_files=512)
+    now, sockets, budget = 0, 60, lanes.Lanes(32, Capacity(open_files=512))
     monkeypatch.setattr(machine, "open_sockets", lambda: sockets)
-    monkeypatch.setattr(capacity_module, "time", SimpleNamespace(monotonic=lambda: now))
-    assert [capacity.offer_lanes(11) for _ in range(4)] == [11, 11, 8, 0]
+    monkeypatch.setattr(lanes, "time", SimpleNamespace(monotonic=lambda: now))
+    assert [budget.offer(1, 11) for _ in range(4)] == [11, 11, 8, 0]
     now, sockets = 10, 100
-    assert capacity.offer_lanes(11) == 0
+    assert budget.offer(1, 11) == 0
     now, sockets = 20, 60
-    assert capacity.offer_lanes(11) == 11
+    assert budget.offer(1, 11) == 11
 
 
 def test_near_the_limit_of_memory_only_newcomers_are_refused(tmp_path, monkeypatch):

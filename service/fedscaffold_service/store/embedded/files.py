@@ -16,9 +16,6 @@ from fedscaffold_service.rules.records import Blob
 from fedscaffold_service.store.blobs import CorruptBlob, as_storage_error
 
 _KEY = re.compile("[0-9a-f]{32}")
-# A blob up to this size touches the disk only at its commit, so the event loop may write it.
-# It has room for what a small upload becomes, from int8 to float64.
-_HELD_BYTES = 576 << 10
 _EARLY_SYNC_BYTES = 4 << 20
 
 
@@ -31,15 +28,11 @@ class FileWriter:
     def __init__(self, path: Path, syncer: Executor) -> None:
         self._path, self._syncer = path, syncer
         self._descriptor: int | None = None
-        self._held = bytearray()
         self._size = self._size_at_sync = 0
         self._early_sync: Future[None] | None = None
 
     def write(self, pieces: Sequence[bytes | memoryview]) -> None:
         self._size += sum(map(len, pieces))
-        if self._size <= _HELD_BYTES:
-            self._held += b"".join(pieces)
-            return
         self._append(pieces)
         is_syncing = self._early_sync is not None and not self._early_sync.done()
         if self._size - self._size_at_sync >= _EARLY_SYNC_BYTES and not is_syncing:
@@ -71,9 +64,8 @@ class FileWriter:
         if self._descriptor is None:
             with as_storage_error("create a file in its state directory"):
                 self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-        held, self._held = self._held, bytearray()
         with as_storage_error("write to its state directory"):
-            for piece in (memoryview(held), *pieces):
+            for piece in pieces:
                 while piece:
                     piece = piece[os.write(self._descriptor, piece) :]
         return self._descriptor
