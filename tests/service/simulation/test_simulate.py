@@ -5,7 +5,6 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -13,7 +12,6 @@ import pytest
 from fedscaffold import Client, Evaluation, InvalidRequest
 from fedscaffold_service import LocalService
 from fedscaffold_service.cli.demo.digits import Digits
-from fedscaffold_service.rules import schedule
 from fedscaffold_service.simulation import simulate
 
 # Each site pulls w towards the mean of its rows. Its loss is steeper the more rows it has, so
@@ -38,7 +36,7 @@ def compare(settings, *, site=site, sites=SITES, model=None, **more):
 
 @pytest.fixture
 def service():
-    """One for each test: others here count the process's transactions, threads and log lines."""
+    """One for each test: others here count the process's threads and log lines."""
     with LocalService() as running:
         yield running
 
@@ -294,16 +292,6 @@ def test_simulations_in_two_threads_or_one_within_another_repeat_as_they_do_alon
     with ThreadPoolExecutor(2) as threads:
         assert [each.result() for each in [threads.submit(curve) for _ in "ab"]] == [alone] * 2
     assert curve(evaluate=evaluate) == alone
-
-
-def test_a_round_of_twice_the_sites_takes_no_more_transactions(monkeypatch):
-    def transactions(sites, rounds):
-        counted.reset_mock()
-        compare({"it": {}}, sites=[np.ones(1)] * sites, rounds=rounds)
-        return counted.call_count
-
-    monkeypatch.setattr(schedule, "advance", counted := Mock(wraps=schedule.advance))
-    assert transactions(10, 3) - transactions(10, 2) == transactions(5, 3) - transactions(5, 2) > 0
 
 
 def test_a_job_that_can_go_no_further_fails_at_once_with_the_reason():

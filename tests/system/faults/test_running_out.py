@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -131,11 +132,14 @@ def test_a_call_that_gets_no_memory_is_retried(federate, monkeypatch, caplog):
     assert "the service is out of memory; retrying" in caplog.text
 
 
-def deny_threads(monkeypatch, *kinds):
-    start = threading.Thread.start
+def limit_threads(monkeypatch, spare):
+    """Lets the service start that many more. The test's own threads may start any number."""
+    start, own, started = threading.Thread.start, {threading.current_thread()}, count()
 
     def start_unless_denied(thread):
-        if thread.name.startswith(tuple(f"fedscaffold-{kind}" for kind in kinds)):
+        if threading.current_thread() in own:
+            own.add(thread)
+        elif next(started) >= spare:
             raise RuntimeError("can't start new thread")
         start(thread)
 
@@ -145,10 +149,8 @@ def deny_threads(monkeypatch, *kinds):
 def test_a_service_that_has_started_needs_no_further_thread(tmp_path, monkeypatch):
     with serving(tmp_path) as address, Coordinator(address, retry_timeout=0) as coordinator:
         # asyncio's own pool starts a thread whenever it has no idle one.
-        service_loop().set_default_executor(ThreadPoolExecutor(None, "fedscaffold-default"))
-        deny_threads(
-            monkeypatch, "database", "transfer", "closing", "block", "deleter", "files", "default"
-        )
+        service_loop().set_default_executor(ThreadPoolExecutor())
+        limit_threads(monkeypatch, 0)
         job = coordinator.create_job("job", LARGE, manual=True)
         with closing(Federation(address, job, retry_timeout=0)) as run:
             for value in (1, 2):
@@ -157,6 +159,6 @@ def test_a_service_that_has_started_needs_no_further_thread(tmp_path, monkeypatc
 
 
 def test_a_service_that_cannot_have_its_threads_says_what_to_raise(tmp_path, monkeypatch):
-    deny_threads(monkeypatch, "transfer")
+    limit_threads(monkeypatch, 10)
     with pytest.raises(ServiceUnavailable, match="raise the limit on processes"), serving(tmp_path):
         pass
