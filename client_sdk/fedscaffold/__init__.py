@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 from fedscaffold._contract.moments import Moments
 from fedscaffold._contract.options import JobOptions
-from fedscaffold._contract.policy import Policy
 from fedscaffold._contract.records import (
     Evaluation,
     JobStatus,
@@ -19,6 +18,7 @@ from fedscaffold._contract.records import (
     Totals,
 )
 from fedscaffold._contract.tls import TLS
+from fedscaffold._site.policy import Policy
 from fedscaffold.errors import (
     CorruptData,
     FedScaffoldError,

@@ -26,7 +26,6 @@ from fedscaffold._contract.checks import (
 from fedscaffold._contract.compression import Compression, checked_compression
 from fedscaffold._contract.invitation import Invitation
 from fedscaffold._contract.manifest import Manifest, Tensors
-from fedscaffold._contract.policy import Policy
 from fedscaffold._contract.records import Evaluation, ModelChoice, PrivacySpent, Receipt, Totals
 from fedscaffold._contract.sums import check_same_shapes, checked_sums, shapes_from_proto, shapes_of
 from fedscaffold._contract.tls import TLS
@@ -36,6 +35,7 @@ from fedscaffold._site.calls import FetchedWork, SiteCalls
 from fedscaffold._site.evaluator import Evaluate, Evaluator
 from fedscaffold._site.heartbeat import Heartbeat
 from fedscaffold._site.outlet import Outlet
+from fedscaffold._site.policy import Policy
 from fedscaffold._site.round import Round
 from fedscaffold._transport.channel import answered_by_service
 from fedscaffold._transport.connection import connect

@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import NoReturn
 
 from fedscaffold._contract.checks import optional_examples
-from fedscaffold._contract.policy import Policy
 from fedscaffold._contract.records import Evaluation, PrivacySpent
 from fedscaffold._contract.scores import has_small_class
 from fedscaffold._contract.sums import checked_sums
 from fedscaffold._site.budget_rule import BudgetRule, BudgetTerms, why_withheld
 from fedscaffold._site.calls import SiteCalls
+from fedscaffold._site.policy import Policy
 from fedscaffold._site.update import Update
 from fedscaffold.errors import InvalidUpdate, PolicyRefusal
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fedscaffold.torch._trainer_rounds import replaced
+from fedscaffold.torch._trainers.rounds import replaced
 
 
 class HeldClipping:

@@ -17,12 +17,12 @@ from fedscaffold.errors import InvalidRequest, WrongState
 from fedscaffold.lightning._clipping import HeldClipping
 from fedscaffold.lightning._progress import FitProgress
 from fedscaffold.lightning._validation import Validation, size_of
-from fedscaffold.torch._optimizers import parameters_of
+from fedscaffold.torch._block.optimizers import parameters_of
+from fedscaffold.torch._block.training import BlockOptions, checked_proximal
 from fedscaffold.torch._processes import Processes
-from fedscaffold.torch._schedule import Schedule
 from fedscaffold.torch._shared_rounds import checked_client
-from fedscaffold.torch._trainer_rounds import STOPS_EARLY, TrainerRounds, numbers_in, replaced
-from fedscaffold.torch._training import BlockOptions, checked_proximal
+from fedscaffold.torch._trainers.rounds import STOPS_EARLY, TrainerRounds, numbers_in, replaced
+from fedscaffold.torch._trainers.schedule import Schedule
 
 _SWAPS_WEIGHTS = "would put its own weights in place of the job's; create the job with averaging="
 _REFUSED_CALLBACKS = {

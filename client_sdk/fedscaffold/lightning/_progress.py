@@ -11,8 +11,8 @@ from typing import Any
 from lightning.fabric.utilities.data import _set_sampler_epoch
 
 from fedscaffold.errors import InvalidRequest
-from fedscaffold.torch._schedule import Schedule
-from fedscaffold.torch._trainer_rounds import replaced
+from fedscaffold.torch._trainers.rounds import replaced
+from fedscaffold.torch._trainers.schedule import Schedule
 
 
 class FitProgress:

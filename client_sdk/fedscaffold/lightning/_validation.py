@@ -10,7 +10,7 @@ from lightning.pytorch.utilities.data import _extract_batch_size
 
 from fedscaffold._contract.records import Evaluation
 from fedscaffold.torch._processes import Processes
-from fedscaffold.torch._trainer_rounds import numbers_in, replaced, weighted_means
+from fedscaffold.torch._trainers.rounds import numbers_in, replaced, weighted_means
 
 _LOSS_NAMES = ("val_loss", "val/loss", "loss")
 

@@ -18,7 +18,7 @@ from fedscaffold.opacus._batches import disown_iterators, use_batch
 from fedscaffold.opacus._budget import Budget
 from fedscaffold.opacus._clipping import ClippedSum
 from fedscaffold.opacus._ledger import History, step_count
-from fedscaffold.torch._names import named_tensors
+from fedscaffold.torch._model.names import named_tensors
 
 
 class _BudgetSpent(BaseException):

@@ -15,11 +15,11 @@ from sklearn.pipeline import Pipeline
 from fedscaffold._contract.checks import checked_timeout, listed
 from fedscaffold._contract.manifest import Tensors
 from fedscaffold._contract.options import checked_values
-from fedscaffold._contract.policy import Policy
 from fedscaffold._contract.records import Evaluation, JobStatus, Totals
 from fedscaffold._coordinator.coordinator import Coordinator
 from fedscaffold._coordinator.job import Job
 from fedscaffold._site.client import Client, outlet_of
+from fedscaffold._site.policy import Policy
 from fedscaffold._site.summed_rows import join_totals, rounds_in_totals
 from fedscaffold.errors import (
     InvalidOption,

@@ -5,11 +5,11 @@ from fedscaffold._contract.extras import needs_extra
 with needs_extra("torch"):
     import torch  # noqa: F401
 
-from fedscaffold.torch._loading import load
-from fedscaffold.torch._model import create_job, frozen_tensors
-from fedscaffold.torch._refit import create_refit_job, refit
+from fedscaffold.torch._block.training import Training, train
+from fedscaffold.torch._model.description import create_job, frozen_tensors
+from fedscaffold.torch._model.loading import load
+from fedscaffold.torch._refit.job import create_refit_job, refit
 from fedscaffold.torch._shared_rounds import rounds
-from fedscaffold.torch._training import Training, train
 
 __all__ = [
     "Training",

@@ -1,11 +1,15 @@
-"""Converts between tensors and arrays, sharing their memory where it can."""
+"""Conversions between PyTorch's tensors and arrays, which share their memory where they can."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import torch
 
 from fedscaffold._contract.checks import quoted
-from fedscaffold._contract.manifest import Array
+from fedscaffold._contract.manifest import Array, Tensors
 from fedscaffold.errors import InvalidRequest
 
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -52,3 +56,21 @@ def memory_of(tensor: torch.Tensor) -> object:
     if not tensor.numel():
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def write_state_dict(
+    weights: Tensors, path: Path, notes: Mapping[str, str], *, checkpoint: bool
+) -> None:
+    """Writes as `torch.save(model.state_dict(), ...)` would. Aliases share their storage.
+
+    Args:
+        notes: Become attributes of the state_dict, which `load_state_dict` ignores.
+        checkpoint: Puts it under "state_dict", where Lightning and most scripts look for it.
+    """
+    distinct = {id(array): array for array in weights.values()}
+    tensors = {key: to_tensor(array) for key, array in distinct.items()}
+    state = OrderedDict((name, tensors[id(array)]) for name, array in weights.items())
+    vars(state).update(notes)
+    # Lightning refuses a checkpoint without a version, and migrates one from before 2.0.
+    wrapped = {"state_dict": state, "pytorch-lightning_version": "2.0.0"}
+    torch.save(wrapped if checkpoint else state, path)

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import Trainer
 
 from fedscaffold._contract.records import Evaluation
-from fedscaffold.torch._trainer_rounds import numbers_in, replaced, weighted_means
+from fedscaffold.torch._trainers.rounds import numbers_in, replaced, weighted_means
 
 _TIMINGS = ("_runtime", "_per_second", "_model_preparation_time", "_jit_compilation_time")
 

@@ -13,16 +13,16 @@ from transformers.trainer_utils import has_length
 
 from fedscaffold._site.client import Client
 from fedscaffold.errors import InvalidRequest
+from fedscaffold.torch._block.training import BlockOptions, checked_proximal
 from fedscaffold.torch._processes import Processes
-from fedscaffold.torch._schedule import Schedule
-from fedscaffold.torch._trainer_rounds import (
+from fedscaffold.torch._trainers.rounds import (
     STOPS_EARLY,
     TrainerRounds,
     numbers_in,
     replaced,
     weighted_means,
 )
-from fedscaffold.torch._training import BlockOptions, checked_proximal
+from fedscaffold.torch._trainers.schedule import Schedule
 from fedscaffold.transformers._batches import BatchesFrom
 from fedscaffold.transformers._evaluation import evaluation_of
 

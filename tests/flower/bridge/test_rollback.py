@@ -4,7 +4,7 @@ import pytest
 from fedscaffold import Job
 from tests.flower.in_process import Connection, disconnect, manager_of, numbers, run
 from tests.flower.quadratics import SITES, KeepingSite, StatelessSite
-from tests.flower.test_kept_variates import assert_in_step
+from tests.flower.strategy_api.test_kept_variates import assert_in_step
 
 
 @pytest.mark.parametrize("in_mid_round", [False, True])

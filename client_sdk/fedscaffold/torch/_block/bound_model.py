@@ -10,10 +10,10 @@ from fedscaffold._contract.manifest import Tensors, summarised
 from fedscaffold._site.assignment import Assignment
 from fedscaffold.errors import InvalidRequest
 from fedscaffold.torch._arrays import to_array, to_tensor
-from fedscaffold.torch._loading import layout_differences, put_weights
-from fedscaffold.torch._model import aliases
-from fedscaffold.torch._names import ModelState, matching, named_tensors
-from fedscaffold.torch._opaque_state import without_fingerprints
+from fedscaffold.torch._model.description import aliases
+from fedscaffold.torch._model.loading import layout_differences, put_weights
+from fedscaffold.torch._model.names import ModelState, matching, named_tensors
+from fedscaffold.torch._model.opaque_state import without_fingerprints
 
 
 class BoundModel:

@@ -12,7 +12,6 @@ import torch
 
 from fedscaffold._contract.manifest import Tensors
 from fedscaffold.torch._arrays import to_array, to_tensor
-from fedscaffold.torch._companions import Companions
 
 _PIECE = 1 << 16  # elements that a check takes at once, so that it needs no further copy
 
@@ -31,6 +30,22 @@ _COUPLED = tuple(
         "SGD",
     )
 )
+
+
+class Companions:
+    """Tensors that each go with a parameter, and follow it when the loop moves the model."""
+
+    def __init__(
+        self, parameters: Mapping[str, torch.Tensor], tensors: dict[str, torch.Tensor]
+    ) -> None:
+        self._parameters = parameters
+        self._tensors = tensors
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        tensor, device = self._tensors[name], self._parameters[name].device
+        if tensor.device != device:
+            tensor = self._tensors[name] = tensor.to(device)
+        return tensor
 
 
 class GradientRecord:

@@ -19,14 +19,14 @@ from fedscaffold._site.round import Round
 from fedscaffold._site.summed_rows import rounds_in_totals
 from fedscaffold.errors import InvalidOption, InvalidRequest, WrongState
 from fedscaffold.torch._arrays import to_array, to_tensor
-from fedscaffold.torch._last_layer import find_layer, inputs_of_layer, names_of
-from fedscaffold.torch._layer_objective import LOSSES, LayerObjective
-from fedscaffold.torch._layer_probe import LossName
-from fedscaffold.torch._loading import load
-from fedscaffold.torch._model import describe
-from fedscaffold.torch._names import matching, named_tensors
-from fedscaffold.torch._quasi_newton import QuasiNewton
-from fedscaffold.torch._rare_rows import join_without_rare_rows, sum_shapes
+from fedscaffold.torch._model.description import describe
+from fedscaffold.torch._model.loading import load
+from fedscaffold.torch._model.names import matching, named_tensors
+from fedscaffold.torch._refit.last_layer import find_layer, inputs_of_layer, names_of
+from fedscaffold.torch._refit.objective import LOSSES, LayerObjective
+from fedscaffold.torch._refit.probe import LossName
+from fedscaffold.torch._refit.quasi_newton import QuasiNewton
+from fedscaffold.torch._refit.rare_rows import join_without_rare_rows, sum_shapes
 
 _CONFIG_KEY = "fedscaffold.refit"
 # The sites leave the layer exactly as it is once it has converged, and that ends the job.

@@ -17,7 +17,7 @@ from fedscaffold._contract.module_names import is_extra_state
 from fedscaffold._contract.wire import raw_bytes
 from fedscaffold.errors import InvalidRequest
 from fedscaffold.torch._arrays import to_array
-from fedscaffold.torch._names import matching
+from fedscaffold.torch._model.names import matching
 
 
 def fingerprints(opaque: Mapping[str, object], local: Collection[str]) -> Tensors:

@@ -17,7 +17,7 @@ from fedscaffold._site.assignment import Assignment
 from fedscaffold._site.evaluator import Evaluator
 from fedscaffold.errors import CorruptData, InvalidRequest, WrongState
 from fedscaffold.torch._arrays import array_dtype
-from fedscaffold.torch._names import named_tensors
+from fedscaffold.torch._model.names import named_tensors
 from fedscaffold.torch._processes import Processes
 
 Optimizers = Sequence[torch.optim.Optimizer]

@@ -1,17 +1,14 @@
 """What a step does to the gradients, in order: record, correct, add the proximal term, clip."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 
 from fedscaffold._contract.manifest import Tensors
 from fedscaffold.torch._arrays import to_tensor
-from fedscaffold.torch._companions import Companions
-from fedscaffold.torch._early_clipping import EarlyClipping
-from fedscaffold.torch._gradient_record import GradientRecord
-from fedscaffold.torch._optimizers import parameters_of
-
-Clip = Callable[[torch.optim.Optimizer], object]
+from fedscaffold.torch._block.clipping import Clip, EarlyClipping
+from fedscaffold.torch._block.gradient_record import Companions, GradientRecord
+from fedscaffold.torch._block.optimizers import parameters_of
 
 
 class ProximalTerm:

@@ -16,7 +16,7 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 from fedscaffold._contract.manifest import Tensors
 from fedscaffold._contract.module_names import is_running_statistic
 from fedscaffold.torch._arrays import to_array
-from fedscaffold.torch._names import named_tensors
+from fedscaffold.torch._model.names import named_tensors
 
 
 class RunningStatistics:

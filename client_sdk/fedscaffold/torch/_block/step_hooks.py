@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from fedscaffold.errors import InvalidRequest, WrongState
-from fedscaffold.torch._gradient_changes import GradientChanges
-from fedscaffold.torch._optimizers import parameters_of
+from fedscaffold.torch._block.gradient_changes import GradientChanges
+from fedscaffold.torch._block.optimizers import parameters_of
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn, optim
 
 from fedscaffold import InvalidRequest
-from fedscaffold.torch._gradient_record import GradientRecord
+from fedscaffold.torch._block.gradient_record import GradientRecord
 from tests.sdk.torch.slope import Slope, assert_filled, descend
 
 X = torch.linspace(-1, 1, 12, dtype=torch.float64).view(4, 3)

@@ -20,17 +20,22 @@ from fedscaffold._site.budget_rule import BudgetTerms
 from fedscaffold._site.update import Update
 from fedscaffold.errors import InvalidRequest, InvalidUpdate, WrongState
 from fedscaffold.torch._arrays import to_tensor
-from fedscaffold.torch._bound_model import BoundModel
-from fedscaffold.torch._clipping_calls import REMEDY, ClippingCalls
-from fedscaffold.torch._early_clipping import EarlyClipping
-from fedscaffold.torch._gradient_changes import Clip, GradientChanges, ProximalTerm
-from fedscaffold.torch._gradient_record import GradientRecord
-from fedscaffold.torch._optimizers import TRAINER_CALLS, check_optimizers, parameters_of
+from fedscaffold.torch._block.bound_model import BoundModel
+from fedscaffold.torch._block.clipping import (
+    REMEDY,
+    Clip,
+    ClippingCalls,
+    EarlyClipping,
+    clip_to_norm,
+)
+from fedscaffold.torch._block.gradient_changes import GradientChanges, ProximalTerm
+from fedscaffold.torch._block.gradient_record import GradientRecord
+from fedscaffold.torch._block.optimizers import TRAINER_CALLS, check_optimizers
+from fedscaffold.torch._block.running_statistics import RunningStatistics
+from fedscaffold.torch._block.step_hooks import OutsideChanges, StepHooks
+from fedscaffold.torch._model.site_state import SiteState, check_local_state, note_local_state
 from fedscaffold.torch._processes import Processes
-from fedscaffold.torch._running_statistics import RunningStatistics
 from fedscaffold.torch._shared_rounds import SharedRound
-from fedscaffold.torch._site_state import SiteState, check_local_state, note_local_state
-from fedscaffold.torch._step_hooks import OutsideChanges, StepHooks
 
 if TYPE_CHECKING:
     from fedscaffold.opacus import Budget
@@ -63,7 +68,7 @@ def train(
         privacy: Counts the steps of an Opacus optimizer, and ends the block before one overspends.
     """
     options = BlockOptions(
-        clip=None if max_grad_norm is None else _clip_to_norm(max_grad_norm),
+        clip=None if max_grad_norm is None else clip_to_norm(max_grad_norm),
         proximal=checked_proximal(proximal),
         state_dir=state_dir,
         privacy=privacy,
@@ -78,11 +83,6 @@ class BlockOptions:
     proximal: float = 0.0
     state_dir: str | os.PathLike[str] | None = None
     privacy: "Budget | None" = None
-
-
-def _clip_to_norm(max_grad_norm: float) -> Clip:
-    bound = positive_number(max_grad_norm, "max_grad_norm")
-    return lambda optimizer: torch.nn.utils.clip_grad_norm_(parameters_of(optimizer), bound)
 
 
 def checked_proximal(mu: float) -> float:

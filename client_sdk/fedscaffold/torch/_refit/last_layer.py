@@ -7,7 +7,8 @@ import torch
 
 from fedscaffold._contract.checks import listed, quoted
 from fedscaffold.errors import InvalidRequest
-from fedscaffold.torch._layer_probe import (
+from fedscaffold.torch._model.names import named_tensors
+from fedscaffold.torch._refit.probe import (
     ADVICE,
     IGNORED_TARGET,
     Batch,
@@ -15,7 +16,6 @@ from fedscaffold.torch._layer_probe import (
     next_labels,
     predicts_next,
 )
-from fedscaffold.torch._names import named_tensors
 
 
 def find_layer(model: torch.nn.Module, path: str | None) -> tuple[str, torch.nn.Linear]:

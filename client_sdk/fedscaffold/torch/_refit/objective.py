@@ -7,7 +7,7 @@ import torch
 
 from fedscaffold._contract.records import Totals
 from fedscaffold.errors import InvalidRequest
-from fedscaffold.torch._rare_rows import pooled_gram
+from fedscaffold.torch._refit.rare_rows import pooled_gram
 
 # In the mean log loss, or as a share of the variance that a regression explains.
 _TOLERANCE = 1e-7

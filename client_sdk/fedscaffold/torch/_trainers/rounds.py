@@ -12,11 +12,11 @@ from fedscaffold._contract.records import Evaluation
 from fedscaffold._site.client import Client
 from fedscaffold._site.evaluator import Evaluator
 from fedscaffold.errors import InvalidRequest, WrongState
-from fedscaffold.torch._loading import load
+from fedscaffold.torch._block.training import BlockOptions, Training, training_block
+from fedscaffold.torch._model.loading import load
 from fedscaffold.torch._processes import Processes
-from fedscaffold.torch._schedule import Schedule
 from fedscaffold.torch._shared_rounds import SharedRound, SharedRounds, checked_client
-from fedscaffold.torch._training import BlockOptions, Training, training_block
+from fedscaffold.torch._trainers.schedule import Schedule
 
 STOPS_EARLY = (
     "would stop this site while the job goes on; "

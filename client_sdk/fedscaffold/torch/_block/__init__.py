@@ -1,0 +1,1 @@
+"""The training block, which `train` puts around a site's own loop."""

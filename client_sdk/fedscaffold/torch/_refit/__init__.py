@@ -1,0 +1,1 @@
+"""The refit, which trains a new last layer on a frozen body."""

@@ -1,0 +1,1 @@
+"""What the Lightning and Transformers integrations share."""
