@@ -19,7 +19,8 @@ from markdown_it import MarkdownIt
 
 from tests.support.repository import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*MANUAL, ROOT / "benchmarks/README.md", *sorted(ROOT.glob("examples/*/README.md"))]
 
 _LANGUAGES = {"python": "python", "py": "python", "sh": "sh", "bash": "sh", "shell": "sh"}
 _DIRECTIVE = re.compile(r"\s*<!-- example: (\w+) *([^\n]*?)(?:\n(.*?))?\s*-->\s*", re.DOTALL)
@@ -32,6 +33,10 @@ class Example:
     code: str
     part: str = "run"
     argument: str = ""
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def tokens_of(page):

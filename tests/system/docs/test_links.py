@@ -4,7 +4,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 from tests.support.repository import ROOT
-from tests.system.docs.pages import PAGES, tokens_of
+from tests.system.docs.pages import MANUAL, PAGES, name_of, tokens_of
 
 
 def links_of(page):
@@ -20,11 +20,7 @@ def anchors_of(page):
     return {re.sub(r"[^\w\- ]", "", each.content).lower().replace(" ", "-") for each in headings}
 
 
-@pytest.mark.parametrize(
-    "page",
-    [*PAGES, *sorted(ROOT.glob("examples/*/README.md"))],
-    ids=lambda page: str(page.relative_to(ROOT)),
-)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=name_of)
 def test_relative_links_resolve(page):
     broken = []
     for link in links_of(page):
@@ -40,4 +36,4 @@ def test_relative_links_resolve(page):
 
 def test_the_readme_links_to_every_page():
     linked = {ROOT / link.path for link in links_of(ROOT / "README.md")}
-    assert [page.name for page in PAGES[1:] if page not in linked] == []
+    assert [page.name for page in MANUAL[1:] if page not in linked] == []

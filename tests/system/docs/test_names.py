@@ -7,17 +7,17 @@ import pytest
 
 from tests.support.repository import ROOT
 from tests.system.docs.names import unknown_names
-from tests.system.docs.pages import PAGES
+from tests.system.docs.pages import PAGES, name_of
 
-# Other programs' names that no test uses, and made-up examples.
+# Other programs' names that no test uses.
 NOT_OURS = {
     *("configure_poll", "parameter_packer", "idle_timeout", "pg_upgrade", "ufw", "Watch"),
-    *("sent_bytes_total", "val_AUC"),
+    "sent_bytes_total",
 }
 FL4HEALTH = ROOT.parent / "shared/reference/fl4health-scaffold.txt"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_every_name_argument_and_flag_exists(page):
     assert set(unknown_names(page)) - NOT_OURS == set()
 

@@ -2,11 +2,11 @@
 
 import inspect
 import re
+import runpy
 
-import typer.main
+import pytest
 
 import fedscaffold
-from fedscaffold_service.cli import app
 from tests.support.repository import ROOT
 
 REFERENCE = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
@@ -39,14 +39,21 @@ def test_the_reference_has_every_public_name():
     assert names - words_in_code(section("Job options") + section("Python SDK")) == set()
 
 
-def commands(group, prefix=""):
-    for name, command in group.commands.items():
-        if hasattr(command, "commands"):
-            yield from commands(command, f"{prefix}{name} ")
-        else:
-            yield prefix + name
+@pytest.fixture(scope="module")
+def regenerated():
+    return runpy.run_path(str(ROOT / "scripts/generate-reference"))["regenerated"]
 
 
-def test_the_reference_has_every_command():
-    names = commands(typer.main.get_command(app))
-    assert [name for name in names if f"`{name}`" not in section("Commands")] == []
+def test_the_generated_parts_are_current(regenerated):
+    assert regenerated(REFERENCE) == REFERENCE, "run scripts/generate-reference"
+
+
+@pytest.mark.parametrize("stale", ["`keep_models` | `3`", "- `job finish`", "`--max-jobs N`"])
+def test_a_stale_option_command_or_setting_is_mended(regenerated, stale):
+    assert stale in REFERENCE
+    assert regenerated(REFERENCE.replace(stale, "stale")) == REFERENCE
+
+
+def test_a_part_that_the_page_lacks_is_an_error(regenerated):
+    with pytest.raises(ValueError, match="no place for limits"):
+        regenerated(REFERENCE.replace("<!-- generated: limits -->", ""))

@@ -12,6 +12,8 @@ from tests.system.docs.pages import tokens_of
 
 pytestmark = pytest.mark.slow
 
+PROTOCOL = "examples/protocol/README.md"
+
 
 def block(page, containing):
     fences = (token.content for token in tokens_of(ROOT / page) if token.type == "fence")
@@ -20,10 +22,10 @@ def block(page, containing):
 
 
 def test_the_grpcurl_calls_run_a_job(protected):
-    script = block("docs/protocol.md", "grpcurl").replace("127.0.0.1:50051", protected.address)
+    script = block(PROTOCOL, "grpcurl").replace("127.0.0.1:50051", protected.address)
     command = ["bash", "-euo", "pipefail", "-c", script]
     output = subprocess.check_output(command, cwd=protected.directory, text=True)
-    assert output.endswith(block("docs/protocol.md", "RECEIPT_STATUS"))
+    assert output.endswith(block(PROTOCOL, "RECEIPT_STATUS"))
     job = protected.coordinator.job("by-hand")
     next(job.watch())
     assert (job.weights()["w"], job.variates("a")["w"]) == (1.5, -3)
