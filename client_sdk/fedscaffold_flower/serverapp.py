@@ -17,7 +17,7 @@ from fedscaffold.errors import InvalidOption, InvalidRequest
 from fedscaffold_flower._bridge import log
 from fedscaffold_flower._bridge.bridge import (
     Bridge,
-    BridgeShell,
+    BridgedStrategy,
     JobSettings,
     Weighting,
     algorithm_options,
@@ -39,7 +39,7 @@ MetricsFn = Callable[[list[RecordDict], str], MetricRecord]
 EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
 
 
-class Scaffold(BridgeShell, Strategy):
+class Scaffold(BridgedStrategy, Strategy):
     """Creates or resumes a job when it is started, and runs it. See docs/flower.md."""
 
     def __init__(
@@ -156,7 +156,7 @@ class Scaffold(BridgeShell, Strategy):
         contents = _contents_by_node(replies)
         for node, content in contents.items():
             round.submit(node, partial(records.update_in, content))
-        counted = round.settle(accept_failures=self.accept_failures, flower_saw_failures=False)
+        counted = round.collect(accept_failures=self.accept_failures, flower_saw_failures=False)
         if not self._bridge.end_round(server_round, keep=counted is not None) or counted is None:
             return None, None
         return self._arrays(), _mean(self.train_metrics_aggr_fn, [contents[n] for n in counted])

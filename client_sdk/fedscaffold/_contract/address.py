@@ -1,4 +1,4 @@
-"""HOST:PORT, as users type it."""
+"""A service's address, HOST:PORT, as users type it."""
 
 import ipaddress
 import re
@@ -18,7 +18,7 @@ class Address:
 
     @classmethod
     def parse(cls, text: str, *, listening: bool = False) -> "Address":
-        """Port 0, which lets the system choose, is valid only for `listening`."""
+        """Reads HOST:PORT. Port 0, for the system to choose, is valid only for `listening`."""
         match = _HOST_AND_PORT.fullmatch(text.strip()) if isinstance(text, str) else None
         if match is None:
             hint = "; leave out the scheme" if "://" in str(text) else ""
@@ -43,7 +43,7 @@ class Address:
 
 
 def parse_replicas(addresses: str | Sequence[str]) -> list[Address]:
-    """One address, or several as a list or separated by commas."""
+    """Reads one address, or several as a list or separated by commas."""
     if isinstance(addresses, str):
         addresses = [part for part in addresses.split(",") if part.strip()] or [addresses]
     elif not isinstance(addresses, list | tuple) or not addresses:

@@ -18,7 +18,7 @@ from fedscaffold._contract.manifest import (
     supported_dtype,
     wide_dtype,
 )
-from fedscaffold._contract.wire import digest_of
+from fedscaffold._contract.wire import sha256_of
 from fedscaffold.errors import InvalidRequest
 
 
@@ -50,7 +50,7 @@ def describe(
     for name, array in without_aliases(weights, tied, InvalidRequest).items():
         dtype = supported_dtype(name, array.dtype, InvalidRequest)
         if name in frozen_names:
-            specs.append(TensorSpec(name, dtype, array.shape, "frozen", digest_of(array)))
+            specs.append(TensorSpec(name, dtype, array.shape, "frozen", sha256_of(array)))
         else:
             kind: Kind = "buffer" if name in buffer_names or dtype not in FLOATS else "trainable"
             specs.append(TensorSpec(name, dtype, array.shape, kind))
@@ -65,7 +65,7 @@ def without_aliases(tensors: Tensors, tied: Mapping[str, str], refusal: Refusal)
         if alias in tensors and name in tensors:
             first, second = tensors[alias], tensors[name]
             if first is not second and not (
-                first.shape == second.shape and digest_of(first) == digest_of(second)
+                first.shape == second.shape and sha256_of(first) == sha256_of(second)
             ):
                 raise refusal(f"tensor {quoted(alias)} is tied to {quoted(name)} but differs")
     return {name: array for name, array in tensors.items() if name not in tied}

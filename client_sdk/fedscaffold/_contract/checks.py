@@ -50,7 +50,7 @@ def listed(names: Iterable[object], most: int = 5) -> str:
 
 
 def ranges(numbers: Iterable[int]) -> str:
-    """Such as "2, 7-9"."""
+    """The numbers as text, such as "2, 7-9"."""
     members = set(numbers)
     firsts = sorted(n for n in members if n - 1 not in members)
     lasts = sorted(n for n in members if n + 1 not in members)
@@ -75,7 +75,7 @@ def canonical_name(name: str) -> str:
 
 
 def spreadsheet_text(text: str) -> str:
-    """For a cell of a CSV file, which must not run as a formula."""
+    """Text for a cell of a CSV file, which must not run as a formula."""
     return _FORMULA_START.sub(r"\1'", printable(text))
 
 

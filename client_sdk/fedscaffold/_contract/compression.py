@@ -38,7 +38,7 @@ def slices(size: int) -> list[slice]:
 
 
 def compressed_bytes(compression: Compression, sizes: Sequence[int]) -> int:
-    """For parts of tensors that each start at the start of a group."""
+    """The compressed size of parts of tensors that each start at the start of a group."""
     if compression == "bfloat16":
         return 2 * sum(sizes)
     return sum(size + _SCALE_BYTES * -(-size // GROUP) for size in sizes)
@@ -68,7 +68,7 @@ def decompress(
 
 
 def _to_bfloat16(values: Array, random: np.random.Generator) -> Array:
-    """A bfloat16 is the top half of a float32, so noise added to the bottom half rounds it."""
+    """Rounds at random, by adding noise to the half of each float32 that a bfloat16 lacks."""
     bits = values.astype(FLOAT32).view(np.uint32)
     bits += random.integers(1 << 16, size=values.size, dtype=np.uint16)
     rounded: Array = (bits >> 16).astype("<u2").view(ml_dtypes.bfloat16)

@@ -128,7 +128,7 @@ def _heads(layers: list[_Layer]) -> list[_Layer]:
 
 
 def _is_head(layer: _Layer, last: _Layer) -> bool:
-    """By its name, or as a narrowing layer beside or after `last`. Not within a numbered block."""
+    """Whether it is named as a head, or narrows beside or after `last`, in no numbered block."""
     for part in layer.path[:-1]:
         if part.isdigit():
             return False
@@ -148,7 +148,7 @@ def _feeds(layer: _Layer, reader: _Layer) -> bool:
 
 
 def _patterns(chosen: set[str], trained: set[str]) -> list[str]:
-    """The shortest that match no other trained tensor, such as "head.*"."""
+    """The shortest patterns that match no other trained tensor, such as "head.*"."""
 
     def prefixes(name: str) -> list[str]:
         return list(accumulate(f"{part}." for part in name.split(".")[:-1]))

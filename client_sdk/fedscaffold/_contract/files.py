@@ -67,7 +67,7 @@ def make_directory(path: Path, mode: int = 0o777) -> None:
 
 
 def sync_file(descriptor: int) -> None:
-    """Use this in place of `os.fsync`, which on macOS leaves the data in the drive's cache."""
+    """Flushes a file to the disk. On macOS, `os.fsync` would leave it in the drive's cache."""
     if sys.platform == "darwin":
         import fcntl
 

@@ -18,7 +18,7 @@ _TOKEN_STARTS = ("fedscaffold-site.", "fedscaffold-admin.", "fedscaffold-viewer.
 
 @dataclass(frozen=True, kw_only=True)
 class Invitation:
-    """Any PEM in `tls` is bytes, so that the file stands alone."""
+    """A site's address, name and credentials. Any PEM is bytes, so that the file stands alone."""
 
     address: str
     job: str

@@ -92,6 +92,8 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class Manifest:
+    """The description of a job's model, without its values."""
+
     tensors: tuple[TensorSpec, ...]
     tied: Mapping[str, str] = field(default_factory=dict)
     local: tuple[str, ...] = ()
@@ -113,17 +115,17 @@ class Manifest:
 
     @cached_property
     def trainable(self) -> tuple[TensorSpec, ...]:
-        """In the dtypes of their corrections."""
+        """The trainable tensors, in the dtypes of their corrections."""
         trainable = (spec for spec in self.tensors if spec.kind == "trainable")
         return tuple(replace(spec, dtype=wide_dtype(spec.dtype)) for spec in trainable)
 
     @cached_property
     def variates(self) -> tuple[TensorSpec, ...]:
-        """Those of `trainable` that have a variate."""
+        """The trainable tensors that have a variate."""
         return tuple(spec for spec in self.trainable if spec.name not in self.uncorrected)
 
     def correcting(self, patterns: Sequence[str] | None) -> "Manifest":
-        """With variates for the tensors that match, under any of their names; None is all."""
+        """A copy with variates for the tensors that match, under any name. None matches all."""
         trainable = [spec.name for spec in self.trainable]
         corrected = set(trainable) if patterns is None else set()
         names = dict(zip(trainable, trainable, strict=True))

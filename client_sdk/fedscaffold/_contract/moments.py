@@ -96,7 +96,7 @@ def _shifted(counts: Array, sums: Array, products: Array, shift: Array) -> tuple
 
 
 def _to_digits(integers: Array, digits: int) -> Array:
-    """Least significant first. Only the last has a sign."""
+    """The integers' digits, least significant first. Only the last has a sign."""
     data = b"".join(each.to_bytes(4 * digits, "little", signed=True) for each in integers.flat)
     result = np.frombuffer(data, "<u4").reshape(*integers.shape, digits).astype(np.float64)
     result[..., -1] = np.frombuffer(data, "<i4").reshape(result.shape)[..., -1]

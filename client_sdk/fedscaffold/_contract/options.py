@@ -291,7 +291,7 @@ def checked_values(changes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def changed_options(options: JobOptions) -> dict[str, Any]:
-    """Those that differ from their defaults."""
+    """The options that differ from their defaults."""
     return {name: value for name, value in vars(options).items() if value != OPTIONS[name].default}
 
 

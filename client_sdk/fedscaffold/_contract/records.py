@@ -67,11 +67,15 @@ class PrivacySpent:
 
 @dataclass(frozen=True, kw_only=True)
 class Receipt:
+    """The service's answer to an update, an evaluation or sums."""
+
     status: ReceiptStatus
 
 
 @dataclass(frozen=True, kw_only=True)
 class MemberStatus:
+    """One member of a job, as the service sees it now."""
+
     name: str
     state: Literal["invited", "enrolled", "retired", "evicted"]
     """One that is "invited" was named or given a token, and has not enrolled yet."""
@@ -90,6 +94,8 @@ class MemberStatus:
 
 @dataclass(frozen=True, kw_only=True)
 class JobStatus:
+    """A job's state, progress, options and members."""
+
     name: str
     state: Literal["waiting", "running", "evaluating", "finished", "failed"]
     detail: str
@@ -132,6 +138,8 @@ class Participant:
 
 @dataclass(frozen=True, kw_only=True)
 class RoundSummary:
+    """The record of one attempt at a round."""
+
     number: int
     attempt: int
     discarded: str | None
@@ -205,7 +213,7 @@ class SiteIdentity:
 
 @dataclass(frozen=True)
 class JobInstance:
-    """Tells a job from others that have had its name. The protocol carries it as one string."""
+    """An id that tells a job from others of its name. The protocol carries it as one string."""
 
     original: str
     """A restored job shares this with the job that was saved, so a site keeps its local state."""

@@ -26,7 +26,7 @@ _MOST_DIMENSIONS, _LONGEST_NAME = 8, 256
 
 @dataclass(frozen=True)
 class SparseSum:
-    """An evaluation's sum, such as a fine histogram, is mostly zeros."""
+    """An evaluation's sum without its zeros, which fill most of a fine histogram."""
 
     shape: tuple[int, ...]
     positions: Array
@@ -41,7 +41,7 @@ class SparseSum:
 def checked_shapes(
     shapes: Any, most_values: int = MOST_VALUES, refusal: Refusal = InvalidRequest
 ) -> Shapes:
-    """In the order of their names. A number `n` stands for `(n,)`."""
+    """The sums' shapes, in the order of their names. A number `n` stands for `(n,)`."""
     if not isinstance(shapes, Mapping):
         raise refusal(f"sums must map names to shapes, not be {quoted(shapes)}")
     if len(shapes) > MOST_SUMS:
@@ -55,7 +55,7 @@ def checked_shapes(
 
 
 def checked_sums(sums: Any) -> Tensors:
-    """As float64, in the order of their names."""
+    """The sums as float64, in the order of their names."""
     if not isinstance(sums, Mapping):
         raise InvalidRequest(f"sums must map names to arrays, not be a {type(sums).__name__}")
     arrays = {}

@@ -12,7 +12,7 @@ Pem = str | os.PathLike[str] | bytes
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class TLS:
-    """Each certificate or key is the path of a PEM file, or the PEM itself as bytes.
+    """A caller's TLS settings. Each certificate or key is a PEM file's path, or PEM as bytes.
 
     Attributes:
         ca: The authority that signed the service's certificate. None trusts the system's roots.

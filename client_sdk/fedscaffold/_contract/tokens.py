@@ -24,7 +24,7 @@ class MemberRef:
 
 
 def read_token(token: Token) -> str:
-    """A `str` is the token itself, and a `Path` names a file that holds it."""
+    """The token as text. A `str` is the token itself, and a `Path` names a file that holds it."""
     where = "the token"
     if isinstance(token, os.PathLike):
         path = Path(token).expanduser()

@@ -37,12 +37,12 @@ def raw_bytes(array: Array) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
-def digest_of(array: Array) -> bytes:
+def sha256_of(array: Array) -> bytes:
     return hashlib.sha256(raw_bytes(array)).digest()
 
 
 class CacheDigest:
-    """As `Holdings` in aggregation.proto defines it. It does not depend on where arrays are cut."""
+    """The digest of `Holdings` in aggregation.proto, which is the same wherever arrays are cut."""
 
     def __init__(self, arrays: Iterable[Array] = ()) -> None:
         self._hash = xxh3_128()

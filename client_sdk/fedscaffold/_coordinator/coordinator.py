@@ -184,8 +184,8 @@ class Coordinator:
         return Job(self._connection, JobRef(name=status.name, instance=status.instance))
 
 
-def connection_of(coordinator: Coordinator) -> Connection:
-    return coordinator._connection  # noqa: SLF001
+def connection_of(handle: Coordinator | Job) -> Connection:
+    return handle._connection  # noqa: SLF001
 
 
 def max_model_bytes(coordinator: Coordinator) -> int:

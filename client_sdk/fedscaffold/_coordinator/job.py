@@ -34,7 +34,7 @@ from fedscaffold._transport.streams import (
     fetch_model,
     fetch_totals,
     model_fields,
-    patiently,
+    retrying_overdue,
 )
 from fedscaffold.errors import (
     InvalidRequest,
@@ -53,7 +53,7 @@ _LONGEST_CALL = 3600.0
 
 
 class Job:
-    """Get one from `Coordinator.create_job` or `Coordinator.job`."""
+    """A handle on one job, from `Coordinator.create_job` or `Coordinator.job`."""
 
     def __init__(self, connection: Connection, reference: JobRef) -> None:
         self.name: str = reference.name
@@ -135,7 +135,7 @@ class Job:
             return None
 
         try:
-            while (summary := self._connection.call(patiently(next_attempt))) is not None:
+            while (summary := self._connection.call(retrying_overdue(next_attempt))) is not None:
                 if summary.discarded is None:
                     yield summary
         finally:
@@ -156,7 +156,7 @@ class Job:
             return status
 
         try:
-            status = self._connection.call(patiently(attempt), deadline=deadline)
+            status = self._connection.call(retrying_overdue(attempt), deadline=deadline)
         except TimeoutError:
             raise TimeoutError(f"job {self.name!r} has not finished after {timeout} s") from None
         if status.state == "failed":
@@ -264,7 +264,9 @@ class Job:
     def close_round(self) -> RoundSummary:
         """Turns the updates that are in into the next model."""
         request = pb.CloseRoundRequest(**self._open_attempt())
-        parts = self._connection.call(patiently(lambda: list(self._stub.CloseRound(request))))
+        parts = self._connection.call(
+            retrying_overdue(lambda: list(self._stub.CloseRound(request)))
+        )
         ((_, summary),) = replies.round_summaries(reply.round for reply in parts)
         return summary
 
@@ -276,7 +278,7 @@ class Job:
         return f"<Job {self.name!r} at {self._connection.address}>"
 
     def _open_attempt(self) -> dict[str, Any]:
-        """Naming the attempt keeps a retried call from acting on the one after it."""
+        """The request's fields for the open attempt, so that a retry cannot act on the next."""
         status = self._get().status
         if not status.HasField("round"):
             raise WrongState(f"job {self.name!r} has no open round")

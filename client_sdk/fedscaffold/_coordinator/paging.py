@@ -26,7 +26,7 @@ def history_after(
     job: Job, sequence: int, seconds: float
 ) -> tuple[list[tuple[int, RoundSummary]], bool]:
     """The attempts that arrive in about `seconds`, by sequence, and whether that was all."""
-    connection = job._connection  # noqa: SLF001
+    connection = connection_of(job)
     request = pb.ReadHistoryRequest(job=reference_of(job), after_sequence=sequence)
 
     def attempt() -> tuple[list[tuple[int, RoundSummary]], bool]:
@@ -38,7 +38,7 @@ def history_after(
 
 def evaluations_from(job: Job, model: int, seconds: float) -> tuple[list[ModelEvaluation], bool]:
     """The evaluations that arrive in about `seconds`, and whether that was all."""
-    connection = job._connection  # noqa: SLF001
+    connection = connection_of(job)
     request = pb.ReadEvaluationsRequest(job=reference_of(job), from_model=model)
 
     def attempt() -> tuple[list[ModelEvaluation], bool]:

@@ -81,6 +81,6 @@ def _record(kind: type[Record], message: Any, **given: Any) -> Record:
 
 @functools.cache
 def _fields(kind: Any, message_type: Any) -> list[tuple[str, bool]]:
-    """Looked up once, since a long job's history has millions of records."""
+    """Each field's name, and whether it may be unset. Cached for a history's millions of rows."""
     optional = {field.name for field in message_type.DESCRIPTOR.fields if field.has_presence}
     return [(field.name, field.name in optional) for field in dataclasses.fields(kind)]

@@ -49,7 +49,7 @@ def owner_of(member: str, job: str, instance: str) -> str:
 
 @singledispatch
 def assignment_of(round: object) -> Assignment:
-    """Each kind of round registers its own."""
+    """The round's `Assignment`. Each kind of round registers its own function."""
     raise InvalidRequest(
         f"train takes a round from client.rounds() first, not a {type(round).__name__}"
     )

@@ -31,7 +31,7 @@ from fedscaffold._contract.sums import (
     shapes_to_proto,
     sums_to_proto,
 )
-from fedscaffold._contract.wire import RECEIPT_CODES, ChunkReader, digest_of
+from fedscaffold._contract.wire import RECEIPT_CODES, ChunkReader, sha256_of
 from fedscaffold._site.compressor import Compressor
 from fedscaffold._site.holdings import Holdings, WrongResult
 from fedscaffold._site.next_variate import NextVariate
@@ -62,6 +62,8 @@ class FetchedWork:
 
 
 class SiteCalls:
+    """The calls that members make to one job, with the tensors that they keep between rounds."""
+
     def __init__(
         self,
         connection: Connection,
@@ -70,7 +72,7 @@ class SiteCalls:
         *,
         compression: Compression | None = None,
     ) -> None:
-        self._compression = compression
+        self.compression = compression
         self.connection = connection
         self.job = job
         self.manifest = manifest
@@ -86,7 +88,7 @@ class SiteCalls:
             array = arrays.get(spec.name)
             if array is None or (array.shape, array.dtype) != (spec.shape, spec.dtype):
                 continue
-            if digest_of(array) == spec.digest:
+            if sha256_of(array) == spec.digest:
                 self._held[spec.name] = array.view()
                 self._held[spec.name].flags.writeable = False
 
@@ -99,11 +101,11 @@ class SiteCalls:
         header_only: bool = False,
         waits: bool = True,
         deadline: float = math.inf,
-        make_room: Callable[[], None] | None = None,
+        free_last_round: Callable[[], None] | None = None,
     ) -> FetchedWork:
         """One long poll, which waits no later than `deadline` for work to start.
 
-        `make_room` is called before a round's tensors are read.
+        `free_last_round` is called before a round's tensors are read.
         """
         # Tensors with the same bytes share a digest, so it is held only when all of them are.
         lacking = {spec.digest for spec in self.manifest.frozen if spec.name not in self._held}
@@ -129,8 +131,8 @@ class SiteCalls:
                 self._link.prepare(header.lanes)
                 if header_only or header.task not in (pb.TASK_TRAIN, pb.TASK_EVALUATE):
                     return FetchedWork(header)
-                if make_room and header.task == pb.TASK_TRAIN:
-                    make_room()
+                if free_last_round and header.task == pb.TASK_TRAIN:
+                    free_last_round()
                 return self._read_work(header, reader, held_digests)
 
         try:
@@ -138,6 +140,11 @@ class SiteCalls:
         except WrongResult as error:
             _log.warning("%s, so it downloads them whole", error)
             return self.connection.call(attempt, deadline=deadline)
+
+    def total_rounds(self, member: str) -> int | None:
+        """The job's `rounds`, without waiting for one."""
+        header = self.fetch(member, evaluates=True, header_only=True, waits=False).header
+        return header.total_rounds if header.HasField("total_rounds") else None
 
     def submit(
         self,
@@ -156,7 +163,7 @@ class SiteCalls:
         def attempt() -> Receipt:
             payload = compressed() if compressed else iter(arrays)
             if next_variate:
-                payload = next_variate.following(header, payload)
+                payload = next_variate.worked_out_from(header, payload)
             return _receipt(self._link.submit(header, payload, nbytes, round_header.lanes).status)
 
         receipt = self.connection.call(attempt)
@@ -212,7 +219,7 @@ class SiteCalls:
         self.connection.call(lambda: self._stub.ReportFailure(request))
 
     def heartbeat(self, member: str) -> float:
-        """Returns the seconds until the next. It makes one attempt."""
+        """Makes one attempt at a heartbeat, and returns the seconds until the next."""
         request = pb.HeartbeatRequest(job=self.job, member=member)
         return self.connection.call_once(lambda: self._link.heartbeat(request)).heartbeat_seconds
 
@@ -240,15 +247,15 @@ class SiteCalls:
         correction = {
             s.name: sent[s.name] if s.name in sent else zeros_for(s) for s in manifest.trainable
         }
-        if self._compression:
+        if self.compression:
             x = x or {name: weights[name].copy() for name in correction}
-            compressor = Compressor(self._compression, manifest, x, correction)
+            compressor = Compressor(self.compression, manifest, x, correction)
         return FetchedWork(header, weights, correction, compressor, next_variate)
 
     def _read_weights(
         self, reader: ChunkReader, specs: Sequence[TensorSpec], kept: Tensors
     ) -> Tensors:
-        """Those that the site has `kept` are copied, since it trains them in place."""
+        """The whole model. What the site has `kept` is copied, since it trains in place."""
         received = {name: array.copy() for name, array in kept.items()} | reader.read(specs)
         for spec in self.manifest.frozen:
             if spec.name in received:

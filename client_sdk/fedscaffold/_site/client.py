@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from numpy.typing import ArrayLike
 
@@ -27,7 +27,13 @@ from fedscaffold._contract.compression import Compression, checked_compression
 from fedscaffold._contract.invitation import Invitation
 from fedscaffold._contract.manifest import Manifest, Tensors
 from fedscaffold._contract.records import Evaluation, ModelChoice, PrivacySpent, Receipt, Totals
-from fedscaffold._contract.sums import check_same_shapes, checked_sums, shapes_from_proto, shapes_of
+from fedscaffold._contract.sums import (
+    Shapes,
+    check_same_shapes,
+    checked_sums,
+    shapes_from_proto,
+    shapes_of,
+)
 from fedscaffold._contract.tls import TLS
 from fedscaffold._contract.tokens import NO_JOB, Token
 from fedscaffold._site.assignment import owner_of
@@ -36,7 +42,7 @@ from fedscaffold._site.evaluator import Evaluate, Evaluator
 from fedscaffold._site.heartbeat import Heartbeat
 from fedscaffold._site.outlet import Outlet
 from fedscaffold._site.policy import Policy
-from fedscaffold._site.round import Round
+from fedscaffold._site.round import Round, drop_correction
 from fedscaffold._transport.channel import answered_by_service
 from fedscaffold._transport.connection import connect
 from fedscaffold._transport.streams import fetch_model, fetch_totals
@@ -44,13 +50,13 @@ from fedscaffold.errors import FedScaffoldError, InvalidRequest, MemberDisplaced
 from fedscaffold.v1 import aggregation_pb2 as pb
 
 # A site that is crashing should not hang on a service that is down too.
-_PARTING_SECONDS = 3.0
+_LAST_REPORT_SECONDS = 3.0
 
 _log = logging.getLogger("fedscaffold")
 
 
 class Client:
-    """Enrols a site in a job, and keeps it present until closed.
+    """A site's membership of a job. It enrols the site, and keeps it present until closed.
 
     It displaces an older `Client` of the same name, whose calls then raise MemberDisplaced.
 
@@ -156,17 +162,18 @@ class Client:
         """
         last: weakref.ref[Round] | None = None
 
-        def make_room() -> None:  # the loop's variable holds a round through the next download
+        # The loop's variable holds a round through the next download.
+        def free_last_round() -> None:
             if last is not None and (round := last()) is not None:
-                round._let_go()  # noqa: SLF001
+                drop_correction(round)
 
-        def following() -> Round | None:
+        def next_round() -> Round | None:
             nonlocal last
-            round = self._next_round(evaluate, math.inf, make_room)
+            round = self._next_round(evaluate, math.inf, free_last_round)
             last = None if round is None else weakref.ref(round)
             return round
 
-        return iter(following, None)
+        return iter(next_round, None)
 
     def fetch_round(self, timeout: float | None = None) -> Round | None:
         """The next round, or None when the job is over. Raises TimeoutError after `timeout`."""
@@ -244,7 +251,7 @@ class Client:
             if error is None:
                 self._outlet.send_held()
             elif not isinstance(error, MemberDisplaced):
-                self._give_up(_reason_for(error), time.monotonic() + _PARTING_SECONDS)
+                self._fail_unanswered(_reason_for(error), time.monotonic() + _LAST_REPORT_SECONDS)
         except (FedScaffoldError, TimeoutError) as unreported:
             _log.warning("could not report this site's failure: %s", unreported)
         finally:
@@ -253,19 +260,14 @@ class Client:
     def __repr__(self) -> str:
         return f"<Client {self.name!r} of job {self.job!r} at {self._calls.connection.address}>"
 
-    def _total_rounds(self) -> int | None:
-        """The job's `rounds`, without waiting for one."""
-        header = self._calls.fetch(self.name, evaluates=True, header_only=True, waits=False).header
-        return header.total_rounds if header.HasField("total_rounds") else None
-
     def _next_round(
         self,
         evaluate: Evaluate | None,
         deadline: float,
-        make_room: Callable[[], None] | None = None,
+        free_last_round: Callable[[], None] | None = None,
     ) -> Round | None:
         self._outlet.send_held()
-        self._give_up("the site moved on without submitting", deadline)
+        self._fail_unanswered("the site moved on without submitting", deadline)
         evaluates = evaluates_average = evaluate is not None
         while not self._has_left:
             work = self._calls.fetch(
@@ -273,10 +275,10 @@ class Client:
                 evaluates=evaluates,
                 evaluates_average=evaluates_average,
                 deadline=deadline,
-                make_room=make_room,
+                free_last_round=free_last_round,
             )
             self._evaluator = replace(self._evaluator, counted_rounds=work.header.counted_rounds)
-            self._heartbeat.keep_up_with(work.header.heartbeat_seconds)
+            self._heartbeat.shorten_pause(work.header.heartbeat_seconds)
             # A job that is given more rounds must not wait for a site whose loop has ended.
             self._heartbeat.is_paused = work.header.task == pb.TASK_DONE
             if work.header.task == pb.TASK_DONE:
@@ -287,11 +289,9 @@ class Client:
                 self._unanswered = work.header
                 self._outlet.check_round(work.header.least_updates)
                 self._evaluate(evaluate, work)
-                settle = partial(self._settle, work.header)
+                answered = partial(self._mark_answered, work.header)
                 statistics = self._evaluator.statistics
-                return Round(
-                    self._calls, work, statistics, self._outlet, on_answer=settle, leave=self.leave
-                )
+                return Round(self._calls, work, statistics, self._outlet, answered, self.leave)
             if work.header.task == pb.TASK_EVALUATE:
                 self._evaluate(evaluate, work)
                 evaluates, evaluates_average = work.header.average, False
@@ -311,26 +311,31 @@ class Client:
                 self._outlet.send_evaluation(result, model, average, can_wait=not is_last)
             self._evaluated = model, average
 
-    def _give_up(self, reason: str, deadline: float) -> None:
+    def _fail_unanswered(self, reason: str, deadline: float) -> None:
         if (header := self._unanswered) is not None:
             self._calls.report_failure(header.ticket, reason, deadline=deadline)
-            self._settle(header)
+            self._mark_answered(header)
 
-    def _settle(self, header: pb.RoundHeader) -> None:
+    def _mark_answered(self, header: pb.RoundHeader) -> None:
         if self._unanswered is header:
             self._unanswered = None
 
 
-def manifest_of_client(client: Client) -> Manifest:
-    return client._calls.manifest  # noqa: SLF001
+class ClientParts(NamedTuple):
+    """What the SDK's integrations, such as the PyTorch one, use of a `Client`'s inside."""
+
+    calls: SiteCalls
+    outlet: Outlet
+    evaluator: Evaluator
+    sum_shapes: Shapes
 
 
-def outlet_of(client: Client) -> Outlet:
-    return client._outlet  # noqa: SLF001
+def parts_of(client: Client) -> ClientParts:
+    return ClientParts(client._calls, client._outlet, client._evaluator, client._sum_shapes)  # noqa: SLF001
 
 
 def _is_defined(result: Evaluation, model: int) -> bool:
-    """A site with no test data, or whose model has diverged, must still train."""
+    """Whether it has a loss. A site with no test data, or a diverged model, must still train."""
     if not isinstance(result, Evaluation):
         raise InvalidRequest(f"evaluate must return an Evaluation or None, not {quoted(result)}")
     if result.examples == 0:
@@ -344,7 +349,10 @@ def _is_defined(result: Evaluation, model: int) -> bool:
 
 
 def _reason_for(error: BaseException) -> str:
-    """Only the service's own words go back to it: any others may quote a patient's record."""
+    """The failure as the service may hear of it.
+
+    Only the service's own words go back to it: any others may quote a patient's record.
+    """
     name = type(error).__name__
     is_the_services = isinstance(error, FedScaffoldError) and error in answered_by_service
     return f"{name}: {error}" if is_the_services else name

@@ -14,7 +14,7 @@ from fedscaffold.v1 import aggregation_pb2
 
 
 class Compressor:
-    """`weights` are the trainable ones, in arrays that the site does not train."""
+    """The encoder of one round's update. `weights` are copies of the trainable ones."""
 
     def __init__(
         self, compression: Compression, manifest: Manifest, weights: Tensors, correction: Tensors

@@ -10,7 +10,7 @@ _log = logging.getLogger("fedscaffold")
 
 
 class Heartbeat:
-    """Calls `beat` from a thread of its own, after each pause that `beat` last returned."""
+    """A thread that calls `beat`, after each pause that `beat` last returned."""
 
     def __init__(self, beat: Callable[[], float], seconds: float) -> None:
         self._beat = beat
@@ -20,7 +20,7 @@ class Heartbeat:
         self._woken = threading.Event()
         threading.Thread(target=self._run, name="fedscaffold-heartbeat", daemon=True).start()
 
-    def keep_up_with(self, seconds: float) -> None:
+    def shorten_pause(self, seconds: float) -> None:
         """Follows a `presence_timeout` that was shortened during a long pause."""
         if seconds < self._seconds:
             self._seconds = seconds

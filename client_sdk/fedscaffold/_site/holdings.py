@@ -21,6 +21,8 @@ class WrongResult(FedScaffoldError):
 
 
 class Holdings:
+    """A site's copy of the model and of its own variate."""
+
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
         self._dtypes = {spec.name: spec.dtype for spec in manifest.tensors}
@@ -35,7 +37,7 @@ class Holdings:
         self._model, self._model_digest, self._variates = {}, b"", {}
 
     def read_trainable(self, reader: ChunkReader, changes: pb.Changes) -> Tensors:
-        """In their own dtypes. The caller must not change them."""
+        """The trainable weights, in their own dtypes. The caller must not change them."""
         self._variates = {d: c_i for d, c_i in self._variates.items() if d == changes.held_variate}
         if changes.HasField("steps"):
             self._take_steps(reader, changes)
@@ -48,7 +50,7 @@ class Holdings:
     def read_correction(
         self, reader: ChunkReader, changes: pb.Changes, x: Tensors
     ) -> tuple[Tensors, NextVariate]:
-        """That of each corrected tensor. `x` is what `read_trainable` gave."""
+        """The correction of each corrected tensor. `x` is what `read_trainable` gave."""
         specs = self._manifest.variates
         if changes.held_variate:
             c_i = self._variates[changes.held_variate]
@@ -67,11 +69,11 @@ class Holdings:
         return correction, NextVariate(self._manifest, x, c, c_i, self.keep_variate)
 
     def keep_variate(self, digest: bytes, variate: Tensors) -> None:
-        """Beside the one before it, since only the next download says whether an update counted."""
+        """Keeps it beside the one before: only the next download says if an update counted."""
         self._variates[digest] = variate
 
     def _take_steps(self, reader: ChunkReader, changes: pb.Changes) -> None:
-        """A download that breaks leaves the old model, so that the next try needs no more bytes."""
+        """Applies the steps. A broken download leaves the old model, for the next try to use."""
         specs, dtypes, x = self._manifest.trainable, self._dtypes, self._model
         if changes.steps:
             new = {spec.name: np.empty(spec.shape, spec.dtype) for spec in specs}

@@ -21,7 +21,7 @@ def unpacked(compression: Compression, data: Array, spec: TensorSpec, part: slic
 
 
 class NextVariate:
-    """`x`, `c` and `c_i` are those that the round started from."""
+    """The site's next variate, from the `x`, `c` and `c_i` that its round started with."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class NextVariate:
         self._result: tuple[bytes, Tensors] | None = None
         self._is_kept = False
 
-    def following(self, header: pb.UpdateHeader, payload: Iterable[Array]) -> Iterator[Array]:
+    def worked_out_from(self, header: pb.UpdateHeader, payload: Iterable[Array]) -> Iterator[Array]:
         """Passes on the update's bytes, so that the arithmetic runs while they travel.
 
         `payload` has each tensor whole or, if it is compressed, in its `slices`.
@@ -66,7 +66,7 @@ class NextVariate:
         self._result = digest.value, new
 
     def keep(self) -> None:
-        """For when the service has an update. It ignores any later one, and so does this."""
+        """Keeps the result, once the service has an update. Both ignore any later one."""
         if self._result is not None and not self._is_kept:
             self._keep(*self._result)
         self._result, self._is_kept = None, True

@@ -50,7 +50,7 @@ class OwnStatistics:
             self._save()
 
     def differing_from(self, weights: Tensors) -> Tensors:
-        """Those that are not as `weights` have them, in the dtypes of `weights`."""
+        """The own statistics that differ from those in `weights`, in the dtypes of `weights`."""
         fitting = {
             name: array.astype(weights[name].dtype)
             for name, array in self._arrays.items()

@@ -20,7 +20,7 @@ _log = logging.getLogger("fedscaffold")
 
 
 class Round:
-    """Train from `weights`, add `correction` to every gradient, and `submit` the result.
+    """One round at a site. Train from `weights`, add `correction` to each gradient, and `submit`.
 
     Attributes:
         number: From 1; a warm start is round 0.
@@ -35,7 +35,6 @@ class Round:
         work: FetchedWork,
         statistics: OwnStatistics,
         outlet: Outlet,
-        *,
         on_answer: Callable[[], None],
         leave: Callable[[], None],
     ) -> None:
@@ -108,9 +107,6 @@ class Round:
         self._calls.report_failure(self._header.ticket, str(reason))
         self._on_answer()
 
-    def _let_go(self) -> None:
-        self._correction = self._compressor = self._next_variate = None
-
     def _assignment(self) -> Assignment:
         if self._was_trained:
             raise WrongState(
@@ -142,6 +138,11 @@ class Round:
 
     def __repr__(self) -> str:
         return f"<Round {self.number} of job {self._calls.job.name!r}>"
+
+
+def drop_correction(round: Round) -> None:
+    """Frees the correction, and the copies of the model that were kept for the upload."""
+    round._correction = round._compressor = round._next_variate = None  # noqa: SLF001
 
 
 assignment_of.register(Round, Round._assignment)  # noqa: SLF001

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from fedscaffold._contract.checks import listed
 from fedscaffold._contract.manifest import Tensors
 from fedscaffold._contract.records import Totals
-from fedscaffold._site.client import Client
+from fedscaffold._site.client import Client, parts_of
 from fedscaffold._site.evaluator import Evaluate
 from fedscaffold._site.round import Round
 
@@ -29,10 +29,10 @@ def join_totals(client: Client, sums: Tensors, examples: int, rows_hash: int) ->
 
 
 def rounds_in_totals(client: Client, totals: Totals, evaluate: Evaluate | None) -> Iterator[Round]:
-    """A site outside the totals declines any seat, since two rounds would differ by its rows."""
+    """The site's rounds. One outside the totals declines all, or two would differ by its rows."""
+    parts_of(client).calls.compression = None  # the sites must agree to the last digit
     for round in client.rounds(evaluate=evaluate):
         if client.name in totals.members:
-            round._compressor = None  # noqa: SLF001  # the sites must agree to the last digit
             yield round
         else:
             round.fail("its rows are not in the totals")

@@ -22,7 +22,7 @@ from fedscaffold._contract.checks import (
 )
 from fedscaffold._contract.manifest import Array, Manifest, Tensors
 from fedscaffold._contract.records import PrivacySpent
-from fedscaffold._contract.wire import digest_of
+from fedscaffold._contract.wire import sha256_of
 from fedscaffold.errors import InvalidUpdate
 from fedscaffold.v1 import aggregation_pb2
 
@@ -80,14 +80,14 @@ class Update:
         return header, arrays
 
     def _uploaded(self, manifest: Manifest, held: Tensors) -> Tensors:
-        """Sites may hand back all of `round.weights`, as long as no change is lost by that."""
+        """The weights to send. Sites may hand back all of them, if that loses no change."""
         arrays = as_arrays(self.weights, "weights", InvalidUpdate)
         arrays = without_aliases(arrays, manifest.tied, InvalidUpdate)
         for spec in manifest.frozen:
             array = arrays.pop(spec.name, None)
             if array is None or array is held.get(spec.name):
                 continue
-            if array.shape != spec.shape or digest_of(array) != spec.digest:
+            if array.shape != spec.shape or sha256_of(array) != spec.digest:
                 raise InvalidUpdate(f"tensor {quoted(spec.name)} is frozen, but has changed")
         return arrays
 
@@ -104,11 +104,11 @@ class Update:
 
 
 class UnreadCorrection(InvalidUpdate):
-    """The coordinator sees only an error's type, so this cause has one of its own."""
+    """An update that lacks its correction. It has a type, since the coordinator sees no more."""
 
 
 def check_needs_no_correction(correction: Tensors, update: Update) -> None:
-    """For a site that never read its correction. Its update would lead to the wrong model."""
+    """Refuses the update of a site that never read its correction, unless that was zero."""
     untrained, rates = checked_untrained(update.untrained, correction), update.lr_sum
     for name, values in correction.items():
         rate = rates.get(name) if isinstance(rates, Mapping) else rates

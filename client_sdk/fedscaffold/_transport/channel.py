@@ -72,10 +72,12 @@ answered_by_service: WeakSet[BaseException] = WeakSet()
 
 
 class HungUp(ServiceUnavailable):
-    """Closed just after the TLS handshake: a refused client certificate, or a proxy's outage."""
+    """A close just after the TLS handshake: a refused client certificate, or a proxy's outage."""
 
 
 class Channel:
+    """The connections to one replica, with the methods that use them."""
+
     def __init__(self, address: Address, tls: TLS | None) -> None:
         self.address = address
         self._tls = tls
@@ -100,7 +102,9 @@ class Channel:
                 return TLSError(f"{service} {problem}")
             if _HUNG_UP.search(details) and "andshake" not in details:
                 if self._tls is not None:
-                    return HungUp(f"{service} hung up after the TLS handshake; {self._own_fault()}")
+                    return HungUp(
+                        f"{service} hung up after the TLS handshake; {self._certificate_hint()}"
+                    )
                 if not was_reached and self._speaks_tls():
                     return TLSError(
                         f"{service} uses TLS; give tls=TLS(ca=...), or --tls-ca to a command"
@@ -135,7 +139,10 @@ class Channel:
         return {each.name: Method(self.grpc, each, self._watchdog) for each in service.methods}
 
     def _is_frozen(self) -> bool:
-        """On a slow link the check may queue behind a transfer, so a new connection has its say."""
+        """Whether the replica answers no health check.
+
+        On a slow link the check may queue behind a transfer, so a new connection is tried too.
+        """
         with suppress(ValueError):  # it was closed
             if _is_silent(self.grpc, watchdog.PROBE / 3):
                 with self._open(self._tls) as fresh:
@@ -164,16 +171,16 @@ class Channel:
         if _NOT_TLS.search(details):
             return "does not use TLS"
         if alert := _ALERT.search(details):
-            return f"ended the TLS handshake with {alert[1]}; {self._own_fault()}"
+            return f"ended the TLS handshake with {alert[1]}; {self._certificate_hint()}"
         return None
 
-    def _own_fault(self) -> str:
+    def _certificate_hint(self) -> str:
         if self._tls is None or self._tls.certificate is None:
             return "it probably requires a client certificate, and none was given"
         return "it probably refuses this client certificate, as expired or from another CA"
 
     def _speaks_tls(self) -> bool:
-        """A TLS server hangs up on plain text just as a stopping one does, so ask it in TLS."""
+        """Asks in TLS, since a TLS server hangs up on plain text just as a stopping one does."""
         with self._open(TLS()) as channel:
             try:
                 HealthStub(channel).Check(HealthCheckRequest(), timeout=_PROBE_SECONDS)
@@ -219,7 +226,7 @@ def _credentials(tls: TLS) -> grpc.ChannelCredentials:
 
 
 def _system_roots() -> bytes | None:
-    """gRPC's own list, used where the system has none, lacks a hospital's private authorities."""
+    """The system's root certificates. gRPC's own list lacks a hospital's private authorities."""
     context, paths = ssl.create_default_context(), ssl.get_default_verify_paths()
     # OpenSSL would read a directory's certificates only in a handshake of its own, by these names.
     for directory in os.environ.get(paths.openssl_capath_env, paths.openssl_capath).split(

@@ -48,7 +48,7 @@ _jitter = random.SystemRandom()
 
 
 class _Stub:
-    """Its methods go to the replica in use when they are called, not when they are looked up."""
+    """A stub whose methods go to the replica in use when they are called, not looked up."""
 
     def __init__(self, invoke: Callable[..., Any]) -> None:
         self._invoke = invoke
@@ -58,6 +58,8 @@ class _Stub:
 
 
 class Connection:
+    """A caller's way to the service, over a `Channel` for each replica."""
+
     has_credentials = False
 
     def __init__(
@@ -212,7 +214,7 @@ class Connection:
             self._attempt.channel, self._attempt.deadline = None, math.inf
 
     def _ended_outage(self, error: ServiceUnavailable, seconds: float) -> bool:
-        """A call that outlasted the wait for a silent service had reached it before it broke."""
+        """Whether the call reached the service: it outlasted the wait for a silent one."""
         silence = (watchdog.QUIET + watchdog.PROBE) * 4 / 3
         return type(error) is ServiceUnavailable and seconds > silence * len(self._channels)
 
@@ -220,7 +222,7 @@ class Connection:
 def connect(
     address: str | Sequence[str], retry_timeout: float | None, **credentials: Any
 ) -> Connection:
-    """The simulator gives a connection of its own in place of an address."""
+    """A new connection, or the one that the simulator gives in place of an address."""
     if isinstance(address, Connection):
         return address
     return Connection(address, retry_timeout, **credentials)

@@ -29,7 +29,7 @@ class Step:
 def diagnose(
     address: Address, token: Token | None, tls: TLS | None, site: MemberRef | None, timeout: float
 ) -> Iterator[Step]:
-    """Ends with the first step that fails. It neither enrols a member nor makes one present."""
+    """The steps, up to the first that fails. It neither enrols a member nor makes one present."""
     for step in _steps(address, token, tls, site, timeout):
         yield step
         if not step.ok:
@@ -110,7 +110,7 @@ def _connect(name: Name, address: Address, timeout: float, hint: str = "") -> St
 
 
 def _connect_proxy(variable: str, url: str, timeout: float) -> Step:
-    """The URL may hold a password, so only its host and port are shown."""
+    """Tries the proxy. Its URL may hold a password, so only the host and port are shown."""
     with suppress(ValueError):
         parts = urlsplit(url)
         if parts.scheme == "http" and parts.hostname:

@@ -32,7 +32,7 @@ _FIRST_BYTES_PER_SECOND = 125e6
 _HEADROOM = 3
 # Round trips to wait for grants, enough for the handshakes of a lane that has to connect again.
 # One that a balancer sent elsewhere takes longer to be refused.
-_PATIENCE = 5
+_GRANT_ROUND_TRIPS = 5
 
 
 class Link:
@@ -50,14 +50,14 @@ class Link:
         self._bytes_per_second = _FIRST_BYTES_PER_SECOND
 
     def heartbeat(self, request: pb.HeartbeatRequest) -> pb.HeartbeatResponse:
-        """The quickest of them is the measure of a round trip."""
+        """Sends a heartbeat. The quickest so far is the measure of a round trip."""
         started = time.monotonic()
         reply = self._connection.aggregation.Heartbeat(request, timeout=30)
         self._round_trip = min(self._round_trip, time.monotonic() - started)
         return reply
 
     def measure(self, job: pb.JobRef, member: str) -> None:
-        """Once, and before a round, in which a busy service would seem further than it is."""
+        """Times the round trip once, before a round, in which a busy service would seem far."""
         if self._round_trip == math.inf and self._is_large():
             for _ in range(_PROBES):
                 if self._round_trip > _NEAR:
@@ -65,7 +65,7 @@ class Link:
 
     @property
     def wanted_lanes(self) -> int:
-        if not self._may_widen():
+        if not self._may_use_lanes():
             return 0
         # One more, since a connection stands idle between two chunks until its window comes back.
         wanted = 1 + round(_HEADROOM * self._bytes_per_second * self._round_trip / CHUNK_BYTES)
@@ -81,13 +81,13 @@ class Link:
         """Makes one attempt at SubmitUpdate, over lanes if they are of use."""
         send = self._connection.aggregation.SubmitUpdate
         messages, self._upload_bytes = upload(pb.SubmitUpdateRequest, header, payload), nbytes
-        if not self._may_widen():
+        if not self._may_use_lanes():
             return send(messages)
         count = self._lanes_to_use(offered_lanes)
         # A very slow link may fail by lanes, as they share its speed. So a retry starts without.
         self._bytes_per_second = 0.0
         header.upload_id = 1 + secrets.randbits(63) if count else 0
-        lanes, started = _Lanes(header, _PATIENCE * self._round_trip), time.monotonic()
+        lanes, started = _Lanes(header, _GRANT_ROUND_TRIPS * self._round_trip), time.monotonic()
         with closing(lanes):
             for _ in range(count):
                 lanes.open(self._connection)
@@ -95,19 +95,19 @@ class Link:
         self._bytes_per_second = lanes.sent / max(time.monotonic() - started, 1e-6)
         return reply
 
-    def _may_widen(self) -> bool:
+    def _may_use_lanes(self) -> bool:
         return _NEAR < self._round_trip < math.inf and self._is_large()
 
     def _is_large(self) -> bool:
         return self._upload_bytes >= 2 * _BYTES_PER_LANE
 
     def _lanes_to_use(self, offered: int) -> int:
-        """One lane would only take the place of the upload's own connection."""
+        """How many to open. One alone would only take the place of the upload's own connection."""
         return min(offered, self.wanted_lanes) if offered > 1 else 0
 
 
 class _Lane:
-    """gRPC reads each stream's messages on a thread of its own, as fast as it can send them."""
+    """One further connection of an upload. gRPC reads its messages on a thread of its own."""
 
     def __init__(self, idle: "SimpleQueue[_Lane | None]") -> None:
         self.number = 0
@@ -133,7 +133,7 @@ class _Lane:
         self._chunks.put(chunk)
 
     def take_into_use(self, deadline: float) -> bool:
-        """If it is granted by then. The upload must name its first chunk next."""
+        """Whether it is granted by then. If so, the upload must name its first chunk next."""
         self._answered.wait(deadline - time.monotonic())
         if not self.number:
             return False
@@ -147,12 +147,14 @@ class _Lane:
 
 
 class _Lanes:
-    def __init__(self, header: pb.UpdateHeader, patience: float) -> None:
+    """The lanes of one attempt at an upload."""
+
+    def __init__(self, header: pb.UpdateHeader, grant_seconds: float) -> None:
         self.sent = 0
         self._header = pb.LaneHeader(
             job=header.job, member=header.member, upload_id=header.upload_id
         )
-        self._patience = patience
+        self._grant_seconds = grant_seconds
         self._connections = ExitStack()
         self._lanes: list[_Lane] = []
         self._idle: SimpleQueue[_Lane | None] = SimpleQueue()
@@ -203,7 +205,7 @@ class _Lanes:
         yield from zip(messages, repeat(None))
 
     def _deadline(self) -> float:
-        return time.monotonic() + self._patience
+        return time.monotonic() + self._grant_seconds
 
     def _end_lanes(self) -> None:
         for lane in self._lanes:

@@ -1,4 +1,4 @@
-"""Like a generated stub's methods, but watched, and with chunks that pass by protobuf.
+"""Methods like a generated stub's, but watched, and with chunks that bypass protobuf.
 
 Messages are made and parsed here and not inside gRPC, which would report an error in either, such
 as a MemoryError, as a failure of the call.
@@ -23,7 +23,7 @@ _MAX_MESSAGE_BYTES = 4 << 20  # gRPC's default, which the service keeps
 
 
 class Method:
-    """A chunk goes out as the bytes of its message, and comes in as a view.
+    """One RPC. A chunk goes out as the bytes of its message, and comes in as a view.
 
     On the wire every call is a stream each way, so each takes the shape that needs fewest threads.
     """
@@ -72,7 +72,7 @@ class Method:
 
 
 class _Replies:
-    """The time between two calls of `next` is the reader's own, and is not watched."""
+    """A call's replies. The time between two calls of `next` is the reader's, and unwatched."""
 
     def __init__(self, method: Method, call: Any, watched: Watched) -> None:
         self._method, self._call, self._watched = method, call, watched

@@ -37,11 +37,11 @@ def upload(
     request: Callable[..., Request], header: Message, arrays: Iterable[Array]
 ) -> Iterator[Request]:
     yield request(header=header)
-    total = 0
+    nbytes = 0
     for pieces in to_chunks(arrays):
-        total += sum(map(len, pieces))
+        nbytes += sum(map(len, pieces))
         yield cast(Request, chunk_message(pieces))  # the channel passes bytes through
-    yield request(closing=tensor_pb2.Closing(total_bytes=total))
+    yield request(closing=tensor_pb2.Closing(total_bytes=nbytes))
 
 
 @contextmanager
@@ -58,8 +58,11 @@ def download(responses: Iterator[_Response[Header]]) -> Iterator[tuple[Header, C
         cancel(responses)
 
 
-def patiently(attempt: Callable[[], T]) -> Callable[[], T]:
-    """For a call that may rightly be silent for hours. Made again, it may reach a sound replica."""
+def retrying_overdue(attempt: Callable[[], T]) -> Callable[[], T]:
+    """`attempt`, made again whenever it is overdue.
+
+    This is for a call that may rightly be silent for hours. The next may reach a sound replica.
+    """
 
     def repeated() -> T:
         while True:

@@ -41,7 +41,7 @@ class Watched:
 
 
 class Watchdog:
-    """For the calls on one channel. Its thread runs only while some call waits."""
+    """The guard of one channel's calls. Its thread runs only while some call waits."""
 
     def __init__(self, service: str, is_frozen: Callable[[], bool]) -> None:
         self._service, self._is_frozen = service, is_frozen
@@ -54,7 +54,7 @@ class Watchdog:
     def waiting(
         self, watched: Watched, call: "grpc.RpcContext | grpc.Future[bytes]"
     ) -> Iterator[None]:
-        """For the call's next message."""
+        """Watches the call while the block waits for its next message."""
         watched.moved_at = time.monotonic()
         try:
             with self._lock:
@@ -84,9 +84,9 @@ class Watchdog:
                 if not self._waiting:
                     self._is_running = False
                     return
-                self._look(time.monotonic())
+                self._check_calls(time.monotonic())
 
-    def _look(self, now: float) -> None:
+    def _check_calls(self, now: float) -> None:
         for watched in self._waiting:
             if now - max(watched.deadline, watched.moved_at) >= GRACE:
                 self._cancel(watched, ServiceUnavailable(f"{self._service} has not answered"))

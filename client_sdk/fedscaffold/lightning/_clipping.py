@@ -1,4 +1,4 @@
-"""Holds back Lightning's clipping until the correction has been added."""
+"""Defers Lightning's clipping until the correction has been added."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -10,34 +10,34 @@ import torch
 from fedscaffold.torch._trainers.rounds import replaced
 
 
-class HeldClipping:
+class DeferredClipping:
     def __init__(self) -> None:
-        self._held: dict[int, list[Callable[[], object]]] = {}
+        self._deferred: dict[int, list[Callable[[], object]]] = {}
         self._is_releasing = False
 
     def installed(self, precision_plugin: Any) -> AbstractContextManager[None]:
-        """One method runs `configure_gradient_clipping`, and manual optimization the other."""
+        """Replaces the plugin's clipping methods, for automatic and for manual optimization."""
         automatic, manual = precision_plugin._clip_gradients, precision_plugin.clip_gradients
 
-        def hold_automatic(module: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        def defer_automatic(module: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
             if module.automatic_optimization:
-                self._hold(optimizer, partial(automatic, module, optimizer, *args, **kwargs))
+                self._defer(optimizer, partial(automatic, module, optimizer, *args, **kwargs))
 
-        def hold_manual(optimizer: Any, *args: Any, **kwargs: Any) -> None:
-            self._hold(optimizer, partial(manual, optimizer, *args, **kwargs))
+        def defer_manual(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+            self._defer(optimizer, partial(manual, optimizer, *args, **kwargs))
 
         return replaced(
-            precision_plugin, _clip_gradients=hold_automatic, clip_gradients=hold_manual
+            precision_plugin, _clip_gradients=defer_automatic, clip_gradients=defer_manual
         )
 
     def release(self, optimizer: torch.optim.Optimizer) -> None:
-        for clip in self._held.pop(id(optimizer), ()):
+        for clip in self._deferred.pop(id(optimizer), ()):
             with replaced(self, _is_releasing=True):
                 clip()
 
-    def _hold(self, optimizer: Any, clip: Callable[[], object]) -> None:
+    def _defer(self, optimizer: Any, clip: Callable[[], object]) -> None:
         if self._is_releasing:
             clip()
         else:
             unwrapped = getattr(optimizer, "optimizer", optimizer)
-            self._held.setdefault(id(unwrapped), []).append(clip)
+            self._deferred.setdefault(id(unwrapped), []).append(clip)

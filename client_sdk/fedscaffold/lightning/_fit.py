@@ -12,9 +12,9 @@ from typing import Any
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from fedscaffold._site.client import Client
+from fedscaffold._site.client import Client, parts_of
 from fedscaffold.errors import InvalidRequest, WrongState
-from fedscaffold.lightning._clipping import HeldClipping
+from fedscaffold.lightning._clipping import DeferredClipping
 from fedscaffold.lightning._progress import FitProgress
 from fedscaffold.lightning._validation import Validation, size_of
 from fedscaffold.torch._block.optimizers import parameters_of
@@ -64,8 +64,10 @@ def fit(
 
 
 class _FitCallback(Callback):  # type: ignore[misc]
-    """A callback's hooks come before the module's, the schedulers' and the validation. A round
-    must end after those, so this wraps the ends of Lightning's loops.
+    """The callback that ends and begins the rounds.
+
+    A callback's hooks come before the module's, the schedulers' and the validation. A round must
+    end after those, so this wraps the ends of Lightning's loops.
     """
 
     _trainer: Any
@@ -83,7 +85,7 @@ class _FitCallback(Callback):  # type: ignore[misc]
     ) -> None:
         self._client, self._options = client, options
         self._progress, self._validation, self._stack = progress, validation, stack
-        self._total: int | None = None
+        self._job_rounds: int | None = None
         self._rows_seen = 0
         self._has_started = False
 
@@ -93,18 +95,16 @@ class _FitCallback(Callback):  # type: ignore[misc]
             for kind in _REFUSED_CALLBACKS.keys() & _class_names(callback):
                 raise InvalidRequest(f"{kind} {_REFUSED_CALLBACKS[kind]}")
         self._trainer, self._processes = trainer, Processes(trainer.world_size)
-        self._total = self._processes.from_first(
-            lambda: checked_client(self._client)._total_rounds()
-        )
-        self._progress.span(self._total)
+        self._job_rounds = self._processes.from_first(lambda: _rounds_of_job(self._client))
+        self._progress.span(self._job_rounds)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if not pl_module.training:  # otherwise its parts keep the modes that the user gave them
             pl_module.train()
         self._progress.measure()
-        self._progress.span(self._total)
+        self._progress.span(self._job_rounds)
         self._schedule = self._progress.schedule()
-        clipping, validate = HeldClipping(), None
+        clipping, validate = DeferredClipping(), None
         if trainer.enable_validation:
             validate = partial(self._validation.run, trainer, self._processes)
         options = replace(self._options, clip=clipping.release)
@@ -165,16 +165,16 @@ class _FitCallback(Callback):  # type: ignore[misc]
         if round is None:
             self._trainer.should_stop = True
             return
-        if round.total != self._total:
+        if round.total != self._job_rounds:
             self._reschedule(round.total)
         self._rows_seen = 0
         self._progress.move_to(self._rounds.earlier_rounds, in_epoch=in_epoch)
         self._rounds.begin(self._trainer.optimizers, self._schedule)
 
-    def _reschedule(self, total: int | None) -> None:
+    def _reschedule(self, rounds: int | None) -> None:
         """The job has a new length, which `configure_optimizers` may have built on."""
-        trainer, self._total = self._trainer, total
-        self._progress.span(total)
+        trainer, self._job_rounds = self._trainer, rounds
+        self._progress.span(rounds)
         if not self._schedule.follows_rounds:
             return
         self._schedule.rewind()
@@ -183,6 +183,11 @@ class _FitCallback(Callback):  # type: ignore[misc]
         for optimizer in trainer.optimizers:
             optimizer.state.update({p: states[p] for p in parameters_of(optimizer) if p in states})
         self._schedule = self._progress.schedule()
+
+
+def _rounds_of_job(given: Client | None) -> int | None:
+    client = checked_client(given)
+    return parts_of(client).calls.total_rounds(client.name)
 
 
 def _rows_of(loader: Any) -> float | None:
@@ -197,7 +202,7 @@ def _rows_of(loader: Any) -> float | None:
 
 
 def _class_names(instance: object) -> set[str]:
-    """By name, since `pytorch_lightning` has classes of its own that work alike."""
+    """The names of its classes, since `pytorch_lightning` has its own that work alike."""
     return {kind.__name__ for kind in type(instance).__mro__}
 
 
@@ -227,7 +232,7 @@ def _with_callbacks(trainer: Any, *callbacks: Callback) -> Iterator[None]:
 
 @contextmanager
 def _ended_by_sigterm() -> Iterator[None]:
-    """Lightning only notes the signal until its next batch, and a round may be hours away."""
+    """Lets SIGTERM end the process. Lightning would wait for a batch, which may be hours away."""
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             before = signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -16,7 +16,8 @@ from fedscaffold.torch._trainers.schedule import Schedule
 
 
 class FitProgress:
-    """
+    """A trainer's limits and counters, as a job's rounds set them.
+
     Attributes:
         counts_epochs: Whether a round is a number of epochs, rather than of steps.
         epochs: That number.
@@ -37,7 +38,7 @@ class FitProgress:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        """The trainer gets its own limits back afterwards."""
+        """Lifts the trainer's limits, and gives them back afterwards."""
         epoch_loop = self._loop.epoch_loop
         start_epoch = epoch_loop.on_run_start
 
@@ -58,12 +59,12 @@ class FitProgress:
             yield
 
     def span(self, rounds: int | None) -> None:
-        """Schedulers and modules read the job's length from these limits."""
+        """Sets the limits to the job's length, which schedulers and modules read from them."""
         self._loop.max_epochs = self.epochs * (rounds or 0) or -1
         self._loop.epoch_loop.max_steps = self._steps * (rounds or 0) or -1
 
     def measure(self) -> None:
-        """Runs once the data is set up. With both limits, a round ends at the first."""
+        """Works out a round's length, once the data is set up. Of two limits, the first counts."""
         trainer = self._trainer
         if trainer.lightning_module.automatic_optimization and self._is_sized:
             batches = trainer.num_training_batches
@@ -84,7 +85,7 @@ class FitProgress:
         return bool(self._trainer.global_step >= rounds * self._steps)
 
     def move_to(self, rounds: int, *, in_epoch: bool) -> None:
-        """To where `rounds` whole rounds would have left the trainer."""
+        """Moves the trainer to where `rounds` whole rounds would have left it."""
         trainer, per_epoch = self._trainer, self._steps_an_epoch
         if self.counts_epochs:
             if (epoch := rounds * self.epochs) != trainer.current_epoch:

@@ -16,7 +16,8 @@ _LOSS_NAMES = ("val_loss", "val/loss", "loss")
 
 
 class Validation(Callback):  # type: ignore[misc]
-    """
+    """The callback that turns a run of the validation loop into an `Evaluation`.
+
     Attributes:
         names: What the validation has logged.
     """
@@ -27,7 +28,7 @@ class Validation(Callback):  # type: ignore[misc]
         self._batches: dict[int, list[tuple[int, dict[str, float]]]] | None = None
 
     def run(self, trainer: Any, processes: Processes) -> Evaluation | None:
-        """`trainer.validate` cannot run inside `fit`, so this runs the fit's own loop."""
+        """Runs the fit's own validation loop, since `trainer.validate` cannot run inside `fit`."""
         batches: dict[int, list[tuple[int, dict[str, float]]]] = defaultdict(list)
         # Checkpoints are of the site's own weights, and these are the job's.
         callbacks = [c for c in trainer.callbacks if c not in trainer.checkpoint_callbacks]

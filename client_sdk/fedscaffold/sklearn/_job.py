@@ -18,7 +18,7 @@ from fedscaffold._contract.options import checked_values
 from fedscaffold._contract.records import Evaluation, JobStatus, Totals
 from fedscaffold._coordinator.coordinator import Coordinator
 from fedscaffold._coordinator.job import Job
-from fedscaffold._site.client import Client, outlet_of
+from fedscaffold._site.client import Client, parts_of
 from fedscaffold._site.policy import Policy
 from fedscaffold._site.summed_rows import join_totals, rounds_in_totals
 from fedscaffold.errors import (
@@ -106,7 +106,7 @@ def train(client: Client, X: Any, y: Any, *, test: tuple[Any, Any] | None = None
     study, is_stored = Study.from_weights(weights, client.job), _stored.CHECKSUM in weights
     allowed = study.features if policy.columns is None else policy.columns
     if others := [name for name in study.features if name not in allowed]:
-        outlet_of(client).refuse("columns", f"the study asks for {listed(others)}")
+        parts_of(client).outlet.refuse("columns", f"the study asks for {listed(others)}")
     rows = Rows.read(study, X, y, ("X", "y"))
     if not len(rows.values):
         raise InvalidRequest("X has no rows")
@@ -123,7 +123,7 @@ def train(client: Client, X: Any, y: Any, *, test: tuple[Any, Any] | None = None
     if client.name in totals.members:
         own = _cells.own_small_cells(study, rows, totals, policy.min_cell)
         for cell in chain(own, _cells.small_cells(study, totals, policy.min_cell)):
-            outlet_of(client).refuse("min_cell", cell.why, f"; {cell.remedy}")
+            parts_of(client).outlet.refuse("min_cell", cell.why, f"; {cell.remedy}")
     _cells.check_has_optimum(study, totals)
 
     def evaluate(weights: Tensors) -> Evaluation | None:

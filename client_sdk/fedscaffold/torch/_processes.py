@@ -24,7 +24,7 @@ def process_count() -> int:
 
 
 class Processes:
-    """Every process must make the same calls, in the same order. With one, they send nothing."""
+    """A site's processes, which must all make the same calls in order. One alone sends nothing."""
 
     def __init__(self, count: int = 1) -> None:
         self.count = count

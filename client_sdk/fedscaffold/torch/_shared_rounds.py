@@ -59,8 +59,8 @@ class SharedRound:
                 name: correction[name] if name in correction else zeros_for(self.weights[name])
                 for name in shared.pop("names")
             },
-            submit=_only_the_first,
-            leave=_only_the_first,
+            submit=_refuse_outside_first,
+            leave=_refuse_outside_first,
             **shared,
         )
 
@@ -71,7 +71,13 @@ class SharedRound:
 assignment_of.register(SharedRound, SharedRound._assignment)
 
 
+def processes_of(round: object) -> Processes:
+    return round._processes if isinstance(round, SharedRound) else Processes()
+
+
 class SharedRounds:
+    """The iterator of a site's rounds, in each of its processes."""
+
     def __init__(
         self, client: Client | None, processes: Processes, evaluate: Evaluate | None
     ) -> None:
@@ -132,7 +138,7 @@ class SharedRounds:
         return result
 
     def _shared(self, weights: Tensors) -> Tensors:
-        """The client keeps one read-only array for each frozen tensor, which is sent once."""
+        """The first process's weights. A frozen tensor is one read-only array, and is sent once."""
         new = {name: a for name, a in weights.items() if self._frozen.get(name) is not a}
         is_frozen = self._processes.from_first(
             lambda: {name: not array.flags.writeable for name, array in weights.items()}
@@ -150,5 +156,5 @@ def checked_client(client: object) -> Client:
     return client
 
 
-def _only_the_first(*_: object) -> NoReturn:
+def _refuse_outside_first(*_: object) -> NoReturn:
     raise WrongState("only a site's first process talks to the service")

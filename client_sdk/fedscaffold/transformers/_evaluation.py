@@ -12,7 +12,7 @@ _TIMINGS = ("_runtime", "_per_second", "_model_preparation_time", "_jit_compilat
 
 
 def evaluation_of(trainer: Trainer) -> Evaluation | None:
-    """With several data sets, the loss is their mean by examples."""
+    """Runs the trainer's evaluation. The loss of several data sets is their mean by examples."""
     losses: list[tuple[int, dict[str, float]]] = []
     loop: Any = trainer.evaluation_loop
 

@@ -81,6 +81,8 @@ def train(
 
 
 class _RoundsCallback(TrainerCallback):
+    """The callback that ends and begins the rounds."""
+
     def __init__(self, trainer: Trainer, rounds: TrainerRounds) -> None:
         self._trainer: Any = trainer
         self._rounds = rounds
@@ -97,7 +99,7 @@ class _RoundsCallback(TrainerCallback):
             self._steps_a_round = math.ceil(args.num_train_epochs * self._steps_an_epoch)
         if self._steps_a_round <= 0:
             raise InvalidRequest("set max_steps or num_train_epochs to the work of one round")
-        self._total: int | None = None
+        self._job_rounds: int | None = None
         self._schedule: Schedule | None = None
         self._scheduler: Any = None
         self._last_step = self._logged_step = 0
@@ -105,10 +107,10 @@ class _RoundsCallback(TrainerCallback):
         self._is_due = self._awaits_end_of_epoch = False
         self._batches: BatchesFrom | None = None
 
-    def train(self, total: int | None) -> None:
+    def train(self, job_rounds: int | None) -> None:
         """Runs until the job ends, changes its length or goes back to an earlier round."""
-        trainer, self._total = self._trainer, total
-        if total is None:
+        trainer, self._job_rounds = self._trainer, job_rounds
+        if job_rounds is None:
             _check_endless(trainer)
         _undo_preparation_for_evaluation(trainer)
         loader: Any = self._loader
@@ -131,10 +133,9 @@ class _RoundsCallback(TrainerCallback):
             trainer.control.should_epoch_stop |= not batches
             return batches, items
 
+        steps = job_rounds * self._steps_a_round if job_rounds else _ENDLESS_STEPS
         with (
-            replaced(
-                trainer.args, max_steps=total * self._steps_a_round if total else _ENDLESS_STEPS
-            ),
+            replaced(trainer.args, max_steps=steps),
             replaced(trainer, get_train_dataloader=lambda: loader, get_batch_samples=next_batches),
             replaced(trainer, _maybe_log_save_evaluate=after_step_or_epoch),
         ):
@@ -166,7 +167,7 @@ class _RoundsCallback(TrainerCallback):
         done = rounds.earlier_rounds + 1
         rounds.submit(len(data) if has_length(data) else None, weighted_means(self._logs))
         following = rounds.fetch()
-        if following and following.total == self._total and rounds.earlier_rounds >= done:
+        if following and following.total == self._job_rounds and rounds.earlier_rounds >= done:
             self._begin()
         else:
             self._trainer.control.should_training_stop = True
@@ -191,7 +192,7 @@ class _RoundsCallback(TrainerCallback):
 
 
 def _undo_preparation_for_evaluation(trainer: Any) -> None:
-    """After an `evaluate()`, `train()` takes the model for prepared and leaves it without DDP."""
+    """Resets the model, which `train()` would leave without DDP after an `evaluate()`."""
     parallel = torch.nn.parallel.DistributedDataParallel
     is_parallel = any(isinstance(part, parallel) for part in trainer.model_wrapped.modules())
     if trainer.args.world_size > 1 and not is_parallel:

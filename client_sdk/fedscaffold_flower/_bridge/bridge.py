@@ -61,6 +61,8 @@ _ALGORITHM_OPTIONS = (
 
 @dataclass(frozen=True, kw_only=True)
 class JobSettings:
+    """A strategy's arguments that say where its job is, and how to create it."""
+
     name: str
     address: str | None
     state_dir: StateDir | None
@@ -106,7 +108,7 @@ def checked_fraction(value: Any, name: str) -> float:
 
 
 class Bridge:
-    """Creates the job, or resumes the one of that name. Raises JobExists if its model differs."""
+    """A strategy's job, created or resumed by name. Raises JobExists if its model differs."""
 
     in_warm_start: bool
     """Whether the next round is the warm start."""
@@ -157,7 +159,7 @@ class Bridge:
         return {s.name: tensors[s.name].astype(s.dtype, copy=False) for s in self.manifest.variates}
 
     def configure(self, **options: Any) -> None:
-        """The strategy's attributes may change between rounds, and overrule a resumed job's."""
+        """Sets the job's options, since a strategy's attributes may change between rounds."""
         options["retire_after_rounds"] = self._settings.retire_after_rounds
         if options != self._options:
             self.job.configure(**options)
@@ -210,7 +212,7 @@ class Bridge:
         return self.round
 
     def open_round_for_results(self, connections: Sequence[str], fraction: float) -> BridgedRound:
-        """For results that came without a round, as in users' unit tests."""
+        """Opens a round for results that came without one, as in users' unit tests."""
         self.abandon_round()
         self.roster.match(connections)
         if fraction and not self.in_warm_start:  # so that |S| / N is `fraction`
@@ -218,7 +220,7 @@ class Bridge:
         return self.open_round([c for c in connections if c in self.roster], None, {})
 
     def end_round(self, server_round: int, *, keep: bool) -> bool:
-        """Returns whether the round was kept."""
+        """Closes or discards the round, and returns whether it was kept."""
         self.round = None
         if not keep:
             log.warning("the round is discarded, and job %r stays as it was", self.job.name)
@@ -268,7 +270,7 @@ class Bridge:
             log.warning("the history leaves out the metrics of model %d: %s", self.model, error)
 
     def _follow(self, latest: int) -> None:
-        """After a rollback, clients must train from its model and not from the one held here."""
+        """Moves to the job's latest model, so that clients train from it after a rollback."""
         if latest != self.model:
             log.warning("job %r has moved to model %d from elsewhere", self.job.name, latest)
             self._rounds_before_run += latest - self.model
@@ -313,7 +315,7 @@ class Bridge:
             log.info("resuming job %r after its round %d", self.job.name, self.model)
 
 
-class BridgeShell:
+class BridgedStrategy:
     """What the strategies of both APIs have in common."""
 
     _settings: JobSettings

@@ -18,7 +18,10 @@ _lock = threading.Lock()
 
 
 class EmbeddedCoordinator(Coordinator):
-    """Its service runs until it is closed or collected, since Flower makes no end-of-run call."""
+    """A coordinator whose own service runs until it is closed or collected.
+
+    Flower makes no call at the end of a run.
+    """
 
     def __init__(self, state_dir: StateDir | None) -> None:
         path = None if state_dir is None else Path(state_dir).expanduser().resolve()
@@ -48,5 +51,5 @@ def _release(key: object) -> None:
 
 
 def _release_soon(key: object) -> None:
-    """The collector may run on the service's own threads, which cannot wait for it to stop."""
+    """Releases on a new thread: the collector may run on one of the service's own."""
     threading.Thread(target=_release, args=[key], name="fedscaffold-close", daemon=True).start()

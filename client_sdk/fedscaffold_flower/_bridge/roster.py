@@ -26,7 +26,7 @@ def is_flower_member(name: str) -> bool:
 
 
 class Roster:
-    """A connection is `in` it while it has a member that may take part in rounds."""
+    """The members of Flower's connections. One is `in` it while its member may take part."""
 
     def __init__(self, job: Job, *, weighted: bool) -> None:
         self._job, self._weighted = job, weighted
@@ -112,7 +112,7 @@ class Roster:
         self._turned_away.add(connection)
 
     def _fits(self, connection: str, name: str) -> bool:
-        """False once a result has shown that the member has another client's weight."""
+        """Whether the member suits it, which it does not once it has shown another's weight."""
         return len({self._first_examples.get(connection), self._weights.get(name)} - {None}) < 2
 
     def _match_by_name(self, connection: str, name: Any) -> None:
@@ -122,7 +122,7 @@ class Roster:
         except (InvalidRequest, LimitExceeded) as error:
             return self.turn_away(connection, str(error))
         # Flower can take a while to notice that the older connection has died.
-        for older in [c for c, held in self._members.items() if held == member]:
+        for older in [c for c, m in self._members.items() if m == member]:
             self.turn_away(older, f"a newer connection has its name, {quoted(name)}")
         self._members[connection] = member
 

@@ -26,7 +26,7 @@ _random = random.SystemRandom()
 
 
 def send_within_limits(send: Callable[[Result], Receipt], result: Result, member: str) -> Receipt:
-    """Metrics that the service finds too large must not cost a client its whole result."""
+    """Sends a result, without its metrics if the service finds those too large."""
     try:
         return send(result)
     except LimitExceeded as error:
@@ -37,7 +37,7 @@ def send_within_limits(send: Callable[[Result], Receipt], result: Result, member
 
 
 class BridgedRound:
-    """Opens a round for Flower's `connections`, and for `site_fraction` of the SDK sites.
+    """An open round for Flower's `connections`, and for `site_fraction` of the SDK sites.
 
     With a `site_fraction` of None it asks no SDK site, and counts no member as absent.
     """
@@ -74,14 +74,14 @@ class BridgedRound:
     def connections(self) -> list[str]:
         return list(self._headers)
 
-    def enrolment(self, connection: str) -> int:
+    def enrollment(self, connection: str) -> int:
         return self._headers[connection].ticket.enrolment
 
     def counted_rounds(self, connection: str) -> int:
         return self._headers[connection].counted_rounds
 
     def submit(self, connection: str, read: Callable[[], Update | None]) -> None:
-        """`read` gives the reply's update, or None if the client leaves. It raises if malformed."""
+        """Submits the update that `read` gives. It gives None if the client leaves, or raises."""
         if connection not in self._headers:
             log.warning("ignoring a result that client %s was not asked for", quoted(connection))
             return
@@ -118,7 +118,7 @@ class BridgedRound:
         except (MemberEvicted, MemberNotFound):
             log.info("%s is no longer a member", ticket.member)
 
-    def settle(self, *, accept_failures: bool, flower_saw_failures: bool) -> list[str] | None:
+    def collect(self, *, accept_failures: bool, flower_saw_failures: bool) -> list[str] | None:
         """Waits for the SDK sites. Gives the connections that count, or None to discard it."""
         for connection in self._headers:
             if connection not in self._answered:
@@ -157,7 +157,7 @@ class BridgedRound:
         return _random.sample(present, count), absent
 
     def _wait_for_sites(self) -> int:
-        """Returns the number of updates that the round then has."""
+        """Waits for the SDK sites, and returns the number of updates that the round then has."""
         pause, announced = 0.01, False
         while True:
             status = self._job.status()

@@ -33,7 +33,8 @@ _log = logging.getLogger("fedscaffold")
 
 
 class ClientRound:
-    """
+    """The base of both APIs' rounds, which keeps an update for the reply.
+
     Attributes:
         number: The round's number, which goes on counting after the server restarts.
         config: Flower's config for this round.
@@ -81,8 +82,8 @@ class ClientRound:
         privacy: PrivacySpent | None = None,
     ) -> None:
         """Takes the arguments of `fedscaffold.Round.submit`, and keeps them for the reply."""
-        resting = checked_untrained(untrained, self._correction)
-        zeros = {name: zeros_for(self._correction[name]) for name in resting}
+        unchanged = checked_untrained(untrained, self._correction)
+        zeros = {name: zeros_for(self._correction[name]) for name in unchanged}
         forms = {"variate": variate, "variate_delta": variate_delta}
         variates: dict[str, Any] = {
             f: _copied(as_arrays(t, f, InvalidUpdate) | zeros, f, self._layout.uncorrected)
@@ -97,7 +98,7 @@ class ClientRound:
         update = Update(
             weights=_copied(weights, "weights"),
             lr_sum=lr_sum,
-            untrained=sorted(resting),
+            untrained=sorted(unchanged),
             examples=optional_examples(examples, 0, InvalidUpdate),
             metrics=metrics,
             privacy=privacy,
@@ -132,7 +133,7 @@ class ClientRound:
         )
 
     def _submitted(self) -> Update | None:
-        """None for a client that leaves."""
+        """The update, or None for a client that leaves."""
         if self._has_left:
             return None
         if self._update is None:
@@ -141,7 +142,7 @@ class ClientRound:
 
 
 def _copied(tensors: Mapping[str, ArrayLike], what: str, left_out: Iterable[str] = ()) -> Tensors:
-    """The caller's arrays may be views of a model that goes on changing."""
+    """Copies of the arrays, which may be views of a model that goes on changing."""
     arrays, unwanted = as_arrays(tensors, what, InvalidUpdate), set(left_out)
     return {name: array.copy() for name, array in arrays.items() if name not in unwanted}
 

@@ -64,7 +64,7 @@ def metrics_of_update(update: Update) -> dict[str, float]:
 def update_of_reply(
     weights: Tensors, variates: Mapping[str, Any], examples: Any, metrics: Mapping[str, Any]
 ) -> Update:
-    """`variates` maps the name of a form to its tensors."""
+    """The update in a reply. `variates` maps the name of a form to its tensors."""
     by_tensor = {
         key.removeprefix(f"{LR_SUM}."): value
         for key, value in metrics.items()
@@ -113,7 +113,7 @@ def without_reserved(metrics: Mapping[str, Value]) -> dict[str, Value]:
 
 
 def finite_numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
-    """Flower's metrics may be text, bytes or lists. The job's history takes finite numbers."""
+    """The metrics that the job's history can take. Flower's may also be text, bytes or lists."""
     named = {canonical_name(key).strip(): value for key, value in without_reserved(metrics).items()}
     return {
         name: float(value)

@@ -37,7 +37,7 @@ def metrics_in(content: RecordDict) -> dict[str, Any]:
 
 
 def update_in(content: RecordDict) -> Update | None:
-    """None for a client that leaves."""
+    """The update in a reply, or None for a client that leaves."""
     metrics = metrics_in(content)
     if metrics.get(LEAVE):
         return None
@@ -67,6 +67,6 @@ def mean_metrics(contents: list[RecordDict], weighted_by_key: str) -> MetricReco
     means = MetricRecord()
     for name, terms in by_name.items():
         if len(shapes := {value.shape for _, value in terms}) == 1:
-            total = mathematics.weighted_sum(terms, shapes.pop())
-            means[name] = (total / sum(weight for weight, _ in terms)).tolist()
+            weighted = mathematics.weighted_sum(terms, shapes.pop())
+            means[name] = (weighted / sum(weight for weight, _ in terms)).tolist()
     return means

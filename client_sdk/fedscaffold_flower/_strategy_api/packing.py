@@ -35,7 +35,7 @@ def read_parameters(parameters: Parameters, refusal: Refusal) -> list[Array]:
 
 
 class VariatesOnService:
-    """For stateless clients: the correction goes down, and a reply's metrics name its form."""
+    """The packing for stateless clients: the correction goes down, and metrics name the form."""
 
     def __init__(self, bridge: Bridge) -> None:
         self.bridge = bridge
@@ -99,13 +99,13 @@ class VariatesOnService:
 @dataclass
 class _ClientState:
     has_answered: bool = False
-    enrolment: int | None = None
+    enrollment: int | None = None
     own: Tensors | None = None
     """The variate that it holds, while that may differ from the service's `c_i`."""
 
 
 class VariatesOnClients(VariatesOnService):
-    """For FL4Health's clients: the weights and `c` go down, and the weights and Δc_i come up.
+    """The packing for FL4Health's clients: weights and `c` go down, and weights and Δc_i up.
 
     Such a client adopts the first variates that it is sent as its own, and corrects its gradients
     by (sent − own). It keeps its new variate even when the round does not count it, so this class
@@ -123,14 +123,14 @@ class VariatesOnClients(VariatesOnService):
 
     def for_fit(self, round: BridgedRound) -> dict[str, Parameters]:
         for connection in round.connections:
-            client, enrolment = self._clients[connection], round.enrolment(connection)
-            was_reset = client.enrolment not in (None, enrolment)
+            client, enrollment = self._clients[connection], round.enrollment(connection)
+            was_reset = client.enrollment not in (None, enrollment)
             if was_reset and client.has_answered and client.own is None:
                 why = "its member was enrolled anew, so the variate that it holds is out of date"
                 round.fail(connection, why)
                 self.bridge.roster.turn_away(connection, "restart it to reset its variate")
             else:
-                client.enrolment = enrolment
+                client.enrollment = enrollment
         return self.for_evaluation([c for c in round.connections if c in self.bridge.roster])
 
     def for_evaluation(self, connections: Sequence[str]) -> dict[str, Parameters]:
@@ -138,7 +138,7 @@ class VariatesOnClients(VariatesOnService):
             del self._clients[gone]
         weights, c = self._weights(), self.bridge.in_variate_dtypes(self.bridge.variates())
         usual = self._pack(weights, c)
-        to_send = ((each, self._in_place_of(c, each)) for each in connections)
+        to_send = ((each, self._variates_to_send(c, each)) for each in connections)
         return {
             connection: _joined(usual, []) if variates is c else self._pack(weights, variates)
             for connection, variates in to_send
@@ -150,7 +150,7 @@ class VariatesOnClients(VariatesOnService):
     def before_end(
         self, round: BridgedRound, results: Sequence[tuple[str, FitRes]], counted: Sequence[str]
     ) -> None:
-        """It runs while the round is open, since its end may retire a member and reset `c_i`."""
+        """Notes each client's own variate, before the round's end may retire it and reset `c_i`."""
         replies, counted_set = dict(results), set(counted)
         for connection in round.connections:
             client = self._clients[connection]
@@ -165,7 +165,7 @@ class VariatesOnClients(VariatesOnService):
                         update = self._update(replies[connection], "variate_delta")
                         client.own = self._sum(client.own, self._change_in(update))
 
-    def _in_place_of(self, c: Tensors, connection: str) -> Tensors:
+    def _variates_to_send(self, c: Tensors, connection: str) -> Tensors:
         """What to send so that (sent − own) is the client's correction. Usually `c` itself."""
         client = self._clients[connection]
         if not client.has_answered:  # it will adopt this as its own

@@ -13,7 +13,7 @@ from flwr.common import NDArrays, Parameters, ndarrays_to_parameters
 
 from fedscaffold._contract.manifest import FLOATS, Array, wide_dtype
 from fedscaffold.errors import InvalidRequest, WrongState
-from fedscaffold_flower._bridge.bridge import Bridge, BridgeShell
+from fedscaffold_flower._bridge.bridge import Bridge, BridgedStrategy
 from fedscaffold_flower._messages.layout import MessageLayout, layout_of_list, layout_of_model
 from fedscaffold_flower._strategy_api.packing import read_parameters
 from fedscaffold_service.algorithms import mathematics
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 
-class StrategyState(BridgeShell):
+class StrategyState(BridgedStrategy):
     learning_rate: float
     fraction_fit: float
     _layout: MessageLayout
@@ -131,7 +131,7 @@ class StrategyState(BridgeShell):
 
     @property
     def _bridge(self) -> Bridge:
-        """Opens the job on first use."""
+        """The bridge, which opens the job on first use."""
         if self._opened is None:
             weights, variates = self.server_model_weights, self.server_control_variates
             if self._current_shapes() != self._shapes:
@@ -156,7 +156,7 @@ class StrategyState(BridgeShell):
         return {i for i, name in enumerate(layout.names) if layout.tied.get(name, name) in buffers}
 
     def _refuse_assigned(self) -> None:
-        """What is assigned once the job exists must not be ignored in silence."""
+        """Refuses what was assigned once the job existed, which would be ignored in silence."""
         if self._opened is None or self._assigned_weights is self._assigned_variates is None:
             return
         assigned = [*self.server_model_weights, *self.server_control_variates]

@@ -183,7 +183,7 @@ class Scaffold(StrategyState, FedAvg):
             round = self._bridge.open_round_for_results([c for c, _ in replies], self.fraction_fit)
         assert round is not None
         self._packing.submit(round, replies)
-        counted = round.settle(
+        counted = round.collect(
             accept_failures=self.accept_failures, flower_saw_failures=bool(failures)
         )
         # A client that was sent nothing cannot be out of step after a discarded round.

@@ -13,7 +13,7 @@ def states(strategy):
     return {name: member.state for name, member in strategy.job.status().members.items()}
 
 
-def test_a_new_connection_takes_over_a_vacant_member_and_only_then_enrols(stateless):
+def test_a_new_connection_takes_over_a_vacant_member_and_only_then_enrolls(stateless):
     strategy, sites = stateless(), [StatelessSite(site) for site in SITES]
     manager = manager_of([Connection(sites[0], "a"), Connection(sites[1], "b")])
     run(strategy, manager, 1)

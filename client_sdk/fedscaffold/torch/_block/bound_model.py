@@ -80,7 +80,7 @@ class BoundModel:
                 yield f"tensor {quoted(name)} is tied to {quoted(other)} in the model only"
 
     def _retrained(self) -> Iterator[str]:
-        """A site may freeze what the job trains, but not train what the job does not."""
+        """The tensors trained against the job's plan. A site may freeze more, not train more."""
         trained = {id(self._tensors[name]) for name in self._job.correction}
         for name, tensor in self._shared.items():
             if tensor.requires_grad and id(tensor) not in trained:

@@ -108,8 +108,8 @@ class EarlyClipping:
         self._steps: dict[int, int] = defaultdict(int)
         self._samples: dict[int, list[_Sample]] = defaultdict(list)
 
-    def look(self, optimizer: torch.optim.Optimizer) -> None:
-        """Runs before the correction is added."""
+    def sample(self, optimizer: torch.optim.Optimizer) -> None:
+        """Measures the optimizer's gradients, before the correction is added."""
         step = self._steps[id(optimizer)] = self._steps[id(optimizer)] + 1
         if step > _FIRST_STEPS and step.bit_count() > 1:
             return

@@ -7,7 +7,7 @@ import torch
 from fedscaffold._contract.manifest import Tensors
 from fedscaffold.torch._arrays import to_tensor
 from fedscaffold.torch._block.clipping import Clip, EarlyClipping
-from fedscaffold.torch._block.gradient_record import Companions, GradientRecord
+from fedscaffold.torch._block.gradient_record import GradientRecord, ParameterTensors
 from fedscaffold.torch._block.optimizers import parameters_of
 
 
@@ -17,7 +17,9 @@ class ProximalTerm:
     def __init__(self, mu: float, parameters: Mapping[str, torch.Tensor], start: Tensors) -> None:
         self._mu = mu
         self._parameters = parameters
-        self._start = Companions(parameters, {name: to_tensor(start[name]) for name in parameters})
+        self._start = ParameterTensors(
+            parameters, {name: to_tensor(start[name]) for name in parameters}
+        )
 
     def add(self, gradients: Mapping[str, torch.Tensor], sign: int) -> None:
         for name, gradient in gradients.items():
@@ -25,7 +27,8 @@ class ProximalTerm:
 
 
 class GradientChanges:
-    """
+    """The changes that one block makes to the gradients in each step.
+
     Attributes:
         steps: Those of all the optimizers together.
         stepped: The names of the parameters that have had one.
@@ -51,7 +54,7 @@ class GradientChanges:
         """Returns the parameters that had no gradient, and were given one."""
         self.steps += 1
         if self._early_clipping is not None:
-            self._early_clipping.look(optimizer)
+            self._early_clipping.sample(optimizer)
         filled = []
         for group in optimizer.param_groups:
             gradients = {}
@@ -79,5 +82,5 @@ class GradientChanges:
 
 
 def _writes_to_gradients(optimizer: torch.optim.Optimizer) -> int:
-    """A trainer's clipping hook runs in every step, even if it is set to do nothing."""
+    """Counts the writes, since a trainer's clipping hook runs even if it is set to do nothing."""
     return sum(p.grad._version for p in parameters_of(optimizer) if p.grad is not None)

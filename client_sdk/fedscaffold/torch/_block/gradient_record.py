@@ -32,7 +32,7 @@ _COUPLED = tuple(
 )
 
 
-class Companions:
+class ParameterTensors:
     """Tensors that each go with a parameter, and follow it when the loop moves the model."""
 
     def __init__(
@@ -49,6 +49,11 @@ class Companions:
 
 
 class GradientRecord:
+    """The sums of one block's raw gradients, for the tensors that have a `correction`.
+
+    `altered` says that the steps follow something other than gradient + correction.
+    """
+
     def __init__(
         self,
         parameters: Mapping[str, torch.Tensor],
@@ -57,10 +62,6 @@ class GradientRecord:
         *,
         altered: bool,
     ) -> None:
-        """It covers the tensors that have a `correction`.
-
-        `altered` says that the steps follow something other than gradient + correction.
-        """
         self._parameters = parameters
         self._start = start
         self._is_plain = not altered and all(
@@ -68,8 +69,10 @@ class GradientRecord:
         )
         self._lr_sums = dict.fromkeys(correction, 0.0)
         self._steps = dict.fromkeys(correction, 0)
-        self._correction = Companions(parameters, correction)
-        self._sums = Companions(parameters, {n: torch.zeros_like(c) for n, c in correction.items()})
+        self._correction = ParameterTensors(parameters, correction)
+        self._sums = ParameterTensors(
+            parameters, {n: torch.zeros_like(c) for n, c in correction.items()}
+        )
 
     def correct(
         self,
@@ -106,7 +109,7 @@ class GradientRecord:
     def form(self) -> dict[str, Any]:
         """The arguments of `Round.submit` that give the new variate. It uses the record up."""
         if not any(self._lr_sums.values()) or (
-            self._is_plain and all(map(self._holds_its_sum, self._steps))
+            self._is_plain and all(map(self._weights_match_record, self._steps))
         ):
             return {"lr_sum": self._lr_sums}
         return {
@@ -117,7 +120,7 @@ class GradientRecord:
             "untrained": [name for name, steps in self._steps.items() if not steps],
         }
 
-    def _holds_its_sum(self, name: str) -> bool:
+    def _weights_match_record(self, name: str) -> bool:
         """Whether x − y is what the steps alone would give, to their rounding."""
         lr_sum, parameter = self._lr_sums[name], self._parameters[name].detach()
         if not parameter.numel():
@@ -125,10 +128,10 @@ class GradientRecord:
         tensors = to_tensor(self._start[name]), parameter, self._sums[name], self._correction[name]
         error = size = 0.0
         pieces = -(-parameter.numel() // _PIECE)
-        for x, y, total, correction in zip(
+        for x, y, summed, correction in zip(
             *(tensor.view(tensor.shape or (1,)).chunk(pieces) for tensor in tensors), strict=True
         ):
-            terms = x.to(y.device), -y, -total * bool(lr_sum), -lr_sum * correction
+            terms = x.to(y.device), -y, -summed * bool(lr_sum), -lr_sum * correction
             error = max(error, float(torch.stack(terms).sum(0).abs().max()))
             size = max(size, *(float(term.abs().max()) for term in terms))
         return error <= (self._steps[name] + 4) * torch.finfo(parameter.dtype).eps * size

@@ -27,12 +27,12 @@ def check_optimizers(optimizers: Sequence[Any], trainable: Mapping[str, torch.Te
     holders = Counter[int]()
     for optimizer in optimizers:
         _check_kind(optimizer)
-        held = [id(parameter) for parameter in parameters_of(optimizer)]
-        if len(set(held)) < len(held):
+        ids = [id(parameter) for parameter in parameters_of(optimizer)]
+        if len(set(ids)) < len(ids):
             raise InvalidRequest(
                 "the optimizer holds a parameter twice, and would correct it twice"
             )
-        holders.update(held)
+        holders.update(ids)
     if missing := [n for n, p in trainable.items() if p.requires_grad and not holders[id(p)]]:
         raise InvalidRequest(
             f"the job trains {listed(missing)}, which the optimizer does not hold; "

@@ -49,9 +49,10 @@ class RunningStatistics:
             yield
 
     def own(self, changed: Collection[str], start: Tensors, earlier: Tensors) -> Tensors:
-        """Those among the `changed` buffers. A frozen layer has none: it trained with the job's.
+        """The site's own statistics among the `changed` buffers.
 
-        They come in the model's order, which tells its first layer from its last.
+        A frozen layer has none: it trained with the job's. They come in the model's order, which
+        tells its first layer from its last.
 
         Args:
             start: The round's weights.

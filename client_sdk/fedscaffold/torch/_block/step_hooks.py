@@ -41,7 +41,7 @@ class OutsideChanges:
 
 
 class StepHooks:
-    """Those of one optimizer."""
+    """The hooks before and after each step of one optimizer."""
 
     def __init__(
         self,
@@ -122,7 +122,7 @@ class StepHooks:
             self._filled = self._changes.apply(self._optimizer)
 
     def _unscale(self) -> bool:
-        """GradScaler leaves unscaling and skipping to a fused optimizer. False if it will skip."""
+        """Does the unscaling that GradScaler leaves to a fused optimizer. False if it will skip."""
         found_inf = getattr(self._optimizer, "found_inf", None)
         if found_inf is not None and bool(found_inf):
             return False

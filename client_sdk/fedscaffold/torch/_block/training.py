@@ -35,7 +35,7 @@ from fedscaffold.torch._block.running_statistics import RunningStatistics
 from fedscaffold.torch._block.step_hooks import OutsideChanges, StepHooks
 from fedscaffold.torch._model.site_state import SiteState, check_local_state, note_local_state
 from fedscaffold.torch._processes import Processes
-from fedscaffold.torch._shared_rounds import SharedRound
+from fedscaffold.torch._shared_rounds import processes_of
 
 if TYPE_CHECKING:
     from fedscaffold.opacus import Budget
@@ -92,13 +92,12 @@ def checked_proximal(mu: float) -> float:
 def training_block(
     round: Any, model: torch.nn.Module, optimizers: Sequence[Any], options: BlockOptions
 ) -> "Training":
-    assignment = assignment_of(round)
-    processes = round._processes if isinstance(round, SharedRound) else Processes()
+    assignment, processes = assignment_of(round), processes_of(round)
     return Training(lambda run: run._run(assignment, processes, model, optimizers, options))
 
 
 class Training:
-    """Get one from `train`.
+    """One run of a training block, as `train` returns it.
 
     Attributes:
         receipt: The service's answer, once the block has submitted.
@@ -316,7 +315,7 @@ def _check_processes(model: torch.nn.Module, given: Sequence[Any], processes: Pr
 
 
 def _check_agreement(processes: Processes, bound: BoundModel, assignment: Assignment) -> None:
-    """Only the first process's weights are sent, so they must be everyone's."""
+    """Refuses processes whose weights differ, since only the first one's are sent."""
     if processes.count == 1:
         return
     squares = 0.0

@@ -23,6 +23,8 @@ _log = logging.getLogger("fedscaffold.corrected")
 
 @dataclass(frozen=True, kw_only=True)
 class Description:
+    """A model's tensors, sorted by what a job does with each."""
+
     weights: Tensors
     """In state_dict order, with the aliases and without the local tensors."""
     shapes: dict[str, tuple[int, ...]]
@@ -165,7 +167,7 @@ def aliases(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
 
 
 def _looks_constant(untrained: torch.Tensor) -> bool:
-    """A parameter does, and so does a buffer with −∞ among finite values: an attention mask."""
+    """Whether it is a parameter, or a buffer with −∞ among finite values: an attention mask."""
     if isinstance(untrained, torch.nn.Parameter):
         return True
     if _is_finite(untrained):
@@ -175,7 +177,7 @@ def _looks_constant(untrained: torch.Tensor) -> bool:
 
 
 def _is_unset(name: str, buffer: torch.Tensor) -> bool:
-    """An observer's range starts infinite, or empty if it has one for each channel."""
+    """Whether it awaits a first batch. An observer's range starts infinite, or empty."""
     return not _is_finite(buffer) or (name.endswith("min_val") and not buffer.numel())
 
 

@@ -57,8 +57,8 @@ def load(
         as_arrays(weights, "weights", InvalidRequest), state.opaque, local
     )
     # The model may lack a second name for an array, as an LSTM lacks those that Opacus's has.
-    held = {id(array) for name, array in arrays.items() if name in tensors}
-    arrays = {name: a for name, a in arrays.items() if name in tensors or id(a) not in held}
+    matched = {id(array) for name, array in arrays.items() if name in tensors}
+    arrays = {name: a for name, a in arrays.items() if name in tensors or id(a) not in matched}
     loaded = {id(tensors[name]) for name in arrays if name in tensors}
     rest = {name: tensor for name, tensor in tensors.items() if id(tensor) not in loaded}
     known = matching(rest, local)

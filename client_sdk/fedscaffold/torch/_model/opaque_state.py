@@ -30,7 +30,7 @@ def fingerprints(opaque: Mapping[str, object], local: Collection[str]) -> Tensor
 def without_fingerprints(
     weights: Tensors, opaque: Mapping[str, object], local: Collection[str]
 ) -> Tensors:
-    """Checks them against the model first."""
+    """The weights less their fingerprints, which it checks against the model first."""
     ours = fingerprints(opaque, local)
     if other := [n for n in ours if n in weights and not np.array_equal(ours[n], weights[n])]:
         raise InvalidRequest(

@@ -35,7 +35,7 @@ _GO_ON = "go-on-without-state"
 
 
 def note_local_state(member: Assignment, model: torch.nn.Module) -> None:
-    """From now on, the model's local tensors are this member's."""
+    """Marks the model's local tensors as this member's."""
     for holder in filter(lambda h: h is not None, (member.statistics, *model.modules())):
         _trained_for[holder] = member.owner
 
@@ -47,7 +47,7 @@ def check_local_state(
     state: "SiteState | None",
 ) -> None:
     """Refuses a member that has trained local tensors, which neither `model` nor `state` holds."""
-    if not (local and member.counted_rounds) or (state is not None and state.lets_site_go_on):
+    if not (local and member.counted_rounds) or (state is not None and state.permits_resuming):
         return
     layers = [m for m in model.modules() if m._parameters or m._buffers]
     if all(_trained_for.get(layer) == member.owner for layer in layers):
@@ -65,12 +65,14 @@ def check_local_state(
 
 
 class SiteState:
+    """The file in a `state_dir` that holds one member's state."""
+
     def __init__(self, directory: str | os.PathLike[str], owner: str | None) -> None:
         self._path = Path(directory).expanduser().resolve() / "site-state.pt"
         self._owner = owner
 
     @property
-    def lets_site_go_on(self) -> bool:
+    def permits_resuming(self) -> bool:
         return self._path.exists() or self._path.with_name(_GO_ON).exists()
 
     def restore(
@@ -80,14 +82,14 @@ class SiteState:
         optimizers: Optimizers,
         processes: Processes,
     ) -> None:
-        """Only the first process reads the directory, since the others may be on other machines."""
+        """Restores every process from the first one's file: others may be on other machines."""
 
         def read() -> tuple[dict[str, torch.Tensor], dict[str, Any] | None]:
             make_directory(self._path.parent)  # so that it fails before any training
             self.restore_tensors(local)
             others_need = local if processes.count > 1 else {}
             copies = {name: tensor.detach().cpu() for name, tensor in others_need.items()}
-            return copies, self._lacked_state(optimizers)
+            return copies, self._unrestored_state(optimizers)
 
         tensors, state = processes.from_first(read)
         if not processes.is_first:
@@ -119,7 +121,7 @@ class SiteState:
         for tensor in behind.values():
             _up_to_date[tensor] = self._path
 
-    def _lacked_state(self, optimizers: Optimizers) -> dict[str, Any] | None:
+    def _unrestored_state(self, optimizers: Optimizers) -> dict[str, Any] | None:
         """What is saved of the optimizers, unless they have had it already."""
         if all(_up_to_date.get(o) == self._path for o in optimizers) or not self._saved:
             return None
@@ -197,7 +199,7 @@ def _kind(optimizers: Optimizers) -> str:
 def _load_state(
     model: torch.nn.Module, optimizer: torch.optim.Optimizer, position: int, state: dict[str, Any]
 ) -> None:
-    """Learning rates and other settings stay as the script made them."""
+    """Restores an optimizer's state. Learning rates and other settings stay as they are."""
     packed = optimizer.state_dict()
     names = _names_by_index(model, optimizer, position, packed)
     packed["state"] = {index: state[name] for index, name in names.items() if name in state}
@@ -209,7 +211,7 @@ def _load_state(
 def _names_by_index(
     model: torch.nn.Module, optimizer: torch.optim.Optimizer, position: int, packed: dict[str, Any]
 ) -> dict[int, str]:
-    """Names outlast a change in the order or grouping of the parameters."""
+    """The parameters' names, which outlast a change in their order or grouping."""
     names = {id(tensor): name for name, tensor in reversed(named_tensors(model).items())}
     prefix = f"{position}:" if position else ""
     return {

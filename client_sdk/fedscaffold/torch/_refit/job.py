@@ -13,7 +13,7 @@ from fedscaffold._contract.manifest import Tensors
 from fedscaffold._contract.records import Evaluation
 from fedscaffold._coordinator.coordinator import Coordinator
 from fedscaffold._coordinator.job import Job
-from fedscaffold._site.client import Client, manifest_of_client
+from fedscaffold._site.client import Client, parts_of
 from fedscaffold._site.evaluator import Evaluator
 from fedscaffold._site.round import Round
 from fedscaffold._site.summed_rows import rounds_in_totals
@@ -119,8 +119,8 @@ def refit(
     _refuse_private(model, batches)
     path = _layer_of_job(client)
     _, linear = find_layer(model, path)
-    names, local = names_of(path, linear), manifest_of_client(client).local
-    if client._sum_shapes.keys() != sum_shapes(linear).keys():
+    names, local = names_of(path, linear), parts_of(client).calls.manifest.local
+    if parts_of(client).sum_shapes.keys() != sum_shapes(linear).keys():
         raise _cannot_go_on(client.job, "counts, since an older fedscaffold created it")
     _load_body(model, client.weights(), names, local)
     features, targets, losses, rows_hash = inputs_of_layer(model, linear, batches)
@@ -128,9 +128,8 @@ def refit(
     search = None
 
     def evaluate_refit(weights: Tensors) -> Evaluation | None:
-        with Evaluator(
-            local=local
-        ).running():  # the local tensors are the first job's, not this one's
+        # The local tensors are the first job's, not this one's.
+        with Evaluator(local=local).running():
             return evaluate(weights) if evaluate else None
 
     for round in rounds_in_totals(client, totals, evaluate and evaluate_refit):
@@ -214,7 +213,7 @@ def _refuse_private(model: torch.nn.Module, batches: Iterable[Any]) -> None:
 
 
 def _layer_of_job(client: Client) -> str:
-    trained = [spec.name for spec in manifest_of_client(client).trainable]
+    trained = [spec.name for spec in parts_of(client).calls.manifest.trainable]
     weights = [name for name in trained if f".{name}".endswith(".weight")]
     if len(weights) != 1 or len(trained) > 2:
         raise InvalidRequest(f"job {client.job!r} was not made by create_refit_job")

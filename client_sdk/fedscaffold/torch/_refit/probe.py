@@ -68,7 +68,7 @@ class Batch:
 def losses_that_suit(
     model: torch.nn.Module, linear: torch.nn.Linear, batch: Batch, rows: torch.Size
 ) -> Set[str]:
-    """By what the model makes of the layer's outputs. It refuses a layer that is not the last."""
+    """The losses that suit what the model does with the outputs. The layer must be the last."""
     name = quoted(next(name for name, each in model.named_modules() if each is linear))
     random = torch.Generator().manual_seed(0)
     outputs, others = torch.randn(2, *rows, linear.out_features, generator=random)
@@ -140,7 +140,7 @@ def next_labels(labels: torch.Tensor) -> torch.Tensor:
 
 
 def _takes_labels(model: torch.nn.Module) -> bool:
-    """A wrapper passes on whatever it is given, so the module that it wraps decides."""
+    """Whether `forward` takes labels. A wrapper passes on anything, so its child decides."""
     parameters = inspect.signature(model.forward).parameters
     is_wrapper = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     return "labels" in parameters or (is_wrapper and any(map(_takes_labels, model.children())))
@@ -178,7 +178,7 @@ def _distance(first: torch.Tensor, second: torch.Tensor) -> float:
 
 
 def _losses_of_ending(returned: torch.Tensor, outputs: torch.Tensor) -> Set[str]:
-    """To the precision of 16 bits, with the classes last or second. Empty if no ending fits."""
+    """The losses of the ending that fits, if any: to 16 bits, with the classes last or second."""
     layouts = [returned, returned.movedim(1, -1)] if returned.ndim > 2 else [returned]
     for ending, losses in _ENDINGS:
         wanted = ending(outputs).flatten()

@@ -27,10 +27,10 @@ class Problem(Protocol):
     """A convex objective, with gradients and steps in coordinates where its curvature is near 1."""
 
     def own_gradient(self, weights: torch.Tensor) -> torch.Tensor:
-        """Of this site's mean loss, with the penalty."""
+        """The gradient of this site's mean loss, with the penalty."""
 
     def moved(self, weights: torch.Tensor, step: torch.Tensor) -> torch.Tensor:
-        """In the dtype of `weights`."""
+        """The weights after the step, in their own dtype."""
 
     def step_between(self, start: torch.Tensor, end: torch.Tensor) -> torch.Tensor: ...
 
@@ -83,7 +83,7 @@ class QuasiNewton:
         return bool(between(proposed, weights).norm() <= allowed)
 
     def _nudged(self, weights: torch.Tensor) -> torch.Tensor:
-        """A round that only measures must move too, or the service would take it for the end."""
+        """The weights, moved a little: the service would take a round with no move for the end."""
         if weights.any():
             return weights * (1 - 2 * torch.finfo(weights.dtype).eps)
         return self._problem.moved(weights, 0.1 * torch.eye(*weights.shape, dtype=torch.float64))
@@ -112,7 +112,7 @@ class QuasiNewton:
         return problem.moved(weights, step)
 
     def _step(self, gradient: torch.Tensor) -> torch.Tensor:
-        """To the minimum of the quadratic that the remembered pairs describe."""
+        """The step to the minimum of the quadratic that the remembered pairs describe."""
         step, shares = -gradient, []
         for taken, change, curvature in reversed(self._pairs):
             shares.append(_dot(taken, step) / curvature)

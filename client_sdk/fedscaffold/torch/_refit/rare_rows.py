@@ -11,7 +11,7 @@ from fedscaffold._contract.checks import listed
 from fedscaffold._contract.manifest import Array, Tensors
 from fedscaffold._contract.records import Totals
 from fedscaffold._contract.sums import Shapes
-from fedscaffold._site.client import Client, outlet_of
+from fedscaffold._site.client import Client, parts_of
 from fedscaffold._site.summed_rows import join_totals
 from fedscaffold._site.value_counts import SUM, ValueCounts, are_few
 from fedscaffold.torch._arrays import to_array
@@ -36,7 +36,7 @@ def join_without_rare_rows(
     own = ValueCounts.of(values)
     sums = _sums(values, are_few(own.unusual, least) | are_few(own.nonzero, least))
     sums |= {SUM: np.array(own), _TARGET_COUNTS: np.array(_target_counts(targets, outputs))}
-    totals, outlet = join_totals(client, sums, len(values), rows_hash), outlet_of(client)
+    totals, outlet = join_totals(client, sums, len(values), rows_hash), parts_of(client).outlet
     if client.name not in totals.members:
         return totals
     if (few := are_few(ValueCounts(*totals.sums[_TARGET_COUNTS]).unusual, least)).any():

@@ -9,7 +9,7 @@ import torch
 
 from fedscaffold._contract.manifest import Tensors
 from fedscaffold._contract.records import Evaluation
-from fedscaffold._site.client import Client
+from fedscaffold._site.client import Client, parts_of
 from fedscaffold._site.evaluator import Evaluator
 from fedscaffold.errors import InvalidRequest, WrongState
 from fedscaffold.torch._block.training import BlockOptions, Training, training_block
@@ -25,7 +25,8 @@ STOPS_EARLY = (
 
 
 class TrainerRounds:
-    """
+    """A site's rounds, which a trainer's hooks fetch, begin and submit.
+
     Attributes:
         round: The one that `fetch` gave, until it is submitted.
     """
@@ -48,11 +49,11 @@ class TrainerRounds:
 
     @property
     def earlier_rounds(self) -> int:
-        """A warm start, which is round 0, trains as round 1 does."""
+        """The number of rounds before this one. A warm start trains as round 1 does."""
         return 0 if self.round is None else max(self.round.number - 1, 0)
 
     def fetch(self) -> SharedRound | None:
-        """Evaluates the job's model on the way."""
+        """Fetches the next round, and evaluates the job's model on the way."""
         self.round = None if self._is_over else next(self._rounds, None)
         self._is_over = self.round is None
         return self.round
@@ -101,14 +102,14 @@ class TrainerRounds:
             run.__exit__(type(error), error, None)
 
     def load_last_model(self) -> None:
-        """With the statistics that the client chooses, and a check of the local tensors."""
+        """Loads the result with the statistics that the client chooses. Checks local tensors."""
         weights: Tensors = {}
         evaluator = Evaluator()
 
         def fetch() -> None:
             nonlocal evaluator
             client = checked_client(self._client)
-            evaluator = client._evaluator
+            evaluator = parts_of(client).evaluator
             if self._options.state_dir is not None:
                 evaluator.statistics.keep_in(self._options.state_dir)
             weights.update(client.weights())
@@ -142,7 +143,7 @@ def replaced(target: object, **attributes: object) -> Iterator[None]:
 
 
 def numbers_in(logged: Mapping[str, Any]) -> dict[str, float]:
-    """A trainer may also log text, lists and images."""
+    """The numbers among what a trainer has logged, which may also be text, lists or images."""
     return {
         name: float(value)
         for name, value in logged.items()
@@ -152,10 +153,10 @@ def numbers_in(logged: Mapping[str, Any]) -> dict[str, float]:
 
 def weighted_means(parts: Iterable[tuple[int, Mapping[str, float]]]) -> dict[str, float]:
     """Each name's mean over the parts that have it."""
-    totals: dict[str, float] = {}
+    sums: dict[str, float] = {}
     weights: dict[str, int] = {}
     for weight, values in parts:
         for name, value in values.items() if weight else ():
-            totals[name] = totals.get(name, 0.0) + weight * value
+            sums[name] = sums.get(name, 0.0) + weight * value
             weights[name] = weights.get(name, 0) + weight
-    return {name: total / weights[name] for name, total in totals.items()}
+    return {name: sums[name] / weights[name] for name in sums}

@@ -18,7 +18,10 @@ _VERSION = 1
 
 
 class Schedule:
-    """A site may restart, sit out a round or repeat one. Build this before the first step."""
+    """The schedulers' place in a job, where a site may restart, sit out a round or repeat one.
+
+    Build it before the first step.
+    """
 
     def __init__(
         self,
@@ -39,7 +42,7 @@ class Schedule:
         return self._replay is not None and bool(self._schedulers)
 
     def move_to(self, rounds: int) -> None:
-        """To where `rounds` whole rounds would have left it."""
+        """Moves the schedulers to where `rounds` whole rounds would have left them."""
         if self._replay is not None and self._schedulers:
             if rounds < self._rounds:
                 self.rewind()
