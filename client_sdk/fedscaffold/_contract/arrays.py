@@ -75,16 +75,6 @@ def in_order(
     tensors: Tensors, specs: Sequence[TensorSpec], what: str, refusal: Refusal
 ) -> list[Array]:
     """The arrays in the order of `specs`, which they must match in name, shape and dtype."""
-    if len(tensors) == len(specs):
-        matching = [
-            array
-            for spec in specs
-            if (array := tensors.get(spec.name)) is not None
-            and array.shape == spec.shape
-            and array.dtype == spec.dtype
-        ]
-        if len(matching) == len(specs):
-            return matching
     given = [
         TensorSpec(name, supported_dtype(name, array.dtype, refusal), array.shape)
         for name, array in tensors.items()

@@ -172,17 +172,11 @@ def config_to_json(config: object, refusal: Refusal = InvalidRequest) -> str:
 
 
 def config_from_json(text: str, refusal: Refusal = InvalidRequest) -> dict[str, Any]:
-    config = parsed_config(text, refusal)
-    config_to_json(config, refusal)
-    return config
-
-
-def parsed_config(text: str, refusal: Refusal = InvalidRequest) -> dict[str, Any]:
-    """For one whose values and size the service has checked."""
     try:
         config: dict[str, Any] = json.loads(text or "{}")
     except (ValueError, RecursionError) as error:
         raise refusal(f"config is not JSON: {error}") from None
+    config_to_json(config, refusal)
     return config
 
 

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -38,11 +37,10 @@ from fedscaffold._site.next_variate import NextVariate
 from fedscaffold._site.update import Update
 from fedscaffold._transport.connection import Connection
 from fedscaffold._transport.lanes import Link
-from fedscaffold._transport.streams import download, upload
+from fedscaffold._transport.streams import download, poll_seconds, upload
 from fedscaffold.errors import FedScaffoldError, InvalidRequest
 from fedscaffold.v1 import aggregation_pb2 as pb
 
-_POLL_SECONDS = 30.0
 _TASKS = frozenset(pb.Task.values())
 
 _log = logging.getLogger("fedscaffold")
@@ -110,14 +108,13 @@ class SiteCalls:
         # Tensors with the same bytes share a digest, so it is held only when all of them are.
         lacking = {spec.digest for spec in self.manifest.frozen if spec.name not in self._held}
         held_digests = {spec.digest for spec in self.manifest.frozen} - lacking
-        longest = _POLL_SECONDS if waits else 0
 
         def attempt() -> FetchedWork:
             self._link.measure(self.job, member)
             request = pb.FetchRoundRequest(
                 job=self.job,
                 member=member,
-                wait_seconds=min(max(deadline - time.monotonic(), 0), longest),
+                wait_seconds=poll_seconds(deadline) if waits else 0,
                 evaluates=evaluates,
                 evaluates_average=evaluates_average,
                 held_digests=held_digests,

@@ -1,12 +1,12 @@
 """One round, as a site sees it."""
 
+import json
 import logging
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from numpy.typing import ArrayLike
 
-from fedscaffold._contract.checks import parsed_config
 from fedscaffold._contract.manifest import Tensors
 from fedscaffold._contract.records import PrivacySpent, Receipt
 from fedscaffold._site.assignment import Assignment, assignment_of, owner_of
@@ -41,7 +41,7 @@ class Round:
         header = work.header
         self.number: int = header.ticket.round
         self.total: int | None = header.total_rounds if header.HasField("total_rounds") else None
-        self.config: dict[str, Any] = parsed_config(header.config_json)
+        self.config: dict[str, Any] = json.loads(header.config_json or "{}")
         self.weights: Tensors = work.weights
         self._correction: Tensors | None = work.correction
         self._calls, self._header, self._compressor = calls, header, work.compressor

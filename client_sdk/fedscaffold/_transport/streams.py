@@ -72,6 +72,11 @@ def retrying_overdue(attempt: Callable[[], T]) -> Callable[[], T]:
     return repeated
 
 
+def poll_seconds(deadline: float) -> float:
+    """How long one long poll may ask the service to wait."""
+    return min(max(deadline - time.monotonic(), 0), _POLL_SECONDS)
+
+
 def cancel(stream: Iterator[object]) -> None:
     cast(grpc.Call, stream).cancel()
 
@@ -115,7 +120,7 @@ def fetch_totals(
     )
 
     def attempt() -> Totals | str:
-        request.wait_seconds = min(max(deadline - time.monotonic(), 0), _POLL_SECONDS)
+        request.wait_seconds = poll_seconds(deadline)
         with download(connection.aggregation.FetchTotals(request)) as (header, reader):
             sums = reader.read(as_specs(shapes_from_proto(header.sums)))
             members = tuple(header.members)

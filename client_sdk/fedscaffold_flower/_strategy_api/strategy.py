@@ -335,19 +335,9 @@ class OpacusScaffold(Scaffold):
         evaluate_metrics_aggregation_fn: MetricsAggregationFn | None = None,
         weighted_eval_losses: bool = True,
         learning_rate: float = 1.0,
-        variates_on: Literal["clients", "service"] = "clients",
-        address: str | None = None,
-        job: str = "flower",
-        state_dir: StateDir | None = None,
-        token: Token | None = None,
-        tls: TLS | bool | None = None,
-        weighting: Weighting = "uniform",
-        warm_start: bool = False,
-        retire_after_rounds: int = 10,
-        ask_names: bool = False,
         **options: Any,
     ) -> None:
-        # Each argument goes on to `Scaffold` under its own name.
+        # These are FL4Health's arguments. They and `options` go on to `Scaffold` by name.
         arguments = {k: v for k, v in locals().items() if k not in ("self", "__class__", "options")}
         with needs_extra("opacus"):
             from opacus.grad_sample import AbstractGradSampleModule

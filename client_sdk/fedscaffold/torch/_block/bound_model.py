@@ -10,7 +10,7 @@ from fedscaffold._contract.manifest import Tensors, summarised
 from fedscaffold._site.assignment import Assignment
 from fedscaffold.errors import InvalidRequest
 from fedscaffold.torch._arrays import to_array, to_tensor
-from fedscaffold.torch._model.description import aliases
+from fedscaffold.torch._model.description import aliases, can_be_trained
 from fedscaffold.torch._model.loading import layout_differences, put_weights
 from fedscaffold.torch._model.names import ModelState, matching, named_tensors
 from fedscaffold.torch._model.opaque_state import without_fingerprints
@@ -85,12 +85,8 @@ class BoundModel:
         for name, tensor in self._shared.items():
             if tensor.requires_grad and id(tensor) not in trained:
                 yield f"tensor {quoted(name)} has requires_grad=True, but the job does not train it"
-            elif id(tensor) in trained and not _can_be_trained(tensor):
+            elif id(tensor) in trained and not can_be_trained(tensor):
                 yield f"tensor {quoted(name)} is no parameter, but the job trains it"
-
-
-def _can_be_trained(tensor: torch.Tensor) -> bool:
-    return tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
 
 
 def _same_bits(tensor: torch.Tensor, sent: torch.Tensor) -> bool:

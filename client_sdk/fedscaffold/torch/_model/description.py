@@ -117,8 +117,7 @@ def describe(
     shapes = {
         name: tuple(tensor.shape)
         for name, tensor in tensors.items()
-        if (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter))
-        and not torch.nn.parameter.is_lazy(tensor)
+        if can_be_trained(tensor) and not torch.nn.parameter.is_lazy(tensor)
     }
     found = Description(
         weights={}, shapes=shapes, trainable=[], buffers=[], frozen=[], tied=tied, local=local
@@ -164,6 +163,10 @@ def aliases(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
             )
         tied[name] = original
     return tied
+
+
+def can_be_trained(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
 
 
 def _looks_constant(untrained: torch.Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from fedscaffold._contract.records import Evaluation
 from fedscaffold._coordinator.coordinator import Coordinator
 from fedscaffold._coordinator.job import Job
 from fedscaffold._site.client import Client, parts_of
-from fedscaffold._site.evaluator import Evaluator
+from fedscaffold._site.evaluator import Evaluate, Evaluator
 from fedscaffold._site.round import Round
 from fedscaffold._site.summed_rows import rounds_in_totals
 from fedscaffold.errors import InvalidOption, InvalidRequest, WrongState
@@ -108,7 +108,7 @@ def refit(
     model: torch.nn.Module,
     batches: Iterable[Any],
     *,
-    evaluate: Callable[[Tensors], Evaluation | None] | None = None,
+    evaluate: Evaluate | None = None,
 ) -> None:
     """A site's whole part in a job from `create_refit_job`. It leaves the result in `model`.
 

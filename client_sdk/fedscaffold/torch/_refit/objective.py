@@ -30,9 +30,10 @@ LOSSES = {
 
 
 class LayerObjective:
-    """A `Problem` whose weights are one matrix, with the bias as its last column if there is one.
+    """A convex function of one matrix, whose last column is the bias if there is one.
 
-    The pooled Gram matrix gives the coordinates. It sets the search's speed, and not its result.
+    Gradients and steps are in coordinates where its curvature is near 1. The pooled Gram matrix
+    gives those, and so sets the search's speed and not its result.
     """
 
     def __init__(
@@ -66,6 +67,7 @@ class LayerObjective:
         self._sizes = own.sqrt()
 
     def own_gradient(self, weights: torch.Tensor) -> torch.Tensor:
+        """The gradient of this site's mean loss, with the penalty."""
         weights, size = weights.double(), self._features.shape[1]
         gradient, block = torch.zeros_like(weights), max(_BLOCK_VALUES // size, 256)
         for rows, targets in zip(
@@ -91,9 +93,11 @@ class LayerObjective:
         return torch.matmul(end.double() - start.double(), self._factor)
 
     def rounding(self, weights: torch.Tensor) -> float:
+        """The length of a step that is lost in the dtype of `weights`."""
         return torch.finfo(weights.dtype).eps * float((weights.double() * self._sizes).norm())
 
     def tolerance(self, weights: torch.Tensor) -> float:
+        """The fall in the objective that is not worth another step."""
         if not self._is_regression:
             return self._tolerance
         explained = weights.double() @ self._factor[:, : self._features.shape[1]]

@@ -6,9 +6,10 @@ so each site remembers the earlier steps itself, and all forget them if one has.
 """
 
 from collections import deque
-from typing import Protocol
 
 import torch
+
+from fedscaffold.torch._refit.objective import LayerObjective
 
 # A site remembers this many steps, and fewer of a layer so large that they would pass 512 MiB.
 _MOST_PAIRS, _FEWEST_PAIRS, _MOST_VALUES = 100, 5, 2**25
@@ -23,28 +24,10 @@ _LONGEST_GROWTH = 10.0
 _ROUNDING_COST = 0.005
 
 
-class Problem(Protocol):
-    """A convex objective, with gradients and steps in coordinates where its curvature is near 1."""
-
-    def own_gradient(self, weights: torch.Tensor) -> torch.Tensor:
-        """The gradient of this site's mean loss, with the penalty."""
-
-    def moved(self, weights: torch.Tensor, step: torch.Tensor) -> torch.Tensor:
-        """The weights after the step, in their own dtype."""
-
-    def step_between(self, start: torch.Tensor, end: torch.Tensor) -> torch.Tensor: ...
-
-    def rounding(self, weights: torch.Tensor) -> float:
-        """The length of a step that is lost in the dtype of `weights`."""
-
-    def tolerance(self, weights: torch.Tensor) -> float:
-        """The fall in the objective that is not worth another step."""
-
-
 class QuasiNewton:
     """One site's part in the search. It leaves the weights unchanged only at the optimum."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: LayerObjective) -> None:
         self._problem = problem
         self._pairs: deque[tuple[torch.Tensor, torch.Tensor, float]] = deque()
         """Steps, the changes of the gradient over them, and the products of the two."""
