@@ -1,7 +1,9 @@
-"""What the machine gives this process: cores, memory, open files and threads."""
+"""What the machine gives this process: cores, memory and its allocator, open files and threads."""
 
+import ctypes
 import math
 import os
+import platform
 import stat
 import threading
 from collections.abc import Iterator
@@ -9,10 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
 from fedscaffold.errors import FedScaffoldError, ServiceUnavailable
 
 _ROOT = Path("/")
 _MOST_OPEN_FILES = 1 << 20
+_KEPT_BYTES = 8 << 20
+_M_ARENA_MAX, _ARENAS = -8, 2
 
 
 def require_unix() -> None:
@@ -102,3 +108,21 @@ def _words(directory: Path, *names: str, separator: str | None = None) -> list[s
         with suppress(OSError):
             words += os.fsdecode((directory / name).read_bytes()).strip().split(separator)
     return [word for word in words if word]
+
+
+def keep_freed_blocks() -> None:
+    """glibc keeps twice as much freed memory as the largest allocation that it has seen freed.
+
+    With blocks of 1 MiB that is less than one block's arithmetic needs, and faulting the pages in
+    again takes longer than the arithmetic. See M_MMAP_THRESHOLD in mallopt(3).
+    """
+    np.empty(_KEPT_BYTES, np.uint8)
+
+
+def share_arenas() -> None:
+    """glibc would give each thread an arena, which keeps freed blocks that no other can use.
+
+    It is for a process that is the service's alone, before its threads start.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, _ARENAS)

@@ -140,5 +140,7 @@ def mean_metric(terms: Iterable[tuple[int, float]]) -> float:
     pairs = list(terms)
     total_weight = sum(weight for weight, _ in pairs)
     values = [value for _, value in pairs]
+    if not all(map(math.isfinite, values)):  # as a simulation's `evaluate` may give
+        return sum(values)
     half = math.fsum(weight / total_weight * value / 2 for weight, value in pairs)
     return min(max(2 * half, min(values)), max(values))

@@ -6,7 +6,7 @@ import typer
 
 import fedscaffold
 from fedscaffold_service.cli import dashboard, demo
-from fedscaffold_service.cli.access import credentials, health, invite, sites
+from fedscaffold_service.cli.access import credentials, health, sites
 from fedscaffold_service.cli.exits import run, unwinding_on_signals
 from fedscaffold_service.cli.job import export, history, lifecycle, members, plot, status, watch
 from fedscaffold_service.cli.parameters import add_command
@@ -49,11 +49,11 @@ app.add_typer(_member)
 add_command(_member, "list", members.list_members)
 add_command(_member, "enroll", members.enroll)
 add_command(_member, "evict", members.evict)
-add_command(_member, "invite", invite.invite)
+add_command(_member, "invite", sites.invite)
 
 _site = typer.Typer(name="site", help="Give sites one identity for all jobs.", no_args_is_help=True)
 app.add_typer(_site)
-add_command(_site, "invite", invite.invite_sites)
+add_command(_site, "invite", sites.invite_sites)
 add_command(_site, "list", sites.list_sites)
 add_command(_site, "add", sites.add)
 add_command(_site, "revoke", sites.revoke)

@@ -14,7 +14,7 @@ from fedscaffold_service.jobs import reading
 from fedscaffold_service.jobs.job import RunningJob
 from fedscaffold_service.jobs.registry import NewJob, Registry
 from fedscaffold_service.jobs.to_the_end import in_thread
-from fedscaffold_service.rules import membership, repeats, rollback
+from fedscaffold_service.rules import membership, steering
 from fedscaffold_service.rules.ranking import KeptModels
 from fedscaffold_service.rules.records import Blob
 from fedscaffold_service.rules.state import JobState
@@ -36,8 +36,8 @@ async def roll_back(
         copy = await in_thread(job.runtime.closing_threads, lambda: _copy(job, weights, lease))
         best = await job.best.of(kept.up_to(source))
         (number,) = await job.transactions.run(
-            lambda state, now: repeats.once(
-                state, request_id, lambda: (rollback.roll_back(state, source, copy, best, now),)
+            lambda state, now: state.once(
+                request_id, lambda: (steering.roll_back(state, source, copy, best, now),)
             )
         )
     job.trouble = None  # it was about a close that is no longer due

@@ -29,8 +29,7 @@ from fedscaffold_service.store.interface import StoredJob
 from fedscaffold_service.store.leases import Lease
 from fedscaffold_service.tensors.download import Downloads
 from fedscaffold_service.tensors.layout import Layout
-from fedscaffold_service.tensors.movement import largest_change
-from fedscaffold_service.tensors.reduction import Reduction
+from fedscaffold_service.tensors.reduction import Reduction, largest_change
 from fedscaffold_service.tensors.sums import add_up
 
 _FIRST_RETRY, _LONGEST_RETRY = 0.25, 10.0

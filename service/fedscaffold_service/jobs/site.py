@@ -23,7 +23,6 @@ from fedscaffold_service.rules import (
     policies,
     presence,
     quorum,
-    repeats,
     tickets,
     totals,
 )
@@ -108,8 +107,8 @@ class SiteRequests:
 
     async def leave(self, request_id: str) -> None:
         await self._run(
-            lambda state, _: repeats.once(
-                state, request_id, lambda: membership.depart(state, self.name, "retired", "it left")
+            lambda state, _: state.once(
+                request_id, lambda: membership.depart(state, self.name, "retired", "it left")
             )
         )
 

@@ -7,13 +7,13 @@ from fedscaffold.errors import ModelNotFound, WrongState
 from fedscaffold_service.jobs.job import RunningJob
 from fedscaffold_service.jobs.reading import check_model_exists
 from fedscaffold_service.jobs.transactions import Operation
-from fedscaffold_service.rules import configuring, ending, manual, membership, repeats
+from fedscaffold_service.rules import ending, manual, membership, steering
 from fedscaffold_service.rules.records import StoredRoundSummary
-from fedscaffold_service.rules.state import JobState
+from fedscaffold_service.rules.state import Answer, JobState
 
 
 async def configure(job: RunningJob, changes: Mapping[str, Any], request_id: str) -> None:
-    await _once(job, request_id, lambda state, now: configuring.configure(state, changes, now))
+    await _once(job, request_id, lambda state, now: steering.configure(state, changes, now))
 
 
 async def finish(job: RunningJob, request_id: str) -> None:
@@ -74,16 +74,16 @@ async def record_metrics(
 
 async def open_round(
     job: RunningJob, names: Sequence[str], config: Mapping[str, Any], request_id: str
-) -> repeats.Answer:
+) -> Answer:
     """Returns the round's number and attempt."""
 
-    def attempt(state: JobState, now: float) -> repeats.Answer | None:
+    def attempt(state: JobState, now: float) -> Answer | None:
         if answer := state.record.answered.get(request_id):
             return answer
         if (opened := manual.open_round(state, names, config, now)) is None:
             job.check_no_trouble()
             return None
-        repeats.remember(state, request_id, answer := (opened.number, opened.attempt))
+        state.remember(request_id, answer := (opened.number, opened.attempt))
         return answer
 
     return await job.transactions.eventually(attempt)
@@ -111,7 +111,7 @@ async def abort_round(job: RunningJob, number: int, attempt: int) -> None:
 
 async def _once(job: RunningJob, request_id: str, change: Operation[None]) -> None:
     await job.transactions.run(
-        lambda state, now: repeats.once(state, request_id, lambda: change(state, now))
+        lambda state, now: state.once(request_id, lambda: change(state, now))
     )
 
 

@@ -11,7 +11,7 @@ from fedscaffold._contract.wire import CHUNK_BYTES, chunk_message, to_chunks
 from fedscaffold_service.jobs.runtime import Runtime
 from fedscaffold_service.jobs.to_the_end import in_thread
 from fedscaffold_service.limits import CORES
-from fedscaffold_service.tensors.allocator import keep_freed_blocks
+from fedscaffold_service.machine import keep_freed_blocks
 from fedscaffold_service.tensors.download import Download
 from fedscaffold_service.tensors.upload import Data, Upload
 

@@ -17,8 +17,7 @@ from fedscaffold_service.maintenance.archive import (
     EvaluationEntry,
     JobEntry,
 )
-from fedscaffold_service.maintenance.inventory import inventory
-from fedscaffold_service.maintenance.snapshot import Snapshot, chosen_jobs, snapshot
+from fedscaffold_service.maintenance.snapshot import Snapshot, chosen_jobs, inventory, snapshot
 from fedscaffold_service.rules.records import Identity
 from fedscaffold_service.store import schema
 from fedscaffold_service.store.interface import Store

@@ -9,8 +9,7 @@ import numpy as np
 from fedscaffold.errors import CorruptData, StorageError
 from fedscaffold_service.algorithms import mathematics
 from fedscaffold_service.maintenance.archive import SUMS_TABLES
-from fedscaffold_service.maintenance.inventory import inventory
-from fedscaffold_service.maintenance.snapshot import Snapshot, snapshot
+from fedscaffold_service.maintenance.snapshot import Snapshot, inventory, snapshot
 from fedscaffold_service.rules import membership
 from fedscaffold_service.rules.records import StoredCoverage, StoredEvaluation, StoredRoundSummary
 from fedscaffold_service.store.database import decode

@@ -24,8 +24,7 @@ from fedscaffold_service.maintenance.archive import (
     JobEntry,
     SumsEntry,
 )
-from fedscaffold_service.maintenance.inventory import Item, inventory
-from fedscaffold_service.maintenance.snapshot import chosen_jobs
+from fedscaffold_service.maintenance.snapshot import Item, chosen_jobs, inventory
 from fedscaffold_service.rules.records import Blob, JobRecord, StoredRoundSummary
 from fedscaffold_service.rules.state import JobState
 from fedscaffold_service.store import schema

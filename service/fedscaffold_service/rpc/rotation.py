@@ -12,9 +12,9 @@ from fedscaffold_service.jobs.to_the_end import in_thread
 from fedscaffold_service.monitoring.audit import AuditTrail
 from fedscaffold_service.monitoring.metrics import Metrics
 from fedscaffold_service.rpc.admission import Admission
-from fedscaffold_service.security.protection import Protection
 from fedscaffold_service.security.server_tls import ServerTLS
 from fedscaffold_service.security.tokens import RoleToken
+from fedscaffold_service.settings import Protection
 
 _PAUSE_SECONDS = 0.5
 _WARN_WITHIN = timedelta(days=30)

@@ -12,7 +12,7 @@ from msgspec import Struct
 from fedscaffold_service.algorithms.algorithm import Algorithm
 from fedscaffold_service.algorithms.arrays import MODEL, STEP, TOTAL
 from fedscaffold_service.algorithms.mathematics import needs_recomputing
-from fedscaffold_service.rules import divergence, ending, membership, ranking, rounds, stopping
+from fedscaffold_service.rules import convergence, ending, membership, ranking, rounds
 from fedscaffold_service.rules.records import Blob, KeptModel, OpenRound, StoredStep, StoredUpdate
 from fedscaffold_service.rules.state import JobState
 
@@ -151,16 +151,16 @@ def commit(state: JobState, done: Plan, reduced: Reduced, best: int | None, now:
         lost = state.models[opened.number - 1].lost_rounds
         state.models.put(opened.number, KeptModel(opened.number, model, step, lost))
         state.change(arrays=arrays, closed_rounds=state.record.closed_rounds + 1)
-        divergence.note_norm(state, max(each.update.norm for each in done.counted))
-    ranking.drop_old_models(state, besides={best, divergence.last_sound_model(state)})
+        convergence.note_norm(state, max(each.update.norm for each in done.counted))
+    ranking.drop_old_models(state, besides={best, convergence.last_sound_model(state)})
     counts = f"{len(done.counted)} of {len(summary.participants)} members that it asked"
     state.note("closed", f"round {opened.number} closed with {counts}")
     for name in missing:
         _count_miss(state, name)
     if reduced.largest_change is not None:
         counted = (each.member for each in done.counted)
-        stopping.note_movement(state, counted, reduced.largest_change)
-    if why := divergence.failure(state):
+        convergence.note_movement(state, counted, reduced.largest_change)
+    if why := convergence.divergence(state):
         ending.fail(state, why)
 
 

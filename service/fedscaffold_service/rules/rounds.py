@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
+from fedscaffold_service.rules.convergence import has_stopped
 from fedscaffold_service.rules.membership import server_variate
 from fedscaffold_service.rules.metrics import mean_metrics
 from fedscaffold_service.rules.records import (
@@ -16,7 +17,6 @@ from fedscaffold_service.rules.records import (
     StoredRoundSummary,
 )
 from fedscaffold_service.rules.state import JobState
-from fedscaffold_service.rules.stopping import has_stopped
 
 _OUTCOMES: dict[str, Outcome] = {
     "submitted": "counted",

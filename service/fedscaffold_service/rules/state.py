@@ -1,7 +1,7 @@
 """All that the rules know of one job."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,9 @@ from fedscaffold_service.rules.records import (
     StoredRoundSummary,
 )
 from fedscaffold_service.rules.table import Table
+
+Answer = tuple[int, ...]
+_MOST_REMEMBERED = 100
 
 
 @dataclass(frozen=True)
@@ -114,6 +117,17 @@ class JobState:
 
     def note(self, kind: str, text: str, member: str | None = None) -> None:
         self.events.append(Event(kind, text, member))
+
+    def once(self, request_id: str, act: Callable[[], Answer | None]) -> Answer:
+        """The answer of `act`, or for a retried request the one that it gave before."""
+        if (answer := self.record.answered.get(request_id)) is None:
+            self.remember(request_id, answer := act() or ())
+        return answer
+
+    def remember(self, request_id: str, answer: Answer) -> None:
+        if request_id:
+            answered = [*self.record.answered.items(), (request_id, answer)]
+            self.change(answered=dict(answered[-_MOST_REMEMBERED:]))
 
     def weight_of(self, member: Member) -> int:
         return 1 if self.options.weighting == "uniform" else member.examples or 1

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from fedscaffold._contract.checks import listed, quoted
 from fedscaffold._contract.own_statistics import remedy
-from fedscaffold_service.rules import divergence, ending, policies, quorum, rounds, stopping, totals
+from fedscaffold_service.rules import convergence, ending, policies, quorum, rounds, totals
 from fedscaffold_service.rules.records import OpenRound
 from fedscaffold_service.rules.state import JobState
 
@@ -46,7 +46,7 @@ def _by_phase(state: JobState) -> Waiting:
     if record.phase == "failed":
         return Waiting(record.failure)
     if record.phase == "finished":
-        verdicts = stopping.verdict(state) + divergence.verdict(state) + _shortfall(state)
+        verdicts = convergence.verdict(state) + _shortfall(state)
         if lost := state.models[record.model].lost_rounds:
             verdicts += f"; rollbacks took {lost} of its rounds, so raise rounds to make them up"
         return Waiting(f"finished at model {record.model}{verdicts}")

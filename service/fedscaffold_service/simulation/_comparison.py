@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
-from operator import mul
 from pathlib import Path
 from typing import Literal
 
+from fedscaffold_service.algorithms.mathematics import mean_metric
 from fedscaffold_service.report.amounts import byte_size
 from fedscaffold_service.report.charts import Chart, charts_saved_to, picture_of
 
@@ -118,19 +118,18 @@ class Comparison:
         ]
 
 
-def mean_metrics(reports: list[Metrics], examples: Sequence[int] = ()) -> Metrics:
-    """`examples` weigh the sites' own metrics, as they would in one job."""
-    values, weights = defaultdict(list), defaultdict(list)
+def mean_of_runs(reports: list[Metrics], examples: Sequence[int] = ()) -> Metrics:
+    """Each metric's mean. `examples` weigh the sites' own metrics, as they would in one job."""
+    terms = defaultdict(list)
     for report, rows in zip_longest(reports, examples):
         for name, value in report.items():
-            values[name].append(value)
-            weights[name].append(rows if rows and name.startswith(SITES) else 1)
-    return {n: sum(map(mul, each, weights[n])) / sum(weights[n]) for n, each in values.items()}
+            terms[name].append((rows if rows and name.startswith(SITES) else 1, value))
+    return {name: mean_metric(each) for name, each in terms.items()}
 
 
 def mean_curve(runs: list[Run], examples: Sequence[int] = ()) -> dict[int, Metrics]:
     shared = [number for number in runs[0].curve if all(number in run.curve for run in runs)]
-    return {n: mean_metrics([run.curve[n] for run in runs], examples) for n in shared}
+    return {n: mean_of_runs([run.curve[n] for run in runs], examples) for n in shared}
 
 
 def _by_setting(runs: list[Run]) -> dict[str, list[Run]]:
@@ -147,7 +146,8 @@ def _heading(metric: str) -> str:
 def _spread(values: list[float]) -> str:
     if len(values) < 2:
         return "".join(f"{value:.3g}" for value in values)
-    return f"{sum(values) / len(values):.3g} ({min(values):.3g} to {max(values):.3g})"
+    mean = mean_metric((1, value) for value in values)
+    return f"{mean:.3g} ({min(values):.3g} to {max(values):.3g})"
 
 
 def _outcomes(runs: list[Run]) -> str:

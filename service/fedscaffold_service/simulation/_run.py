@@ -1,7 +1,7 @@
 """One simulated job, from its creation to its results."""
 
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,8 +17,9 @@ from fedscaffold import (
     JobFailed,
     JobOptions,
     ModelEvaluation,
+    RoundSummary,
 )
-from fedscaffold._contract.checks import quoted, real_number
+from fedscaffold._contract.checks import listed, quoted, real_number
 from fedscaffold._contract.corrected import notice_of
 from fedscaffold._contract.manifest import Tensors
 from fedscaffold._contract.records import ModelChoice
@@ -26,8 +27,7 @@ from fedscaffold._tooling import manifest_of
 from fedscaffold_service.simulation._comparison import SITES, Metrics, Run
 from fedscaffold_service.simulation._fresh_start import FirstModel, own_copy
 from fedscaffold_service.simulation._generators import seed_of
-from fedscaffold_service.simulation._participation import Participation
-from fedscaffold_service.simulation._service import simulated_service
+from fedscaffold_service.simulation._service import DROPPED, simulated_service
 from fedscaffold_service.simulation._splits import count_rows
 from fedscaffold_service.simulation._turns import Deadlocked, Turns, seeding_torch
 from fedscaffold_service.tensors.intake import Diverged
@@ -259,3 +259,37 @@ def _weights_of(shares: Mapping[str, Any], options: JobOptions) -> dict[str, int
         if options.weighting == "examples":
             raise
         return {}
+
+
+class Participation:
+    """Notes which sites a job finished without, since its results would not show that."""
+
+    def __init__(self, sites: Iterable[str]) -> None:
+        self.latest_round = 0
+        self._sites = list(sites)
+        self._counted_in: dict[str, int] = {}
+        self._left_after: dict[str, int] = {}
+        self._failed: set[str] = set()
+
+    def add(self, summary: RoundSummary) -> None:
+        self.latest_round = summary.number
+        for name, part in summary.participants.items():
+            if part.outcome == "counted":
+                self._counted_in[name] = summary.number
+            elif part.outcome == "failed" and part.reason != DROPPED:
+                self._failed.add(name)
+
+    def leave(self, site: str) -> None:
+        self._left_after[site] = self.latest_round
+
+    def gaps(self, job: str) -> list[str]:
+        """Once the job has finished and its sites have left."""
+        sites: dict[str, list[str]] = {}
+        for site in self._sites:
+            if site not in self._counted_in:
+                sites.setdefault(f"had no update counted in the {job}", []).append(site)
+            elif max(self._counted_in[site], self._left_after[site]) < self.latest_round:
+                sites.setdefault(f"left the {job} early", []).append(site)
+            elif site in self._failed:
+                sites.setdefault(f"failed rounds of the {job}", []).append(site)
+        return [f"{listed(names)} {what}" for what, names in sites.items()]

@@ -9,7 +9,7 @@ from fedscaffold import InvalidRequest
 from fedscaffold._contract.checks import checked_name, quoted, real_number, whole_number
 from fedscaffold._contract.compression import checked_compression
 from fedscaffold._contract.manifest import Tensors
-from fedscaffold_service.simulation._comparison import Comparison, Run, mean_curve, mean_metrics
+from fedscaffold_service.simulation._comparison import Comparison, Run, mean_curve, mean_of_runs
 from fedscaffold_service.simulation._fresh_start import first_models
 from fedscaffold_service.simulation._run import SiteFunction, Trial, check_trial, run_trial
 from fedscaffold_service.simulation._splits import pooled
@@ -195,7 +195,7 @@ def _baseline_of(parts: list[Run]) -> Run:
         return replace(stopped[0], bytes_moved=0)
     examples = [run.examples for run in parts]
     results = {
-        model: mean_metrics([run.results[model] for run in parts], examples)
+        model: mean_of_runs([run.results[model] for run in parts], examples)
         for model in parts[0].results
     }
     curve = mean_curve(parts, examples)

@@ -239,3 +239,14 @@ class _BlockReduction:
 
 def _blamed_on(member: str, error: CorruptData) -> CorruptData:
     return CorruptData(f"{error}; it is member {member!r}'s, and eviction drops it")
+
+
+def largest_change(stored: StoredTensors, layout: Layout, old: Blob | None, new: Blob) -> float:
+    """The most that any trainable weight differs between two models."""
+    changes = (
+        mathematics.magnitude(
+            mathematics.difference(stored.weights(new, block), stored.weights(old, block))
+        )
+        for block in layout.trainable
+    )
+    return max(changes, default=0.0)

@@ -23,13 +23,16 @@ from fedscaffold_service.store.frames import frame_bytes
 from fedscaffold_service.store.leases import Lease
 from fedscaffold_service.tensors.reducer import Reducer
 from fedscaffold_service.tensors.reduction import Reduction
-from fedscaffold_service.workers.parts import Cuts, Task, cuts_of, tasks_of
 from fedscaffold_service.workers.tasks import (
+    Cuts,
     Output,
+    Task,
     WorkerInput,
     WrittenParts,
     checked_input,
+    cuts_of,
     reduce_blocks,
+    tasks_of,
 )
 
 _CONNECT_SECONDS = 5

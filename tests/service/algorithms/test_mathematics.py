@@ -97,6 +97,11 @@ def test_a_floating_mean_neither_overflows_nor_leaves_the_range_of_its_terms(ter
     assert maths.mean_metric(terms) == pytest.approx(mean, rel=1e-15)
 
 
+def test_a_mean_of_metrics_that_are_not_finite_is_not_finite_either():
+    assert maths.mean_metric([(1, 2.0), (3, np.inf)]) == np.inf
+    assert np.isnan(maths.mean_metric([(1, -np.inf), (3, np.inf)]))
+
+
 @pytest.mark.parametrize("weights", [(1, 1), (3, 1), (2**40 + 1, 2**40 + 1)])
 @pytest.mark.parametrize("dtype", INTEGERS)
 def test_integer_means_are_exact_with_ties_to_even(dtype, weights):

@@ -3,7 +3,7 @@
 from fedscaffold._contract.options import JobOptions, with_options
 from fedscaffold_service.algorithms.arrays import MODEL, TOTAL
 from fedscaffold_service.limits import Limits
-from fedscaffold_service.rules import closing, configuring, membership, presence, schedule, tickets
+from fedscaffold_service.rules import closing, membership, presence, schedule, steering, tickets
 from fedscaffold_service.rules.records import JobRecord, KeptModel, Report, StoredUpdate
 from fedscaffold_service.rules.state import JobState, option_fields
 from fedscaffold_service.rules.waiting import waiting_for
@@ -37,7 +37,7 @@ class Scenario:
         self.advance()
 
     def configure(self, **changes):
-        configuring.configure(self.state, changes, self.now)
+        steering.configure(self.state, changes, self.now)
         self.advance()
 
     def wait(self, seconds, *, silent=()):

@@ -7,8 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from fedscaffold_service.tensors.recent import RecentBlocks
-from fedscaffold_service.tensors.stored import StoredTensors
+from fedscaffold_service.tensors.stored import RecentBlocks, StoredTensors
 from tests.support.federation import returning
 
 MIB = 1 << 20

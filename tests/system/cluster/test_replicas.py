@@ -9,7 +9,7 @@ import pytest
 
 from fedscaffold import Client, Coordinator, errors
 from fedscaffold_service.jobs.transactions import Transactions
-from fedscaffold_service.security.protection import Protection
+from fedscaffold_service.settings import Protection
 from fedscaffold_service.tensors.reducer import ExecutorReducer
 from tests.support.clock import FakeClock
 from tests.support.federation import submit_anyway

@@ -4,7 +4,7 @@ import psycopg
 import pytest
 
 from fedscaffold import StorageError
-from fedscaffold_service.store.cluster.pairing import MARKER
+from fedscaffold_service.store.cluster.schema import MARKER
 from fedscaffold_service.store.cluster.store import open_cluster
 from fedscaffold_service.store.schema import FORMAT_VERSION
 from testbed.cluster import BUCKET

@@ -14,7 +14,6 @@ from fedscaffold._contract.records import ModelChoice
 from fedscaffold._tooling import manifest_of
 from fedscaffold_service.cli.connecting import NamedJob
 from fedscaffold_service.cli.job.model_files import open_model, pretrained, writer_of
-from fedscaffold_service.cli.job.model_files.adapter import adapter_names, has_adapter
 from fedscaffold_service.cli.job.model_files.model import Kinds
 from fedscaffold_service.cli.output import byte_size, counted, say, warn
 
@@ -60,10 +59,12 @@ def export(
 
 def _adapter_for(file: Path, manifest: Manifest, *, is_folder: bool) -> dict[str, str] | None:
     """The adapter's names, if the file is one that peft would load."""
-    if file.stem == "adapter_model" and (is_folder or has_adapter(manifest)):
+    if file.stem == "adapter_model" and (is_folder or pretrained.has_adapter(manifest)):
         # peft itself saves some frozen tensors too, such as embeddings that were resized.
-        return adapter_names(manifest, also=open_model(file).sizes if file.exists() else ())
-    if has_adapter(manifest) and file.name in pretrained.WEIGHTS:
+        return pretrained.adapter_names(
+            manifest, also=open_model(file).sizes if file.exists() else ()
+        )
+    if pretrained.has_adapter(manifest) and file.name in pretrained.WEIGHTS:
         problem = (
             "from_pretrained would not find the weights of a peft model under their names; "
             f"export to a folder with the adapter's {pretrained.ADAPTER_CONFIG}"

@@ -1,9 +1,10 @@
-"""The commands that start, change and end a job."""
+"""The commands that start, change and end a job, with a flag for each job option."""
 
 import glob
 import sys
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
+from inspect import Parameter
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +14,7 @@ from fedscaffold import Coordinator, InvalidOption, InvalidRequest, JobOptions, 
 from fedscaffold._contract.checks import listed, quoted
 from fedscaffold._contract.corrected import notice_of
 from fedscaffold._contract.module_names import is_extra_state, is_running_statistic
-from fedscaffold._contract.options import OPTIONS
+from fedscaffold._contract.options import FIXED_OPTIONS, OPTIONS
 from fedscaffold._tooling import manifest_of, max_model_bytes
 from fedscaffold_service.cli.access.sites import warn_of_revoked
 from fedscaffold_service.cli.connecting import Connected, JobName, NamedJob
@@ -22,12 +23,39 @@ from fedscaffold_service.cli.job.export import model_choice
 from fedscaffold_service.cli.job.model_files import open_model, read_model
 from fedscaffold_service.cli.job.model_files.layers import corrected_in_file
 from fedscaffold_service.cli.job.model_files.model import Kinds, Model, ModelFile
-from fedscaffold_service.cli.job.option_flags import CHANGEABLE, AnyOptions, ChangedOptions
 from fedscaffold_service.cli.job.status import state_line
 from fedscaffold_service.cli.output import counted, say, warn
-from fedscaffold_service.cli.parameters import Texts, flag_of, repeatable
+from fedscaffold_service.cli.parameters import MadeBy, Texts, flag_of, keyword, repeatable
 
+_CHANGEABLE = [name for name in OPTIONS if name not in FIXED_OPTIONS]
 Reset = Annotated[Texts, repeatable("OPTION", "Put an option back to its default.")]
+
+
+def _flag(name: str) -> Parameter:
+    """Its own default is None, which tells a flag that was not typed from one that was."""
+    row = OPTIONS[name]
+    is_switch = row.values.typed_as is bool
+    default = ("on" if row.default else "off") if is_switch else row.default
+    option = typer.Option(
+        metavar=row.values.placeholder,
+        help=row.help if default in (None, {}) else f"{row.help} Default: {default}.",
+        show_default=False,
+        # In one table, the column of --no- forms would cut long flags short at 80 characters.
+        rich_help_panel="Job switches" if is_switch else "Job options",
+    )
+    return keyword(name, row.values.typed_as | None, option)
+
+
+def _typed_options(**flags: Any) -> dict[str, Any]:
+    return {
+        name: OPTIONS[name].values.from_flag(value, flag_of(name))
+        for name, value in flags.items()
+        if value is not None
+    }
+
+
+AnyOptions = Annotated[dict[str, Any], MadeBy(_typed_options, [_flag(n) for n in OPTIONS])]
+ChangedOptions = Annotated[dict[str, Any], MadeBy(_typed_options, [_flag(n) for n in _CHANGEABLE])]
 
 
 def create(
@@ -123,7 +151,7 @@ def configure(
 
     A failed job resumes, even with no option given. So does a finished one that gets more rounds.
     """
-    job.configure(**_with_defaults(job, options, reset, CHANGEABLE))
+    job.configure(**_with_defaults(job, options, reset, _CHANGEABLE))
     say(f"Job {job.name} is configured; {state_line(job.status())}.")
 
 

@@ -24,8 +24,7 @@ from fedscaffold_service.jobs.capacity import Capacity
 from fedscaffold_service.limits import Limits
 from fedscaffold_service.monitoring.logs import configure_logging
 from fedscaffold_service.security.directory import CredentialsDirectory
-from fedscaffold_service.security.protection import Protection
-from fedscaffold_service.settings import Settings
+from fedscaffold_service.settings import Protection, Settings
 
 _SIZE = re.compile(r"(\d{1,19}(?:\.\d+)?) ?(?:([kmgt])(i?)b|b)?", re.ASCII | re.IGNORECASE)
 _DRAIN_SECONDS = 8.0
@@ -171,9 +170,8 @@ def serve(
 
 async def _serve(settings: Settings) -> None:
     from fedscaffold_service.rpc.server import running_service
-    from fedscaffold_service.tensors.allocator import share_arenas
 
-    share_arenas()
+    machine.share_arenas()
     asyncio.get_running_loop().set_default_executor(machine.started_threads(4, "fedscaffold-files"))
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):

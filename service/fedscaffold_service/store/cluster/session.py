@@ -14,9 +14,8 @@ import psycopg
 from fedscaffold.errors import StorageError
 from fedscaffold_service.rules.records import Blob
 from fedscaffold_service.store.cluster import timing
-from fedscaffold_service.store.cluster.pairing import check_identity
 from fedscaffold_service.store.cluster.postgres import Connection, PostgresDatabase, database_errors
-from fedscaffold_service.store.cluster.schema import NOW
+from fedscaffold_service.store.cluster.schema import NOW, check_identity
 
 _JOIN = f"""
     INSERT INTO replicas (id, application, seen_at, listening_since) VALUES (%s, %s, {NOW}, {NOW})

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from fedscaffold_service.rules.state import JobState, blobs_of
 from fedscaffold_service.store.blobs import BlobStore
-from fedscaffold_service.store.cluster import pairing, schema, timing
+from fedscaffold_service.store.cluster import schema, timing
 from fedscaffold_service.store.cluster.blobs import BucketBlobs
 from fedscaffold_service.store.cluster.bucket import Bucket
 from fedscaffold_service.store.cluster.follower import Follower
@@ -94,7 +94,7 @@ def open_cluster(
             bucket = bucket.under(store_id)
             if prepare:
                 bucket = tried_out(bucket)
-            identity = pairing.pair(connection, bucket, lambda: named_blobs(database))
+            identity = schema.pair(connection, bucket, lambda: named_blobs(database))
         with closing(ClusterStore(database, bucket, store_id, identity)) as store:
             store.keeper.start()
             yield store

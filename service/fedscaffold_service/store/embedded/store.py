@@ -1,28 +1,64 @@
 """The store's interface over SQLite and files."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator, Set
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 import sqlalchemy as sa
 
-from fedscaffold.errors import JobNotFound
+from fedscaffold.errors import JobNotFound, StorageError
 from fedscaffold_service.machine import started_threads
 from fedscaffold_service.rules.records import Blob
 from fedscaffold_service.rules.state import JobState, blobs_of
 from fedscaffold_service.store.blobs import BlobStore
 from fedscaffold_service.store.database import Database
 from fedscaffold_service.store.embedded.files import FileBlobs, OpenFiles, allow_open_files
-from fedscaffold_service.store.embedded.keeper import EmbeddedKeeper
 from fedscaffold_service.store.embedded.sqlite import SqliteDatabase
 from fedscaffold_service.store.interface import JobRows, Store, StoredJob
 from fedscaffold_service.store.leases import BlobKeeper
 from fedscaffold_service.store.rows import load_state, save_changes
 
+_log = logging.getLogger("fedscaffold.service")
 DATABASE_FILE = "state.sqlite"
 BLOB_DIRECTORY = "blobs"
+
+
+class EmbeddedKeeper(BlobKeeper):
+    """Deletes blobs on a thread of its own, so that no call waits for it."""
+
+    def __init__(self, blobs: BlobStore, named: Callable[[], Set[Blob]]) -> None:
+        super().__init__(blobs, named)
+        self._deleter = started_threads(1, "fedscaffold-deleter")
+
+    def sweep(self) -> None:
+        # In this order: a blob that is no longer held has by then been committed, or never will be.
+        found = set(self.blobs.keys())
+        with self._lock:
+            found -= self._holds.keys()
+        self._discard(found - self._named())
+
+    def close(self) -> None:
+        with suppress(RuntimeError):  # at the interpreter's exit, its thread has already ended
+            self._deleter.submit(int).result()  # a queued sweep may queue deletions of its own
+        self._deleter.shutdown()
+
+    def _sweep_soon(self) -> None:
+        self._deleter.submit(self._attempt, self.sweep)
+
+    def _delete_soon(self, keys: Set[Blob]) -> None:
+        if keys:
+            self._unnamed -= keys
+            self._deleter.submit(self._attempt, lambda: [*map(self.blobs.delete, keys)])
+
+    def _attempt(self, tidy: Callable[[], object]) -> None:
+        try:
+            tidy()
+        except StorageError as error:
+            _log.warning("%s; a later sweep will try again", error)
+            self._sweep_is_due = True
 
 
 class EmbeddedStore(Store):

@@ -12,8 +12,7 @@ from fedscaffold_service.cli.service import serve
 from fedscaffold_service.limits import Limits
 from fedscaffold_service.rpc.rotation import Credentials
 from fedscaffold_service.rpc.server import check_exposure
-from fedscaffold_service.security.protection import Protection
-from fedscaffold_service.settings import Settings
+from fedscaffold_service.settings import Protection, Settings
 from testbed.service import ServiceProcess
 from tests.support.deployment import WEIGHTS
 from tests.support.repository import ROOT

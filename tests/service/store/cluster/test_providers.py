@@ -17,8 +17,7 @@ from fedscaffold_service.store.cluster.store import open_cluster
 from fedscaffold_service.store.cluster.trial import tried_out
 from fedscaffold_service.store.frames import framed
 from fedscaffold_service.tensors.reduction import ReducedBlock
-from fedscaffold_service.workers.parts import cuts_of, tasks_of
-from fedscaffold_service.workers.tasks import Output, WorkerInput, reduce_blocks
+from fedscaffold_service.workers.tasks import Output, WorkerInput, cuts_of, reduce_blocks, tasks_of
 from tests.support.picky_s3 import PickyS3, serving_s3
 from tests.support.waiting import eventually
 

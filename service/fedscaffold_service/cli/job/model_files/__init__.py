@@ -10,9 +10,8 @@ from fedscaffold.errors import InvalidRequest
 from fedscaffold_service.cli.job.model_files import (
     npz_file,
     pretrained,
+    pytorch,
     safetensors_file,
-    shards,
-    torch_file,
 )
 from fedscaffold_service.cli.job.model_files.model import Kinds, Model, ModelFile
 
@@ -26,8 +25,8 @@ def open_model(path: Path, key: str | None = None) -> ModelFile:
     """
     is_folder = path.is_dir()
     file = pretrained.file_to_read(path) if is_folder else path
-    if index := shards.index_of(file):
-        opened = shards.open_index(index, lambda shard: _open_file(shard, key))
+    if index := pretrained.index_of(file):
+        opened = pretrained.open_index(index, lambda shard: _open_file(shard, key))
     else:
         opened = _open_file(file, key)
 
@@ -49,7 +48,7 @@ def writer_of(path: Path) -> Callable[[Tensors, Kinds | None, Path], None]:
             return safetensors_file.write
         case ".npz":
             return npz_file.write
-    return torch_file.writer(checkpoint=suffix in _CHECKPOINTS)
+    return pytorch.writer(checkpoint=suffix in _CHECKPOINTS)
 
 
 def _open_file(path: Path, key: str | None) -> ModelFile:
@@ -60,7 +59,7 @@ def _open_file(path: Path, key: str | None) -> ModelFile:
     if start.startswith(b"version https://git-lfs"):
         raise InvalidRequest(f"{path} is a Git LFS pointer; `git lfs pull` fetches the model")
     if (suffix := _checked_suffix(path)) in _STATE_DICTS + _CHECKPOINTS:
-        return torch_file.open_file(path, key)
+        return pytorch.open_file(path, key)
     if key is not None:
         raise InvalidRequest(f"--key chooses within a PyTorch checkpoint, and {path} is not one")
     return npz_file.open_file(path) if suffix == ".npz" else safetensors_file.open_file(path)

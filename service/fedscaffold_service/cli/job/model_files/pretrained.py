@@ -1,13 +1,18 @@
-"""The folders that Hugging Face's `save_pretrained` writes and `from_pretrained` reads."""
+"""Hugging Face's files: `save_pretrained` folders, models in shards, and peft adapters."""
 
 import json
+import re
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from fedscaffold._contract.checks import listed
+import msgspec
+
+from fedscaffold._contract.checks import listed, quoted
 from fedscaffold._contract.extras import needs_extra
+from fedscaffold._contract.manifest import Manifest
 from fedscaffold.errors import InvalidRequest
-from fedscaffold_service.cli.job.model_files.model import Kinds, Model
+from fedscaffold_service.cli.job.model_files.model import Kinds, Model, ModelFile
 
 ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _CONFIG = "config.json"
@@ -18,6 +23,14 @@ WEIGHTS = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_SHARD = re.compile(r"(?P<stem>.*)-\d+-of-0*(?P<count>\d+)(?P<suffix>\.\w+)")
+_ROOT = "base_model.model."
+# In a model, the adapter's name follows each of these. Other methods save by rules of their own.
+_HOLDERS = (
+    r"lora_(?:embedding_)?[AB]|lora_magnitude_vector|ia3_l|hada_\w+|lokr_\w+|trainable_tokens_delta"
+)
+_ADAPTER = re.compile(rf"\.({_HOLDERS}|modules_to_save)\.([^.]+)")
+_REMEDY = "put job.weights() in the model with fedscaffold.torch.load, and call its save_pretrained"
 
 
 def file_to_read(folder: Path) -> Path:
@@ -88,3 +101,102 @@ def _config(folder: Path) -> dict[str, Any]:
         return dict(json.loads(path.read_bytes())) if path.exists() else {}
     except (ValueError, TypeError) as error:
         raise InvalidRequest(f"{path} is not a JSON object: {error}") from None
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+def index_of(path: Path) -> Path | None:
+    """The index of the model that this file is, or is a shard of."""
+    if path.name.lower().endswith(".index.json"):
+        return path
+    if not (shard := _SHARD.fullmatch(path.name)) or shard["count"] == "1":
+        return None
+    index = path.with_name(f"{shard['stem']}{shard['suffix']}.index.json")
+    if not index.exists() or path.name not in _shard_of_tensor(index).values():
+        raise InvalidRequest(
+            f"{path} is one shard of {shard['count']}; put it beside the others and "
+            f"the {index.name} that lists them"
+        )
+    return index
+
+
+def open_index(index: Path, open_shard: Callable[[Path], ModelFile]) -> ModelFile:
+    shard_of = _shard_of_tensor(index)
+    names = list(dict.fromkeys(shard_of.values()))
+    if absent := [n for n in names if n != Path(n).name or not (index.parent / n).is_file()]:
+        raise InvalidRequest(f"{index} lists the shard {listed(absent)}, which is not beside it")
+    shards = {name: open_shard(index.parent / name) for name in names}
+
+    def read() -> Model:
+        parts = {name: shard.read() for name, shard in shards.items()}
+        for tensor, name in shard_of.items():
+            if tensor not in parts[name].tensors and tensor not in parts[name].tied:
+                raise InvalidRequest(f"the shard {name} lacks {quoted(tensor)}, says {index}")
+        return Model(
+            {
+                tensor: array
+                for name, part in parts.items()
+                for tensor, array in part.tensors.items()
+                if shard_of.get(tensor, name) == name
+            },
+            {alias: tensor for part in parts.values() for alias, tensor in part.tied.items()},
+            left_out=[entry for part in parts.values() for entry in part.left_out],
+            is_ordered=False,
+        )
+
+    return ModelFile({n: size for s in shards.values() for n, size in s.sizes.items()}, read)
+
+
+def _shard_of_tensor(index: Path) -> dict[str, str]:
+    try:
+        return msgspec.json.decode(index.read_bytes(), type=_Index).weight_map
+    except ValueError as error:
+        raise InvalidRequest(f"{index} is not an index of shards: {error}") from None
+
+
+def has_adapter(manifest: Manifest) -> bool:
+    return any(_ADAPTER.search(spec.name) for spec in manifest.tensors)
+
+
+def adapter_names(manifest: Manifest, also: Collection[str] = ()) -> dict[str, str]:
+    """Maps the saved name of each tensor of the adapter to its name in the job.
+
+    Whatever else the job changes goes with it, such as biases and BatchNorm's statistics, and so
+    do the frozen tensors whose saved names are in `also`.
+    """
+    names = [*(spec.name for spec in manifest.tensors), *manifest.tied]
+    moving = {spec.name for spec in manifest.uploaded}
+    moving |= {alias for alias, name in manifest.tied.items() if name in moving}
+    adapter, outer = _trained_adapter(moving)
+    saved = {}
+    for name in names:
+        found = _ADAPTER.search(name)
+        if found and found[2] != adapter:
+            continue
+        saved_name = _ROOT + _without_adapter(name.removeprefix(outer))
+        if found or name in moving or saved_name in also:
+            if not name.startswith(outer) or (not found and ".lora_" in name):
+                raise InvalidRequest(f"an adapter's file cannot hold {listed([name])}; {_REMEDY}")
+            saved[saved_name] = name
+    return saved
+
+
+def _trained_adapter(moving: Iterable[str]) -> tuple[str, str]:
+    """Its name, and the prefix of the base model, which may lie inside a LightningModule."""
+    found = [match for name in moving if (match := _ADAPTER.search(name))]
+    if all(match[1] == "modules_to_save" for match in found):
+        raise InvalidRequest(f"the job trains no LoRA, IA3, LoHa or LoKr adapter; {_REMEDY}")
+    adapters = {(match[2], "".join(match.string.partition(_ROOT)[:2])) for match in found}
+    # transformers' own add_adapter wraps nothing around the base.
+    adapters = {(name, outer if outer.endswith(_ROOT) else "") for name, outer in adapters}
+    if len(adapters) > 1:
+        names = sorted(name for name, _ in adapters)
+        raise InvalidRequest(f"the job trains several adapters, {listed(names)}; {_REMEDY}")
+    return adapters.pop()
+
+
+def _without_adapter(name: str) -> str:
+    name = _ADAPTER.sub(lambda found: "" if found[1] == "modules_to_save" else f".{found[1]}", name)
+    return name.replace(".lora_magnitude_vector.weight", ".lora_magnitude_vector")

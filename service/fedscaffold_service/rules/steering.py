@@ -1,13 +1,49 @@
-"""Going back to a kept model. The job moves forward to a copy of it, so no number is reused."""
+"""The two ways to change a job's course and resume it: new options, and a rollback."""
 
-from fedscaffold.errors import WrongState
-from fedscaffold_service.rules import ending, ranking, rounds
+from collections.abc import Mapping
+from typing import Any
+
+from fedscaffold._contract.options import FIXED_OPTIONS, with_options
+from fedscaffold.errors import InvalidOption, WrongState
+from fedscaffold_service.rules import convergence, ending, presence, ranking, rounds
 from fedscaffold_service.rules.records import Blob, KeptModel, StoredRoundSummary
-from fedscaffold_service.rules.state import JobState
+from fedscaffold_service.rules.state import JobState, option_fields
+
+
+def configure(state: JobState, changes: Mapping[str, Any], now: float) -> None:
+    before = state.options
+    options = with_options(before, changes)
+    for name in FIXED_OPTIONS:
+        if getattr(options, name) != getattr(before, name):
+            raise InvalidOption(f"{name} is fixed for the life of a job")
+    if options.presence_timeout != before.presence_timeout:
+        # Sites learn the new pace at their next heartbeat.
+        presence.renew_presence(state, now + presence.heartbeat_seconds(state))
+    fields = option_fields(options)
+    if "config" not in changes:
+        del fields["config_json"]
+    state.change(**fields)
+    still_kept = {array.name for array in state.algorithm.keeps}
+    state.change(arrays={n: blob for n, blob in state.record.arrays.items() if n in still_kept})
+    extended = "rounds" in changes or "tolerance" in changes
+    if extended and (options.rounds, options.tolerance) != (before.rounds, before.tolerance):
+        state.change(movement=None)
+    extended = extended and not rounds.has_all_rounds(state)
+    if state.record.phase == "failed" and not convergence.divergence(state):
+        state.change(phase="running", failure="", failed_attempts=0, retry_at=0.0)
+        presence.renew_round_timeout(state, state.seats, now)
+    elif state.record.phase in ("evaluating", "finished") and extended:
+        # Its sites have gone home, so it starts as a new job does.
+        state.change(phase="waiting")
+        ending.mark_the_settled_absent(state)
+    state.note("configured", f"configured {', '.join(changes) or 'nothing'}")
 
 
 def roll_back(state: JobState, source: int, copy: Blob | None, best: int | None, now: float) -> int:
-    """Makes `copy`, which holds model `source`, the next model, and returns its number."""
+    """Makes `copy`, which holds model `source`, the next model, and returns its number.
+
+    The job moves forward to the copy, so that no number is reused.
+    """
     if rounds.next_attempt(state)[0] == 0:
         raise WrongState(f"job {state.record.name!r} is in its warm start, with nothing to undo")
     rounds.discard_round(state, f"the job was rolled back to model {source}", now)

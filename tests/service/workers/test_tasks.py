@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedscaffold_service.store.cluster.blobs import part_bytes
-from fedscaffold_service.workers.parts import cuts_of, tasks_of
+from fedscaffold_service.workers.tasks import cuts_of, tasks_of
 
 MIB = 1 << 20
 BLOCK = MIB // 2 + 8

@@ -1,11 +1,16 @@
-"""Tells a job whose updates grow without bound from one that is only getting under way.
+"""Tells whether a job is diverging, and whether one with a `tolerance` has stopped moving.
 
-A warm-up or the escape from a saddle also makes updates grow, but not to such a size.
+A warm-up or the escape from a saddle also makes updates grow, so only growth to a huge size counts.
+
+One still round proves little, since those who would move the model may have been left out. So every
+member must be counted twice meanwhile: first to bring in its news, and then to act on the others'.
 """
+
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from fedscaffold_service.rules.records import Growth
+from fedscaffold_service.rules.records import Growth, Movement
 from fedscaffold_service.rules.state import JobState
 
 _STILL_USUAL, _SUSPECT, _RUNAWAY = 2, 100, 1000
@@ -36,7 +41,7 @@ def last_sound_model(state: JobState) -> int | None:
     return state.record.growth.sound if state.record.growth else None
 
 
-def failure(state: JobState) -> str | None:
+def divergence(state: JobState) -> str | None:
     """Why the job must stop, if it must. Only a rollback resumes it."""
     growth = _grown(state, _RUNAWAY)
     if growth is None or growth.peak < _HUGE_NORM:
@@ -48,7 +53,11 @@ def failure(state: JobState) -> str | None:
 
 
 def verdict(state: JobState) -> str:
-    """For the status of a job that has ended."""
+    """What the status of a job that has ended says of both."""
+    return _tolerance_verdict(state) + _divergence_verdict(state)
+
+
+def _divergence_verdict(state: JobState) -> str:
     growth = _grown(state, _SUSPECT)
     return f"; it may be diverging: {_account(state, growth)}" if growth else ""
 
@@ -67,3 +76,40 @@ def _account(state: JobState, growth: Growth) -> str:
         f"its updates' norm has grown from {growth.usual:.2g} to {growth.peak:.2g} since model "
         f"{growth.sound}. The likely cause is {cause}"
     )
+
+
+def note_movement(state: JobState, counted: Iterable[str], largest_change: float) -> None:
+    """For the round that has just made the latest model."""
+    number, before, tolerance = state.record.model, state.record.movement, state.options.tolerance
+    if tolerance is None:
+        return
+    for name in counted:
+        state.change_member(name, counted_in=(*state.members[name].counted_in[-1:], number))
+    if largest_change > tolerance:
+        state.change(movement=Movement(number, largest_change, number + 1))
+        return
+    since = before.still_since if before and before.number == number - 1 else number
+    trainers = filter(state.trains, state.members.values())
+    has_stopped = all(len(m.counted_in) == 2 and m.counted_in[0] >= since for m in trainers)
+    state.change(movement=Movement(number, largest_change, since, has_stopped))
+
+
+def has_stopped(state: JobState) -> bool:
+    movement = _latest(state)
+    return movement is not None and movement.has_stopped
+
+
+def _tolerance_verdict(state: JobState) -> str:
+    if state.options.tolerance is None or (movement := _latest(state)) is None:
+        return ""
+    if movement.has_stopped:
+        return ", which has stopped moving"
+    return (
+        f", which has not converged: its round changed a weight by {movement.largest_change:.2g}, "
+        f"and the tolerance is {state.options.tolerance:g}"
+    )
+
+
+def _latest(state: JobState) -> Movement | None:
+    movement = state.record.movement
+    return movement if movement and movement.number == state.record.model else None

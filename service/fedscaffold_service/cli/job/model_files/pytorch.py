@@ -1,4 +1,4 @@
-"""Reads what `torch.save` wrote, without importing or calling anything that the file names.
+"""Reads and writes PyTorch checkpoints, without importing or calling anything that one names.
 
 `torch.load(weights_only=True)` refuses a whole checkpoint for one unknown object, such as the
 training arguments, and has published bypasses before PyTorch 2.10. Here a tensor becomes a
@@ -9,16 +9,21 @@ import math
 import pickle
 import zipfile
 from collections import OrderedDict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from io import SEEK_CUR, BytesIO
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeGuard
 
 import ml_dtypes
 import numpy as np
 
-from fedscaffold._contract.manifest import Array
+from fedscaffold._contract.checks import listed, quoted
+from fedscaffold._contract.manifest import Array, Tensors
+from fedscaffold._contract.module_names import is_extra_state
+from fedscaffold.errors import InvalidRequest
+from fedscaffold_service.cli.job.model_files.model import KINDS_KEY, Kinds, Model, ModelFile
 
 _OLD_FORMAT_MAGIC = 0x1950A86A20F9469CFC6C
 _DTYPE_OF_STORAGE = {
@@ -39,9 +44,16 @@ _DTYPE_OF_STORAGE = {
     "QUInt8Storage": "uint8",
     "QInt32Storage": "int32",
 }
-DTYPES: dict[str, np.dtype[Any]] = {
+_DTYPES: dict[str, np.dtype[Any]] = {
     name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
     for name in (*_DTYPE_OF_STORAGE.values(), "uint16", "uint32", "uint64")
+}
+_USUAL_KEYS = ("state_dict", "model_state_dict", "model")
+_SAVE = "torch.save(model.state_dict(), path)"
+_NOT_DENSE = {
+    "_rebuild_sparse_tensor": "is sparse, and must be dense",
+    "_rebuild_meta_tensor_no_storage": "is on the meta device, so the file lacks its values",
+    "_rebuild_qtensor": "is quantized; save the model before quantizing it",
 }
 
 
@@ -69,10 +81,10 @@ class SavedTensor:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+        return math.prod(self.shape) * _DTYPES[self.dtype].itemsize
 
     def view(self, storage: bytes, *, swapped: bool) -> Array:
-        dtype = DTYPES[self.dtype]
+        dtype = _DTYPES[self.dtype]
         if not self.nbytes:
             return np.empty(self.shape, dtype)
         last = self.offset + sum((n - 1) * s for n, s in zip(self.shape, self.strides, strict=True))
@@ -95,7 +107,7 @@ class Saved:
         return {t: t.view(storages[t.storage], swapped=self.big_endian) for t in tensors}
 
 
-def open_saved(path: Path) -> Saved:
+def _open_saved(path: Path) -> Saved:
     """Reads no tensor's values. A damaged file may raise any exception."""
     with path.open("rb") as file:
         is_zip = file.read(4) == b"PK\x03\x04"
@@ -161,7 +173,7 @@ class _Unpickler(pickle.Unpickler):
         if kind == "module":  # the old format's note of a module's source
             return storage_class
         dtype = _DTYPE_OF_STORAGE.get(storage_class.__name__, "uint8")
-        self.itemsizes[key] = DTYPES[dtype].itemsize
+        self.itemsizes[key] = _DTYPES[dtype].itemsize
         if any(identity[5:]):
             raise ValueError("it holds a view of a storage, as PyTorch 0.3 wrote them")
         return key, dtype
@@ -205,3 +217,102 @@ _REBUILDERS: dict[str, Callable[..., object]] = {
     "torch._utils._rebuild_parameter_with_state": _inner_tensor,
     "torch._utils._rebuild_device_tensor_from_cpu_tensor": _inner_tensor,
 }
+
+
+def open_file(path: Path, key: str | None = None) -> ModelFile:
+    with _damage_reported(path):
+        saved = _open_saved(path)
+    state = _state_dict_in(saved.content, key, path)
+    tensors = _tensors_in(state, path)
+    first: dict[SavedTensor, str] = {}
+    tied = {
+        name: original
+        for name, tensor in tensors.items()
+        if tensor.nbytes and (original := first.setdefault(tensor, name)) != name
+    }
+    kinds = Kinds.from_json(getattr(state, KINDS_KEY, None), path)
+
+    def read() -> Model:
+        with _damage_reported(path):
+            arrays = saved.arrays(set(tensors.values()))
+        left_out = [name for name in state if name not in tensors]
+        return Model({name: arrays[t] for name, t in tensors.items()}, tied, kinds, left_out)
+
+    return ModelFile({name: t.nbytes for name, t in tensors.items() if name not in tied}, read)
+
+
+def writer(*, checkpoint: bool) -> Callable[[Tensors, Kinds | None, Path], None]:
+    from fedscaffold.torch._tooling import write_state_dict
+
+    def write(tensors: Tensors, kinds: Kinds | None, path: Path) -> None:
+        notes = {KINDS_KEY: kinds.to_json()} if kinds else {}
+        write_state_dict(tensors, path, notes, checkpoint=checkpoint)
+
+    return write
+
+
+@contextmanager
+def _damage_reported(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # pickle raises a different kind for each damage
+        raise InvalidRequest(
+            f"{path} is damaged or cut short, or was not written by {_SAVE}: {error}"
+        ) from error
+
+
+def _state_dict_in(content: object, key: str | None, path: Path) -> dict[Any, Any]:
+    if not _is_mapping(content):
+        raise InvalidRequest(f"{path} holds a {_class_of(content)}, not a state_dict; use {_SAVE}")
+    holders = [k for k, v in content.items() if _holds_tensors(v) and not is_extra_state(str(k))]
+    if key is None:
+        found = [name for name in _USUAL_KEYS if _is_mapping(content.get(name))] or holders
+        if len(found) > 1:
+            raise InvalidRequest(f"{path} holds tensors under {listed(found)}; choose with --key")
+        inner: dict[Any, Any] = content[found[0]] if found else content
+        if found and found[0] not in _USUAL_KEYS and any(map(_is_weight, content.values())):
+            raise InvalidRequest(
+                f"{path} holds tensors both under {listed(found)} and beside it; "
+                "choose the former with --key, or save one state_dict"
+            )
+        return inner
+    if key not in holders:
+        others = f"; it has them under {listed(holders)}" if holders else ""
+        raise InvalidRequest(f"{path} holds no tensors under {quoted(key)}{others}")
+    return _state_dict_in({"state_dict": content[key]}, None, path)
+
+
+def _tensors_in(state: dict[Any, Any], path: Path) -> dict[str, SavedTensor]:
+    tensors = {n: t for n, t in state.items() if isinstance(n, str) and isinstance(t, SavedTensor)}
+    for name, value in state.items():
+        if problem := _NOT_DENSE.get(_class_of(value)):
+            raise InvalidRequest(f"tensor {quoted(name)} {problem}")
+        if name in tensors and value.dtype not in _DTYPES:
+            raise InvalidRequest(
+                f"tensor {quoted(name)} has dtype torch.{value.dtype}, which a job cannot hold"
+            )
+    if others := [name for name in state if name not in tensors and not is_extra_state(str(name))]:
+        raise InvalidRequest(
+            f"{path} is not a state_dict: no tensor is under {listed(others)}; "
+            f"use {_SAVE}, with a model that is not quantized"
+        )
+    return tensors
+
+
+def _is_mapping(value: object) -> TypeGuard[dict[Any, Any]]:
+    return isinstance(value, dict) and (bool(value) or not isinstance(value, Foreign))
+
+
+def _holds_tensors(value: object) -> bool:
+    return _is_mapping(value) and any(isinstance(each, SavedTensor) for each in value.values())
+
+
+def _is_weight(value: object) -> bool:
+    """Unlike a loss or an accuracy."""
+    return isinstance(value, SavedTensor) and bool(value.shape)
+
+
+def _class_of(value: object) -> str:
+    return "Tensor" if isinstance(value, SavedTensor) else type(value).__name__
