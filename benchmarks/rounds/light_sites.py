@@ -27,7 +27,7 @@ class Link:
         closing = pb.SubmitUpdateRequest(closing=tensor_pb2.Closing(total_bytes=total_bytes))
         self._body = [*chunks, closing.SerializeToString()]
 
-    async def enrol(self, name: str) -> None:
+    async def enroll(self, name: str) -> None:
         reply = await self._stub.Enroll(pb.EnrollRequest(job=JOB, member=name))
         self._tensors = reply.manifest.tensors
 
@@ -48,7 +48,7 @@ class Link:
 
 
 async def stay_connected(link: Link, name: str) -> None:
-    await link.enrol(name)
+    await link.enroll(name)
     while True:
         await link.take_part(name)
 
@@ -64,7 +64,7 @@ async def answer_for_the_sampled(links: list[Link], members: int) -> None:
         await asyncio.gather(*(work(link, names[n :: len(links)]) for n, link in enumerate(links)))
 
     everyone = [str(number) for number in range(members)]
-    await share("enrol", everyone)
+    await share("enroll", everyone)
     await share("take_part", everyone)
     coordinator = coordinator_pb2_grpc.CoordinatorServiceStub(links[0].channel)
     async for event in coordinator.WatchJob(coordinator_pb2.WatchJobRequest(job=JOB)):

@@ -27,7 +27,7 @@ def open_store(
     *,
     purpose: Literal["serve", "read", "fill"] = "serve",
 ) -> AbstractContextManager[Store]:
-    """A cluster's store leaves `state_dir` alone. A store is never migrated to be read."""
+    """Opens a cluster's store if given one, else `state_dir`. None is migrated to be read."""
     require_unix()
     if not database and not blobs:
         return _DIRECTORY_OPENERS[purpose](state_dir)

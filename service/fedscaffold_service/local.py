@@ -52,7 +52,7 @@ class LocalService:
 
 @functools.cache
 def service_loop() -> asyncio.AbstractEventLoop:
-    """One for the whole process, since gRPC's asyncio layer misbehaves with several."""
+    """The one event loop of the process, since gRPC's asyncio layer misbehaves with several."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="fedscaffold-service", daemon=True).start()
     return loop

@@ -50,13 +50,13 @@ def memory_limit(root: Path = _ROOT) -> float:
 
 
 def memory_in_use() -> int:
-    """Without pages of files, which Linux can take back."""
+    """This process's resident bytes, without pages of files, which Linux can take back."""
     _, resident, of_files, *_ = _words(_ROOT, "proc/self/statm") or ["0"] * 3
     return (int(resident) - int(of_files)) * os.sysconf("SC_PAGE_SIZE")
 
 
 def raise_open_files_limit() -> int:
-    """As far as an ordinary user may. Returns the limit."""
+    """Raises the limit on open files as far as an ordinary user may, and returns it."""
     import resource  # not on Windows
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -78,7 +78,7 @@ def open_sockets() -> int:
 
 
 def started_threads(count: int, name: str) -> ThreadPoolExecutor:
-    """All start now. Later, a pool that got no thread would raise, and yet do the work."""
+    """A pool whose threads all start now. One that later got none would raise, yet do the work."""
     pool, all_started = ThreadPoolExecutor(count, name), threading.Event()
     try:
         for _ in range(count):
@@ -94,7 +94,7 @@ def started_threads(count: int, name: str) -> ThreadPoolExecutor:
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's and those above it, since each one's limit holds. Version 2 names none."""
+    """This process's cgroups and those above, whose limits all hold. Version 2 names none."""
     for line in _words(root, "proc/self/cgroup", separator="\n"):
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
@@ -111,7 +111,9 @@ def _words(directory: Path, *names: str, separator: str | None = None) -> list[s
 
 
 def keep_freed_blocks() -> None:
-    """glibc keeps twice as much freed memory as the largest allocation that it has seen freed.
+    """Has glibc keep the memory of freed blocks for the next ones.
+
+    glibc keeps twice as much freed memory as the largest allocation that it has seen freed.
 
     With blocks of 1 MiB that is less than one block's arithmetic needs, and faulting the pages in
     again takes longer than the arithmetic. See M_MMAP_THRESHOLD in mallopt(3).
@@ -120,7 +122,7 @@ def keep_freed_blocks() -> None:
 
 
 def share_arenas() -> None:
-    """glibc would give each thread an arena, which keeps freed blocks that no other can use.
+    """Has threads share glibc's arenas, since each arena keeps freed blocks that no other can use.
 
     It is for a process that is the service's alone, before its threads start.
     """

@@ -54,7 +54,7 @@ class Puppet:
         self.stub = aggregation_pb2_grpc.AggregationServiceStub(channel)
         return self
 
-    def enrol(self, examples=None):
+    def enroll(self, examples=None):
         request = pb.EnrollRequest(**self.addressing, examples=examples)
         manifest = self.stub.Enroll(request, timeout=CALL_SECONDS).manifest
         self.specs = list(manifest.tensors)

@@ -9,7 +9,7 @@ from typing import Literal
 
 from fedscaffold._contract.manifest import Array
 
-Extent = Literal["model", "frozen", "trainable", "variate", "total", "step"]
+Extent = Literal["model", "frozen", "trainable", "variate", "variate_sum", "step"]
 """Which of a job's tensors an array covers, and in which dtype. tensors/layout.py has the rule."""
 Kept = Mapping[str, Array]
 """One block of each kept array, by name. An array that no round has made yet is missing."""
@@ -25,4 +25,4 @@ class KeptArray:
 
 MODEL = KeptArray("model", "model", "the model")
 STEP = KeptArray("step", "step", "the rounded step")
-TOTAL = KeptArray("total", "total", "the server's variate")
+VARIATE_SUM = KeptArray("variate_sum", "variate_sum", "the server's variate")

@@ -116,7 +116,7 @@ def exact_mean(terms: Terms, shape: int | tuple[int, ...], dtype: DTypeLike) -> 
 
 
 def squared_norm(values: Array) -> float:
-    """Short rows of float32 are summed as they are, which costs about one rounding."""
+    """Σ values². Short rows of float32 are summed as they are, which costs about one rounding."""
     # Not np.dot, whose last bits depend on the number of BLAS threads.
     flat, in_rows = values.reshape(-1), 0.0
     if flat.dtype == np.float32 and flat.size >= _ROW:

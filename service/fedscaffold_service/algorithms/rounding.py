@@ -21,7 +21,7 @@ _STEP, _VARIATE = 0, 1
 
 @dataclass(frozen=True)
 class Rounding:
-    """That of one round. `position` tells the block from others, and `sizes` are its tensors'."""
+    """One round's rounding. `position` tells a block from others, and `sizes` are its tensors'."""
 
     seed: int
     round: int

@@ -30,7 +30,7 @@ _log = logging.getLogger("fedscaffold")
 
 
 def _option(flag: str, metavar: str | None, text: str) -> Any:
-    """`serve` has flags of the same names, and must not share their variables."""
+    # `serve` has flags of the same names, and must not share their variables.
     variable = f"FEDSCAFFOLD_DASHBOARD_{flag.upper().replace('-', '_')}"
     return typer.Option(f"--{flag}", metavar=metavar, help=text, envvar=variable)
 
@@ -107,7 +107,7 @@ def dashboard(web: WebOptions, access: Access) -> None:
         closing(Viewer(lambda: _coordinator(access))) as viewer,
         nullcontext() if logins or web.insecure else own_user() as only,
     ):
-        warnings = _first_look(viewer, access)
+        warnings = _check_connection(viewer, access)
         if web.insecure and logins is None:
             warnings.append("every user of this machine can read the dashboard")
         config = uvicorn.Config(
@@ -148,7 +148,7 @@ def _coordinator(access: Access) -> Coordinator:
     return Coordinator(access.address, token=token, tls=tls, retry_timeout=0)
 
 
-def _first_look(viewer: Viewer, access: Access) -> list[str]:
+def _check_connection(viewer: Viewer, access: Access) -> list[str]:
     """Wrong credentials stop the command. A service that is down only earns a warning."""
     token, warnings = access.token(), []
     if token is not None and read_token(token).startswith("fedscaffold-admin."):

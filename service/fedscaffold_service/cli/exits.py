@@ -80,7 +80,7 @@ def _report(message: str) -> None:
 
 
 def _drop_unwritable_output() -> None:
-    """Python would try it again at exit, and print a traceback."""
+    # Python would try it again at exit, and print a traceback.
     try:
         sys.stdout.flush()
     except OSError:

@@ -25,7 +25,7 @@ class Setting:
 
 
 class MadeBy:
-    """Give `parameters` for a function that takes any keywords.
+    """Marks a parameter whose value a function makes. Give `parameters` if it takes any keywords.
 
     A context manager that the function returns stays entered until the command ends.
     """

@@ -13,7 +13,7 @@ from fedscaffold_service.algorithms.algorithm import algorithm_of
 from fedscaffold_service.jobs import reading
 from fedscaffold_service.jobs.job import RunningJob
 from fedscaffold_service.jobs.registry import NewJob, Registry
-from fedscaffold_service.jobs.to_the_end import in_thread
+from fedscaffold_service.jobs.uncancellable import in_thread
 from fedscaffold_service.rules import membership, steering
 from fedscaffold_service.rules.ranking import KeptModels
 from fedscaffold_service.rules.records import Blob
@@ -32,7 +32,7 @@ async def roll_back(
     if answer:
         return None, answer[0]
     with job.lease() as lease:
-        source, weights, _ = await reading.held_model(job, choice, lease)
+        source, weights, _ = await reading.leased_model(job, choice, lease)
         copy = await in_thread(job.runtime.closing_threads, lambda: _copy(job, weights, lease))
         best = await job.best.of(kept.up_to(source))
         (number,) = await job.transactions.run(
@@ -77,10 +77,10 @@ async def fork(
     with job.lease() as lease:
 
         def initial_variates(state: JobState, now: float) -> Blob | None:
-            lease.hold([state.record.initial_variates])
+            lease.add([state.record.initial_variates])
             return state.record.initial_variates
 
-        number, weights, frozen = await reading.held_model(job, choice, lease)
+        number, weights, frozen = await reading.leased_model(job, choice, lease)
         download = job.downloads.model(weights, frozen)
         if new.with_variates:
             download += job.downloads.member_variate(await job.transactions.run(initial_variates))
@@ -93,7 +93,7 @@ async def fork(
 
 
 def _copy(job: RunningJob, model: Blob | None, lease: Lease) -> Blob | None:
-    """Two records may not share a blob, since it goes when either of them does."""
+    """Copies a model's blob. Two records may not share one, since it goes when either does."""
     writer = lease.new_blob()
     for block in job.layout.blocks:
         if block.kind != "frozen":

@@ -17,7 +17,7 @@ _log = logging.getLogger("fedscaffold.service")
 
 @dataclass
 class Capacity:
-    """The defaults turn nobody away, since a `LocalService` does not have its process to itself."""
+    """What the process may use. The defaults admit all, since a `LocalService` shares its own."""
 
     open_files: int | None = None
     memory: float = math.inf
@@ -37,7 +37,7 @@ class Capacity:
         return limit - limit // 8 - min(limit // 6, 512)
 
     def check_room_for_site(self, *, is_member: bool = False) -> None:
-        """The last connections are for members that come back, and the very last for operators."""
+        """Refuses a site, to keep the last connections for returning members and operators."""
         if not is_member:
             self.check_memory("site")
         if (connections := self.connections) is None:
@@ -62,7 +62,7 @@ class Capacity:
             )
 
     def _refuse(self, why: str) -> None:
-        """Not as an outage, which a site would sit out while it holds its connection."""
+        # Not as an outage, which a site would sit out while it holds its connection.
         if (now := time.monotonic()) - self._warned_at >= _WARNING_PAUSE:
             self._warned_at = now
             _log.warning("%s", why, extra={"event": "full"})
@@ -70,5 +70,5 @@ class Capacity:
 
 
 def spare_connections(connections: int) -> int:
-    """So many are kept for members that come back, and as many again for operators."""
+    """How many connections are kept for returning members, and as many again for operators."""
     return min(connections // 16, 128)

@@ -39,7 +39,7 @@ async def with_their_jobs(registry: Registry) -> list[tuple[Identity, list[str]]
 
 
 async def _tell_jobs(registry: Registry, identity: Identity) -> None:
-    """The store already refuses the old token's new calls. This stops those under way."""
+    """Stops the old token's calls that are under way. The store already refuses its new ones."""
 
     async def tell(job: RunningJob) -> None:
         with suppress(JobNotFound):

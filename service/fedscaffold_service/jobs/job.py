@@ -17,9 +17,9 @@ from fedscaffold_service.algorithms.arrays import MODEL
 from fedscaffold_service.jobs import journal
 from fedscaffold_service.jobs.best_model import BestModel
 from fedscaffold_service.jobs.runtime import Runtime
-from fedscaffold_service.jobs.to_the_end import in_thread
 from fedscaffold_service.jobs.transactions import Transactions
 from fedscaffold_service.jobs.transfers import Transfers
+from fedscaffold_service.jobs.uncancellable import in_thread
 from fedscaffold_service.rules import closing, ending, presence, totals
 from fedscaffold_service.rules.ending import Publishing
 from fedscaffold_service.rules.ranking import KeptModels
@@ -52,18 +52,18 @@ class RunningJob:
         self._reducing: asyncio.Task[None] | None = None
         self._reduce_again = False
         self._may_await_totals = True
-        self.transactions.look_again()
+        self.transactions.run_rules()
 
     def lease(self) -> Lease:
         return self.runtime.store.keeper.lease()
 
     def check_no_trouble(self) -> None:
-        """For an operation that is about to wait for a reduction."""
+        """Raises the last reduction's error, for an operation that is about to wait for one."""
         if (trouble := self.trouble) is not None:
             raise type(trouble)(str(trouble))
 
     async def transfer_failed(self, member: str, error: CorruptData | StorageError) -> None:
-        """Corruption fails the job. Any other fault may pass, and makes nobody late meanwhile."""
+        """Fails the job on corruption. Other faults may pass, and make nobody late meanwhile."""
 
         def note(state: JobState, now: float) -> None:
             if isinstance(error, CorruptData):
@@ -122,7 +122,7 @@ class RunningJob:
             def start(state: JobState, now: float) -> tuple[totals.Addends | None, Shapes]:
                 self._may_await_totals = totals.are_awaited(state)
                 if addends := totals.plan(state):
-                    lease.hold(sums.values for sums in addends.values())
+                    lease.add(sums.values for sums in addends.values())
                     if is_retry:
                         state.rewrite()  # a failed commit keeps its blobs, so do not pile up more
                 return addends, state.options.sums
@@ -141,7 +141,7 @@ class RunningJob:
 
             def start(state: JobState, now: float) -> tuple[closing.Plan | None, KeptModels, bool]:
                 plan = closing.plan(state)
-                lease.hold(plan.blobs if plan else ())
+                lease.add(plan.blobs if plan else ())
                 if plan and is_retry:
                     state.rewrite()  # a failed commit keeps its blobs, so do not pile up more
                 return plan, KeptModels(state), state.options.tolerance is not None

@@ -35,7 +35,7 @@ class Reminders:
         self._pause = self._remind_at = 0.0
 
     def check(self, state: JobState, now: float) -> float:
-        """Returns the time of the next reminder."""
+        """Notes a reminder if one is due, and returns the time of the next."""
         record = state.record
         if record.phase in ("finished", "failed"):
             return math.inf

@@ -10,7 +10,7 @@ from fedscaffold_service.rules import presence
 from fedscaffold_service.rules.state import JobState
 
 
-class Attendance:
+class OpenCalls:
     """Keeps members present for as long as they have a call open."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
@@ -18,7 +18,7 @@ class Attendance:
         self._lock = threading.Lock()
         self._open_calls: dict[str, int] = {}
         self._ended_at: dict[str, float] = {}
-        self._next_roll_call = 0.0
+        self._next_renewal = 0.0
 
     @contextmanager
     def open_call(self, member: str) -> Iterator[None]:
@@ -32,16 +32,16 @@ class Attendance:
                 if left := self._open_calls.pop(member) - 1:
                     self._open_calls[member] = left
 
-    def next_roll_call(self) -> float:
-        return self._next_roll_call if self._open_calls else math.inf
+    def next_renewal(self) -> float:
+        return self._next_renewal if self._open_calls else math.inf
 
-    def call_the_roll(self, state: JobState, now: float) -> None:
+    def renew_presence(self, state: JobState, now: float) -> None:
         pause = presence.heartbeat_seconds(state)
         with self._lock:
             heard, self._ended_at = self._ended_at, {}
-            if not now < self._next_roll_call <= now + pause:
+            if not now < self._next_renewal <= now + pause:
                 heard |= dict.fromkeys(self._open_calls, now)
-                self._next_roll_call = now + pause
+                self._next_renewal = now + pause
         for member, moment in heard.items():
             if member in state.members.group("present"):
                 presence.touch(state, member, moment)
@@ -55,7 +55,7 @@ class Waiters:
 
     @contextmanager
     def waiting(self, member: str) -> Iterator[asyncio.Future[bool]]:
-        """Enter it before looking at the state, so that no change falls in between."""
+        """A future that `wake` ends. Enter it before reading the state, to miss no change."""
         woken: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self._futures.setdefault(member, set()).add(woken)
         try:
@@ -75,7 +75,7 @@ class Waiters:
 
 
 async def is_woken_in_time(woken: asyncio.Future[bool], deadline: float) -> bool:
-    """`woken` comes from `Waiters.waiting`, and `deadline` is on the event loop's clock."""
+    """Awaits a future from `Waiters.waiting`, until `deadline` on the event loop's clock."""
     if woken.done():  # a caller that keeps waking itself must not hold the event loop
         await asyncio.sleep(0)
     if deadline == math.inf:

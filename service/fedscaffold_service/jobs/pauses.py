@@ -17,18 +17,18 @@ LONG_PAUSE = 10.0
 """Sites may give up their calls in this time, and then have to make them all over again."""
 
 
-class Pulse:
-    """Ticks on the event loop, so a late tick shows that the process was stopped or starved."""
+class PauseDetector:
+    """Detects that the process was stopped or starved, by a late tick on the event loop."""
 
     def __init__(self) -> None:
         self.clock: Callable[[], float] = lambda: 0.0
-        """Until the pulse is beating it stands still, and so nothing is a pause."""
+        """Until the detector runs it stands still, and so nothing is a pause."""
         self.due_at = 0.0
-        self.jobs: WeakSet[Pauses] = WeakSet()
-        self.jobs_that_wait: set[Pauses] = set()
+        self.jobs: WeakSet[PauseMeter] = WeakSet()
+        self.waiting_jobs: set[PauseMeter] = set()
 
     @contextmanager
-    def beating(self, clock: Callable[[], float]) -> Iterator[None]:
+    def running(self, clock: Callable[[], float]) -> Iterator[None]:
         async def beat() -> None:
             while True:
                 await asyncio.sleep(_TICK)
@@ -43,53 +43,56 @@ class Pulse:
 
     def tick(self) -> None:
         now = self.clock()
-        for job in self.jobs if now - self.due_at >= SHORTEST_PAUSE else self.jobs_that_wait:
-            if job.is_owed_time(now):
+        for job in self.jobs if now - self.due_at >= SHORTEST_PAUSE else self.waiting_jobs:
+            if job.has_paused(now):
                 job.on_pause()
         self.due_at = self.clock() + _TICK  # the looks above are no pause
 
 
-class Pauses:
-    """One job's. `on_pause` is called during a pause too, since other replicas run its timeouts."""
+class PauseMeter:
+    """Measures how long one job could not hear its sites.
 
-    def __init__(self, pulse: Pulse, on_pause: Callable[[], None]) -> None:
-        self._pulse, self.on_pause = pulse, on_pause
+    One job's. `on_pause` is called during a pause too, since other replicas run its timeouts.
+    """
+
+    def __init__(self, detector: PauseDetector, on_pause: Callable[[], None]) -> None:
+        self._detector, self.on_pause = detector, on_pause
         self._lock = threading.Lock()  # a transaction may run on a thread
         self._waiting_since: dict[object, float] = {}
-        self._counted_until = pulse.clock()
-        self._owed = 0.0
-        pulse.jobs.add(self)
+        self._counted_until = detector.clock()
+        self._paused = 0.0
+        detector.jobs.add(self)
 
     @contextmanager
     def waiting_for_store(self) -> Iterator[None]:
-        pulse, wait = self._pulse, object()
+        detector, wait = self._detector, object()
         with self._lock:
-            self._waiting_since[wait] = pulse.clock()
-        pulse.jobs_that_wait.add(self)
+            self._waiting_since[wait] = detector.clock()
+        detector.waiting_jobs.add(self)
         try:
             yield
         finally:
             with self._lock:
-                self._count(pulse.clock())
+                self._count(detector.clock())
                 del self._waiting_since[wait]
             if not self._waiting_since:
-                pulse.jobs_that_wait.remove(self)
+                detector.waiting_jobs.remove(self)
 
-    def is_owed_time(self, now: float) -> bool:
+    def has_paused(self, now: float) -> bool:
         with self._lock:
             self._count(now)
-            return self._owed > 0
+            return self._paused > 0
 
     def take(self) -> float:
         """The seconds of pause since the last call, or infinity after a long one."""
         with self._lock:
-            self._count(self._pulse.clock())
-            owed, self._owed = self._owed, 0.0
-        return owed
+            self._count(self._detector.clock())
+            paused, self._paused = self._paused, 0.0
+        return paused
 
     def _count(self, now: float) -> None:
-        began = min(next(iter(self._waiting_since.values()), now), self._pulse.due_at)
+        began = min(next(iter(self._waiting_since.values()), now), self._detector.due_at)
         if now - began >= SHORTEST_PAUSE and now > self._counted_until:
             uncounted = now - max(began, self._counted_until)
-            self._owed += uncounted if now - began < LONG_PAUSE else math.inf
+            self._paused += uncounted if now - began < LONG_PAUSE else math.inf
             self._counted_until = now

@@ -72,14 +72,14 @@ async def members(job: RunningJob) -> tuple[int, list[Member]]:
 async def model(
     job: RunningJob, choice: ModelChoice, lease: Lease, admit: Operation[None]
 ) -> tuple[int, Download]:
-    number, weights, frozen = await held_model(job, choice, lease, admit)
+    number, weights, frozen = await leased_model(job, choice, lease, admit)
     return number, job.downloads.model(weights, frozen)
 
 
-async def held_model(
+async def leased_model(
     job: RunningJob, choice: ModelChoice, lease: Lease, admit: Operation[None] = lambda *_: None
 ) -> tuple[int, Blob | None, Blob | None]:
-    """Its number, and the blobs of its weights and its frozen tensors."""
+    """A model's number, and the blobs of its weights and its frozen tensors, which it leases."""
     wanted = await _best(job, admit) if choice == "best" else choice
 
     def find(state: JobState, now: float) -> tuple[int, Blob | None, Blob | None]:
@@ -95,7 +95,7 @@ async def held_model(
             check_averages(state)
             weights = state.average
         blobs = weights, state.record.frozen
-        lease.hold(blobs)
+        lease.add(blobs)
         return number, *blobs
 
     return await job.transactions.run(find)
@@ -110,13 +110,13 @@ async def variate(job: RunningJob, member: str | None, rounded: bool, lease: Lea
                     f"job {job.name!r} has fixed_members, so it shows only the mean of the variates"
                 )
             c_i = membership.enrolled_member(state, member).variate or record.initial_variates
-            lease.hold([c_i])
+            lease.add([c_i])
             return job.downloads.member_variate(c_i)
-        if record.round is None and record.total_is_stale:
+        if record.round is None and record.variate_sum_is_stale:
             job.check_no_trouble()
             return None
         c = record.round.variate if record.round else membership.server_variate(state)
-        lease.hold(c.blobs)
+        lease.add(c.blobs)
         if not rounded:
             return job.downloads.server_variate(c)
         rounding = state.algorithm.rounding(record.round.number) if record.round else None

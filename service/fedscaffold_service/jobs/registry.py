@@ -13,8 +13,8 @@ from fedscaffold_service.algorithms.algorithm import algorithm_of
 from fedscaffold_service.jobs import journal
 from fedscaffold_service.jobs.job import RunningJob
 from fedscaffold_service.jobs.runtime import Runtime
-from fedscaffold_service.jobs.to_the_end import to_the_end
 from fedscaffold_service.jobs.transfers import Source, Transfers
+from fedscaffold_service.jobs.uncancellable import uncancellable
 from fedscaffold_service.rules.records import JobRecord, KeptModel, Member
 from fedscaffold_service.rules.state import Event, JobState, option_fields
 from fedscaffold_service.store.interface import StoredJob
@@ -45,7 +45,7 @@ class Registry:
         runtime.store.follow(self._changed_elsewhere)
 
     async def all(self) -> list[RunningJob]:
-        """By name. A job runs from the first time that it is listed or found."""
+        """Every job, by name. A job runs from the first time that it is listed or found."""
         names = await self.runtime.query(self.runtime.store.job_names)
         return [job for name in names if (job := await self._find(name)) is not None]
 
@@ -72,7 +72,7 @@ class Registry:
             is_rounded = new.options.download_compression is not None
             upload = InitialModel(layout, new.with_variates, is_rounded, lease)
             blobs = await self._transfers.receive(upload, source)
-            return await to_the_end(asyncio.create_task(self._add(new, blobs)))
+            return await uncancellable(asyncio.create_task(self._add(new, blobs)))
 
     async def delete(self, job: RunningJob) -> None:
         def delete(state: JobState, now: float) -> None:
@@ -94,7 +94,7 @@ class Registry:
         await asyncio.gather(*(job.close() for job in self._jobs.values()))
 
     def _changed_elsewhere(self, name: str) -> None:
-        """Each replica runs every job, so that it can take over its timeouts and closes."""
+        """Runs a job that another replica changed, so as to take over its timeouts and closes."""
 
         async def start() -> None:
             with suppress(FedScaffoldError):  # its next change or call tries again
@@ -105,7 +105,7 @@ class Registry:
             if self.runtime.stopping.is_set():
                 return
             if (job := self._running(name)) is not None:
-                job.transactions.look_again()
+                job.transactions.run_rules()
             elif name not in self._starting:
                 self._starting[name] = asyncio.create_task(start())
 

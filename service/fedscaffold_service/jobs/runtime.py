@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager
 from typing import TypeVar
 
 from fedscaffold_service.jobs.capacity import Capacity
-from fedscaffold_service.jobs.pauses import Pulse
-from fedscaffold_service.jobs.to_the_end import in_thread
+from fedscaffold_service.jobs.pauses import PauseDetector
+from fedscaffold_service.jobs.uncancellable import in_thread
 from fedscaffold_service.limits import CORES, Limits
 from fedscaffold_service.machine import started_threads
 from fedscaffold_service.store.interface import Store
@@ -21,7 +21,10 @@ _FIRST_CLAIM_PAUSE, _LONGEST_CLAIM_PAUSE = 0.02, 0.5
 
 
 class Runtime:
-    """Each kind of work has its own threads, so that no transfer or close holds up a heartbeat."""
+    """The store, the limits and the threads of one service.
+
+    Each kind of work has its own threads, so that no transfer or close holds up a heartbeat.
+    """
 
     def __init__(
         self,
@@ -34,7 +37,7 @@ class Runtime:
         self.store, self.reducer, self.limits, self.clock = store, reducer, limits, clock
         self.stored = StoredTensors(store.blobs)
         self.stopping = threading.Event()
-        self.pulse = Pulse()
+        self.pause_detector = PauseDetector()
         self.capacity = capacity or Capacity()
         self.upload_slots = asyncio.Semaphore(self.capacity.uploads or limits.max_streams)
         self.database_threads = started_threads(16, "fedscaffold-database")

@@ -49,7 +49,7 @@ Guard = Callable[[JobState], None]
 """Raises if the caller may not act as the member. It runs in each of the call's transactions."""
 
 
-class Welcome(Struct, frozen=True):
+class Enrollment(Struct, frozen=True):
     heartbeat_seconds: float
     options: JobOptions
     privacy: StoredPrivacy | None
@@ -86,22 +86,22 @@ class SiteRequests:
         self.job, self.name = job, name
         self._process, self._guard = process, guard
 
-    async def enrol(self, examples: int | None, min_sites: int) -> Welcome:
-        def join(state: JobState, now: float) -> Welcome:
+    async def enroll(self, examples: int | None, min_sites: int) -> Enrollment:
+        def join(state: JobState, now: float) -> Enrollment:
             self._guard(state)
             if (known := state.members.get(self.name)) is not None:
-                membership.welcome_member(state, self.name)
+                membership.check_not_evicted(state, self.name)
                 if self._process == known.displaced_process:  # it repeats its enrolment
                     membership.check_process(state, self.name, self._process)
             is_member = known is not None and known.standing == "enrolled"
             self.job.runtime.capacity.check_room_for_site(is_member=is_member)
             membership.check_is_expected(state, self.name)
             totals.check_knows_its_members(state)
-            membership.enrol(state, self.name, examples, self.job.runtime.limits, now)
+            membership.enroll(state, self.name, examples, self.job.runtime.limits, now)
             membership.set_process(state, self.name, self._process, min_sites)
             presence.touch(state, self.name, now)
             member, pace = state.members[self.name], presence.heartbeat_seconds(state)
-            return Welcome(pace, state.options, member.privacy, member.rows_digest)
+            return Enrollment(pace, state.options, member.privacy, member.rows_digest)
 
         return await self.job.transactions.run(join)
 
@@ -116,7 +116,7 @@ class SiteRequests:
         return await self._run(lambda state, _: presence.heartbeat_seconds(state))
 
     async def next_work(self, poll: Poll, lease: Lease) -> Work:
-        """Its download may be read for as long as `lease` lasts."""
+        """Waits for the member's next task. Its download may be read while `lease` lasts."""
         idle: Work | None = None
 
         def look(state: JobState, now: float) -> Work | None:
@@ -130,7 +130,7 @@ class SiteRequests:
             if state.members[self.name].standing != "enrolled":
                 if idle is not None:  # it left while this call waited: only a new call rejoins
                     return idle
-                membership.enrol(state, self.name, None, self.job.runtime.limits, now)
+                membership.enroll(state, self.name, None, self.job.runtime.limits, now)
                 presence.touch(state, self.name, now)
             totals.check_has_given(state, self.name)
             if (work := self._training(state, poll, lease)) is None:
@@ -147,7 +147,7 @@ class SiteRequests:
     async def submit(
         self, ticket: Ticket, encoding: Encoding, report: Report, source: Source
     ) -> ReceiptStatus:
-        """The ticket is judged before the upload, to spare it, and again at the commit."""
+        """Takes an update, judging its ticket before the upload, to spare it, and at the commit."""
         job = self.job
         with job.lease() as lease:
 
@@ -158,7 +158,7 @@ class SiteRequests:
                     return verdict
                 if self.name in job.failed_transfers:
                     state.rewrite()  # a failed commit keeps its blobs, so do not pile up more
-                start = self._held_start(state, opened, lease)
+                start = self._leased_start(state, opened, lease)
                 rate = opened.server_learning_rate
                 return UpdateTerms(start, state.options, state.algorithm, rate)
 
@@ -187,7 +187,7 @@ class SiteRequests:
     async def submit_sums(
         self, shapes: Shapes, examples: int, rows_digest: str, source: Source
     ) -> ReceiptStatus:
-        """They are judged before the upload, to spare it, and again at the commit."""
+        """Takes the member's sums. They are judged before the upload, and again at the commit."""
 
         def judge(state: JobState, now: float) -> ReceiptStatus:
             totals.check_takes_sums(state)
@@ -261,12 +261,12 @@ class SiteRequests:
 
     def open_call(self) -> AbstractContextManager[object]:
         """Keeps the member present meanwhile."""
-        return self.job.transactions.attendance.open_call(self.name)
+        return self.job.transactions.open_calls.open_call(self.name)
 
     def admit(self, state: JobState, now: float) -> None:
         """The start of each of this member's transactions."""
         self._guard(state)
-        membership.welcome_member(state, self.name)
+        membership.check_not_evicted(state, self.name)
         membership.check_process(state, self.name, self._process)
         presence.touch(state, self.name, now)
 
@@ -278,7 +278,7 @@ class SiteRequests:
         return await self.job.transactions.run(admitted)
 
     async def _transfer(self, transfer: Awaitable[T]) -> T:
-        """The member cannot do its part without it, so a fault of the store's is the job's too."""
+        """Awaits a transfer, and tells the job of a storage fault, which blocks the member."""
         try:
             result = await transfer
         except (CorruptData, StorageError) as error:
@@ -295,7 +295,7 @@ class SiteRequests:
         download = self._model(state, poll, lease, changes)
         if download is not None:
             if state.algorithm.keeps_variates:
-                start = self._held_start(state, opened, lease)
+                start = self._leased_start(state, opened, lease)
                 if changes is None:
                     download += downloads.correction(start)
                 else:
@@ -334,17 +334,17 @@ class SiteRequests:
             return None
         weights = state.average if average else state.models[state.record.model].weights
         blobs = weights, state.record.frozen
-        lease.hold(blobs)
+        lease.add(blobs)
         if changes is None:
             return self.job.downloads.model(*blobs, poll.held_digests)
-        lease.hold(step.values for step in changes.steps or ())
+        lease.add(step.values for step in changes.steps or ())
         return self.job.downloads.changed_model(changes, *blobs, poll.held_digests)
 
-    def _held_start(self, state: JobState, opened: OpenRound, lease: Lease) -> StartingPoint:
+    def _leased_start(self, state: JobState, opened: OpenRound, lease: Lease) -> StartingPoint:
         c_i = state.members[self.name].variate or state.record.initial_variates
         model = state.models[state.record.model].weights
         start = StartingPoint(model, opened.variate, c_i, state.algorithm.rounding(opened.number))
-        lease.hold(start.blobs)
+        lease.add(start.blobs)
         return start
 
     async def _receipt(self, ticket: Ticket, verdict: Verdict) -> ReceiptStatus:

@@ -20,10 +20,10 @@ async def finish(job: RunningJob, request_id: str) -> None:
     await _once(job, request_id, ending.finish)
 
 
-async def enrol(job: RunningJob, name: str, examples: int | None, request_id: str) -> None:
+async def enroll(job: RunningJob, name: str, examples: int | None, request_id: str) -> None:
     limits = job.runtime.limits
     await _once(
-        job, request_id, lambda state, now: membership.enrol(state, name, examples, limits, now)
+        job, request_id, lambda state, now: membership.enroll(state, name, examples, limits, now)
     )
 
 
@@ -75,7 +75,7 @@ async def record_metrics(
 async def open_round(
     job: RunningJob, names: Sequence[str], config: Mapping[str, Any], request_id: str
 ) -> Answer:
-    """Returns the round's number and attempt."""
+    """Opens a manual round, and returns its number and attempt."""
 
     def attempt(state: JobState, now: float) -> Answer | None:
         if answer := state.record.answered.get(request_id):

@@ -25,16 +25,16 @@ class FoundTotals:
     download: Download
 
 
-async def of_enrolment(
+async def of_enrollment(
     job: RunningJob, member: str, seconds: float, lease: Lease, admit: Operation[None]
 ) -> FoundTotals | Waiting:
-    """`member` is empty for the coordinator."""
+    """The totals of the sums given at the start. `member` is empty for the coordinator."""
 
     def find(state: JobState, now: float) -> FoundTotals | None:
         admit(state, now)
         totals.check_takes_sums(state)
         if (fixed := state.record.totals) is not None:
-            lease.hold(fixed.blobs)
+            lease.add(fixed.blobs)
             download = download_of(job.runtime.stored, state.options.sums, fixed.values)
             return FoundTotals(state.options.sums, totals.covered(state), fixed.examples, download)
         ending.check_not_failed(state)

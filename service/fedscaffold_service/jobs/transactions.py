@@ -13,10 +13,10 @@ from typing import Any, TypeVar, cast
 
 from fedscaffold.errors import FedScaffoldError, JobNotFound, ServiceUnavailable
 from fedscaffold_service.jobs import journal
-from fedscaffold_service.jobs.open_calls import Attendance, Waiters, is_woken_in_time
-from fedscaffold_service.jobs.pauses import Pauses
+from fedscaffold_service.jobs.open_calls import OpenCalls, Waiters, is_woken_in_time
+from fedscaffold_service.jobs.pauses import PauseMeter
 from fedscaffold_service.jobs.runtime import Runtime
-from fedscaffold_service.jobs.to_the_end import Outcome
+from fedscaffold_service.jobs.uncancellable import UncancellableFuture
 from fedscaffold_service.rules import closing, presence, schedule, totals
 from fedscaffold_service.rules.records import JobRecord, StoredRoundSummary
 from fedscaffold_service.rules.state import Event, JobState
@@ -44,14 +44,14 @@ class _Batch:
     wakes_watchers: bool = False
     reduction_is_due: bool = False
     deleted: bool = False
-    next_look: float = math.inf
+    next_run: float = math.inf
 
 
 class Transactions:
     def __init__(self, job: StoredJob, runtime: Runtime, on_due: Callable[[], None]) -> None:
         self.waiters = Waiters()
-        self.attendance = Attendance(runtime.clock)
-        self.pauses = Pauses(runtime.pulse, self._look_unless_busy)
+        self.open_calls = OpenCalls(runtime.clock)
+        self.pauses = PauseMeter(runtime.pause_detector, self._run_rules_unless_busy)
         self.deleted = False
         self.latest_attempt: StoredRoundSummary | None = None
         """The last that this process added to the history, which spares its watchers a query."""
@@ -63,13 +63,13 @@ class Transactions:
         self._could_not_listen = True
         self._last_state: JobState | None = None
         self._last_record: JobRecord | None = None
-        self._must_look = False
+        self._must_run_again = False
 
     def run(self, operation: Operation[T]) -> asyncio.Future[T]:
-        """An idle job runs it at once, so awaiting the answer may not yield to the event loop."""
-        answer: Outcome[T] = Outcome()
+        """Queues an operation. An idle job runs it at once, so awaiting it may never yield."""
+        answer: UncancellableFuture[T] = UncancellableFuture()
         self._queue.append((operation, answer))
-        self.look_again()
+        self.run_rules()
         return answer
 
     async def until(
@@ -90,10 +90,10 @@ class Transactions:
     async def eventually(self, operation: Operation[T | None]) -> T:
         return cast(T, await self.until(operation))
 
-    def look_again(self) -> None:
+    def run_rules(self) -> None:
         """Has the rules run, even with no operation."""
-        self._must_look = self._storing is not None
-        if self._must_look:
+        self._must_run_again = self._storing is not None
+        if self._must_run_again:
             return
         queue, self._queue = self._queue, []
         try:
@@ -108,11 +108,11 @@ class Transactions:
     async def close(self) -> None:
         while self._storing is not None:
             await asyncio.wait([self._storing])
-        self._look_no_later_than(math.inf)
+        self._set_timer(math.inf)
 
-    def _look_unless_busy(self) -> None:
+    def _run_rules_unless_busy(self) -> None:
         if not (self._storing or self.deleted or self._runtime.stopping.is_set()):
-            self.look_again()
+            self.run_rules()
 
     def _begin(self, operations: list[Operation[Any]]) -> _Batch | Callable[[], _Batch]:
         """The rules take less time than a switch of threads, so only I/O is left for one."""
@@ -142,8 +142,8 @@ class Transactions:
             except Exception as error:
                 batch = self._failed(queue, error)
             self._finish(queue, batch)
-            if self._must_look:
-                self.look_again()
+            if self._must_run_again:
+                self.run_rules()
 
         loop = asyncio.get_running_loop()
         self._storing = loop.run_in_executor(self._runtime.database_threads, rest)
@@ -156,7 +156,7 @@ class Transactions:
             return _Batch([error] * len(queue), deleted=True)
         journal.log_trouble(self._job.name, error)
         self._could_not_listen = True
-        return _Batch([error] * len(queue), next_look=self._runtime.clock() + _RETRY_SECONDS)
+        return _Batch([error] * len(queue), next_run=self._runtime.clock() + _RETRY_SECONDS)
 
     def _finish(self, queue: _Queue, batch: _Batch) -> None:
         journal.log_events(self._job.name, batch.events)
@@ -170,7 +170,7 @@ class Transactions:
             (future.set_exception if isinstance(answer, Exception) else future.set_result)(answer)
         if batch.reduction_is_due:
             self._on_due()
-        self._look_no_later_than(min(batch.next_look, self.attendance.next_roll_call()))
+        self._set_timer(min(batch.next_run, self.open_calls.next_renewal()))
 
     def _apply(self, operations: list[Operation[Any]], state: JobState) -> _Batch:
         batch, rows, now = _Batch(), self._job.rows, self._runtime.clock()
@@ -184,8 +184,8 @@ class Transactions:
         self._could_not_listen = False
         batch.answers = [_answer(operation, state, now) for operation in operations]
         if not state.deleted:
-            self.attendance.call_the_roll(state, now)
-            batch.next_look = min(schedule.advance(state, now), self._reminders.check(state, now))
+            self.open_calls.renew_presence(state, now)
+            batch.next_run = min(schedule.advance(state, now), self._reminders.check(state, now))
             changed = reread or rows.caught_up or state.must_store
             batch.reduction_is_due = changed and (closing.is_due(state) or totals.is_due(state))
         batch.deleted, batch.reread, batch.new_history = state.deleted, reread, state.new_history
@@ -195,7 +195,7 @@ class Transactions:
         self._last_record = state.record
         return batch
 
-    def _look_no_later_than(self, moment: float) -> None:
+    def _set_timer(self, moment: float) -> None:
         """Keeps an earlier timer: a spare look costs less than a timer for each transaction."""
         loop = asyncio.get_running_loop()
         is_wanted = moment < math.inf and not self.deleted and not self._runtime.stopping.is_set()
@@ -208,7 +208,7 @@ class Transactions:
 
     def _on_timer(self) -> None:
         self._timer = None
-        self.look_again()
+        self.run_rules()
 
 
 def _answer(operation: Operation[Any], state: JobState, now: float) -> Any:

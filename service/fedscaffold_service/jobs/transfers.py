@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from fedscaffold._contract.wire import CHUNK_BYTES, chunk_message, to_chunks
 from fedscaffold_service.jobs.runtime import Runtime
-from fedscaffold_service.jobs.to_the_end import in_thread
+from fedscaffold_service.jobs.uncancellable import in_thread
 from fedscaffold_service.limits import CORES
 from fedscaffold_service.machine import keep_freed_blocks
 from fedscaffold_service.tensors.download import Download
@@ -29,7 +29,7 @@ _LONGEST_STRIDE = 4
 
 
 class _Turn:
-    """A transfer keeps its turn only while its peer keeps up. A slow one goes on without it."""
+    """A transfer's turn, which lasts while its peer keeps up. A slow one goes on without it."""
 
     def __init__(self, release: Callable[[], None] | None) -> None:
         self._release = release
@@ -65,7 +65,7 @@ class _Turn:
 
 
 class Transfers:
-    """More fast transfers at once than the cores can serve would cost memory and save no time."""
+    """One job's transfers. More fast ones than the cores can serve would only cost memory."""
 
     def __init__(
         self,
@@ -84,7 +84,7 @@ class Transfers:
                 upload.add(chunk)
                 turn.credit(len(chunk))
                 if upload.waiting >= turn.stride * CHUNK_BYTES:
-                    await self._on_store(upload.digest)
+                    await self._on_store(upload.process)
             return await self._on_store(upload.finish)
 
     async def send(self, download: Download, sink: Sink) -> None:
@@ -103,7 +103,7 @@ class Transfers:
 
     @asynccontextmanager
     async def _slot(self, nbytes: int) -> AsyncIterator[None]:
-        """An upload of a chunk or more has its blobs open while it waits for the network."""
+        """Limits open files: an upload of a chunk or more has its blobs open while it waits."""
         if nbytes < CHUNK_BYTES:
             yield
             return

@@ -92,7 +92,7 @@ class ArchiveWriter:
 
 
 class ArchiveReader:
-    """Hands out nothing that has not passed its checksum."""
+    """Reads a backup's entries, and hands out nothing that has not passed its checksum."""
 
     def __init__(self, file: IO[bytes]) -> None:
         line = file.readline(64)

@@ -31,7 +31,7 @@ class Written:
 
 
 def write_backup(store: Store, file: IO[bytes], jobs: Sequence[str] = ()) -> Written:
-    """Each job is as one commit left it. Every frame is verified on its way out."""
+    """Writes each job as one commit left it, and verifies every frame on its way out."""
     names = chosen_jobs(jobs, store.job_names(), "the store")
     archive = ArchiveWriter(file)
     identities = [] if jobs else list(store.identities.all().values())

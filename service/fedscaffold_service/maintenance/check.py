@@ -94,7 +94,7 @@ def _reason_not_to_measure(job: Snapshot) -> str | None:
         return "FedAvg keeps no variates"
     if not membership.total_weight(job.state):
         return "no member is enrolled"
-    if job.state.record.total_is_stale:
+    if job.state.record.variate_sum_is_stale:
         return "a member has just departed, so c is recomputed before the next round"
     return None
 
@@ -105,8 +105,8 @@ def _measure(job: Snapshot) -> Invariant:
     members = [member for member in state.members.values() if member.standing == "enrolled"]
     terms = [(state.weight_of(member), member.variate) for member in members if member.variate]
     weight = sum(map(state.weight_of, members))
-    if unheld := weight - sum(each for each, _ in terms):
-        terms.append((unheld, record.initial_variates or ""))
+    if initial_weight := weight - sum(each for each, _ in terms):
+        terms.append((initial_weight, record.initial_variates or ""))
     c = membership.server_variate(state)
     error = largest = 0.0
     for block in job.layout.corrected:

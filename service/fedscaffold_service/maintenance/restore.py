@@ -46,7 +46,7 @@ _HISTORY = (
 
 
 class Backup:
-    """Opening one checks its start, and so comes before anything is done to a store."""
+    """A backup to restore. Opening it checks its start, before anything is done to a store."""
 
     def __init__(self, file: IO[bytes], jobs: Sequence[str] = ()) -> None:
         self._archive = ArchiveReader(file)

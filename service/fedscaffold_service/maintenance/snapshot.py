@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from fedscaffold._contract.checks import checked_name, quoted
 from fedscaffold._contract.manifest import Array
 from fedscaffold.errors import CorruptData, InvalidRequest, JobNotFound
-from fedscaffold_service.algorithms.arrays import TOTAL, Extent
+from fedscaffold_service.algorithms.arrays import VARIATE_SUM, Extent
 from fedscaffold_service.maintenance.archive import SumsEntry
 from fedscaffold_service.rules.records import Blob
 from fedscaffold_service.rules.state import JobState, blobs_of
@@ -73,7 +73,7 @@ def snapshot(store: Store, name: str) -> Iterator[Snapshot]:
         raise CorruptData(f"the manifest cannot be read: {error}") from None
     if job is None:
         raise _deleted(name)
-    with store.held_still(job) as (state, blobs):
+    with store.snapshot_of(job) as (state, blobs):
         yield Snapshot(state, Layout(job.manifest), blobs, store.database)
 
 
@@ -109,8 +109,11 @@ def _described(state: JobState, layout: Layout) -> Iterator[tuple[Blob | None, s
     frames = {extent: layout.frames(extent) for extent in get_args(Extent)}
     yield record.frozen, "the frozen tensors", frames["frozen"]
     yield record.initial_variates, "the initial variates", frames["variate"]
-    for total in (record.variate_total, record.round.variate.total if record.round else None):
-        yield total, TOTAL.holds, frames["total"]
+    for variate_sum in (
+        record.variate_sum,
+        record.round.variate.variate_sum if record.round else None,
+    ):
+        yield variate_sum, VARIATE_SUM.holds, frames["variate_sum"]
     for array in state.algorithm.keeps:
         yield record.arrays.get(array.name), array.holds, frames[array.extent]
     for kept in state.models.values():

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from fedscaffold._contract.files import sync_directory, sync_file
 from fedscaffold.errors import StorageError
-from fedscaffold_service.jobs.to_the_end import to_the_end
+from fedscaffold_service.jobs.uncancellable import uncancellable
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ _audit_log = logging.getLogger("fedscaffold.audit")
 
 
 class AuditTrail:
-    """It opens the file for each write, so the file can be rotated by renaming it.
+    """The audit trail. It opens its file for each write, so that renaming the file rotates it.
 
     Without a file, the entries go to the log, whatever its level.
     """
@@ -54,10 +54,10 @@ class AuditTrail:
             await self.record(event, **details)
             return result
 
-        return await to_the_end(asyncio.create_task(both()))
+        return await uncancellable(asyncio.create_task(both()))
 
     async def record(self, event: str, **details: Any) -> None:
-        """Returns once the line is on disk. Lines that arrive during a sync share the next one."""
+        """Writes an entry to disk. Entries that arrive during a sync share the next one."""
         time = datetime.now(UTC).isoformat(timespec="milliseconds")
         entry = {"version": _FORMAT_VERSION, "time": time, "event": event, **details}
         line = json.dumps(entry)
@@ -66,7 +66,7 @@ class AuditTrail:
             return
         self._unwritten.append(line)
         self._next_write = self._next_write or asyncio.create_task(self._write(self._path))
-        await to_the_end(self._next_write)
+        await uncancellable(self._next_write)
 
     async def _write(self, path: Path) -> None:
         async with self._writing:
@@ -98,7 +98,7 @@ def _append(path: Path, lines: list[str]) -> None:
 
 
 def _ends_mid_line(path: Path, size: int) -> bool:
-    """As after a crash or on a full disk. The next entry must not be joined to that piece."""
+    """Whether a crash or a full disk cut the last line, which the next must not be joined to."""
     with suppress(OSError), path.open("rb") as file:  # it may be write-only, or just renamed
         file.seek(max(size - 1, 0))
         return file.read(1) not in (b"\n", b"")

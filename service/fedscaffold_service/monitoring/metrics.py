@@ -20,7 +20,7 @@ _SCRAPE_SECONDS = 8.0
 
 
 class Metrics:
-    """Each service has its own registry, since several can share a process."""
+    """One service's metrics, in a registry of their own, since services can share a process."""
 
     def __init__(self, jobs: Registry) -> None:
         self._registry = registry = prometheus.CollectorRegistry()

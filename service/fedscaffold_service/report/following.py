@@ -11,7 +11,7 @@ _READ_SECONDS = 1.0
 
 
 def results_of(job: Job) -> Iterator[RoundSummary | ModelEvaluation]:
-    """From the start, until the job finishes. Raises JobFailed.
+    """Each round and evaluation, from the start until the job finishes. Raises JobFailed.
 
     Sites evaluate a model during the next round, so its evaluation comes when that has closed.
     """
@@ -23,7 +23,7 @@ def results_of(job: Job) -> Iterator[RoundSummary | ModelEvaluation]:
 
 
 def evaluation_of_average(job: Job, status: JobStatus) -> ModelEvaluation | None:
-    """Sites make it when a job with `averaging` ends, and it is out of date once that resumes."""
+    """The average's evaluation from the end of a job, unless the job has since gone on."""
     found = job.evaluations(average=True) if status.options.averaging else []
     return found[-1] if found and found[-1].model == status.model else None
 

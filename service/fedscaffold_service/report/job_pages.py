@@ -52,7 +52,7 @@ def list_page(statuses: Sequence[JobStatus]) -> Page:
 
 
 def job_page(timeline: Timeline, focus: Focus | None = None) -> Page:
-    """Without a `focus` it is for a file, which has no links and lists more rounds."""
+    """A job's page. Without a `focus` it is for a file, so it has no links and more rounds."""
     status, sites = timeline.status, standings(timeline)
     tests = meanings_of(timeline, timeline.evaluation)
     charts = SiteCharts(sites, timeline.undone.spans, focus.site if focus else None)
@@ -106,7 +106,7 @@ def _evaluation_chart(charts: SiteCharts, meaning: Meaning, series: Series) -> C
 
 
 def _results_of_average(timeline: Timeline) -> list[tuple[str, Result]]:
-    """Those of its most important metric."""
+    """The averaged model's results by its most important metric."""
     results = list(overall_results(timeline.average)) if timeline.average else []
     keep_best = timeline.status.options.keep_best
     first = min((r.metric for r in results), key=lambda m: importance(m, keep_best), default="")

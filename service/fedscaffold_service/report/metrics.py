@@ -13,7 +13,7 @@ _SCORE_GAP, _ERROR_RATIO, _CHANCE_AUC = 0.1, 2.0, 0.6
 
 
 class Source(enum.StrEnum):
-    """The most trustworthy comes first."""
+    """Where an overall value comes from. The most trustworthy comes first."""
 
     POOLED = "all sites pooled"
     RECORDED = "recorded by the coordinator"
@@ -49,7 +49,7 @@ _SPREAD = {"std", "sd", "se", "var", "ci"}
 
 
 def meaning_of(metric: str, keep_best: tuple[str, str] | None = None) -> Meaning:
-    """Sites choose the names, so it goes by the job's `keep_best` and then by the name's words."""
+    """What a metric means, by the job's `keep_best` and then by the words of its name."""
     words = _words_of(metric)
     if "auc" in words and words & _PRECISION_RECALL:  # for that curve, chance is not 0.5
         words = words - {"auc"} | {"auprc"}
@@ -70,7 +70,7 @@ def meaning_of(metric: str, keep_best: tuple[str, str] | None = None) -> Meaning
 
 
 def _words_of(metric: str) -> set[str]:
-    """It is also cut at capitals, as torchmetrics names them: BinaryAUROC, BinaryF1Score."""
+    """A name's words, also cut at capitals, as in torchmetrics' BinaryAUROC and BinaryF1Score."""
     cut = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", metric)
     return set(re.findall(r"[a-z0-9]+", f"{metric} {cut}".lower()))
 

@@ -30,7 +30,7 @@ class SiteNumbers(dict[str, int]):
 
 
 class Series:
-    """It takes 12 bytes for each site's value."""
+    """One quantity by round, overall and for each site. A site's value takes 12 bytes."""
 
     def __init__(self, numbers: SiteNumbers) -> None:
         self.coverage: dict[int, dict[Source, tuple[int, int]]] = {}

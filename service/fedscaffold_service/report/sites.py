@@ -13,7 +13,7 @@ from fedscaffold_service.report.metrics import (
     shortfalls,
 )
 from fedscaffold_service.report.series import Series
-from fedscaffold_service.report.timeline import SiteTotals, Timeline
+from fedscaffold_service.report.timeline import SiteCounts, Timeline
 
 MOST_DRAWN_SITES = 250
 _WORRYING_MISSES = 3
@@ -24,7 +24,7 @@ class SiteStanding:
     name: str
     member: MemberStatus | None
     """None for a site that has left."""
-    totals: SiteTotals
+    counts: SiteCounts
     results: dict[str, tuple[int, float]]
     """For each evaluation metric, the last round that has it and was not undone, and the value."""
     shortfalls: dict[str, Shortfall]
@@ -37,14 +37,14 @@ class SiteStanding:
 
 
 def meanings_of(timeline: Timeline, metrics: Mapping[str, Series]) -> dict[str, Meaning]:
-    """The most important comes first."""
+    """The meaning of each metric, the most important first."""
     keep_best = timeline.status.options.keep_best
     ranked = sorted(metrics, key=lambda metric: importance(metric, keep_best))
     return {metric: meaning_of(metric, keep_best) for metric in ranked}
 
 
 def standings(timeline: Timeline) -> list[SiteStanding]:
-    """Those that need attention come first, and the rest by name."""
+    """Every site's standing: first those that need attention, and the rest by name."""
     members, meanings = timeline.status.members, meanings_of(timeline, timeline.evaluation)
     undone = timeline.undone.rounds
     latest = {metric: timeline.evaluation[metric].latest_of_sites(undone) for metric in meanings}
@@ -67,7 +67,7 @@ def standings(timeline: Timeline) -> list[SiteStanding]:
         SiteStanding(
             name,
             member := members.get(name),
-            timeline.totals.get(name, SiteTotals()),
+            timeline.counts.get(name, SiteCounts()),
             {metric: sites[name] for metric, sites in latest.items() if name in sites},
             {metric: sites[name] for metric, sites in falling_short.items() if name in sites},
             drifts[name][1] if name in drifts else None,
@@ -75,7 +75,7 @@ def standings(timeline: Timeline) -> list[SiteStanding]:
             and member.state != "evicted"
             and (member.state == "retired" or member.missed_rounds >= _WORRYING_MISSES),
         )
-        for name in {*members, *timeline.totals, *timeline.site_numbers}
+        for name in {*members, *timeline.counts, *timeline.site_numbers}
     ]
     return sorted(found, key=lambda site: (not site.shortfalls, not site.flagged, site.name))
 

@@ -31,7 +31,7 @@ class Absence:
 
 
 @dataclass(frozen=True, slots=True)
-class AttemptDigest:
+class Attempt:
     number: int
     discarded: str | None
     rolled_back_to: int | None
@@ -52,7 +52,7 @@ class Undone:
     A rollback to an undone model brings the rounds before it back.
     """
 
-    def __init__(self, attempts: Sequence[AttemptDigest]) -> None:
+    def __init__(self, attempts: Sequence[Attempt]) -> None:
         spans, ancestor = [], math.inf
         for each in reversed(attempts):
             if each.rolled_back_to is not None and each.number <= ancestor:
@@ -63,7 +63,7 @@ class Undone:
 
 
 @dataclass(slots=True)
-class SiteTotals:
+class SiteCounts:
     asked: int = 0
     counted: int = 0
     bytes_down: int = 0
@@ -73,15 +73,15 @@ class SiteTotals:
 
 
 class Timeline:
-    """Keeps the `metrics` that are named, or else the `MOST_METRICS` that matter most."""
+    """A job's results, for the `metrics` named or else the `MOST_METRICS` that matter most."""
 
     def __init__(self, job: Job, metrics: Collection[str] = ()) -> None:
         self._job, self._wanted = job, metrics
         self.status = job.status()
         self.site_numbers = SiteNumbers()
-        self.attempts: list[AttemptDigest] = []
+        self.attempts: list[Attempt] = []
         self.undone = Undone(self.attempts)
-        self.totals: defaultdict[str, SiteTotals] = defaultdict(SiteTotals)
+        self.counts: defaultdict[str, SiteCounts] = defaultdict(SiteCounts)
         self.training: dict[str, Series] = {}
         self.evaluation: dict[str, Series] = {}
         self.drift, self.epsilon = Series(self.site_numbers), Series(self.site_numbers)
@@ -155,17 +155,17 @@ class Timeline:
         parts, closed = summary.participants.values(), summary.discarded is None
         absences = []
         for part in parts:
-            totals = self.totals[part.name]
-            totals.bytes_down += part.bytes_down
-            totals.bytes_up += part.bytes_up
-            totals.asked += closed
+            counts = self.counts[part.name]
+            counts.bytes_down += part.bytes_down
+            counts.bytes_up += part.bytes_up
+            counts.asked += closed
             if part.outcome == "counted":
-                totals.counted += 1
-                totals.seconds += part.seconds or 0
+                counts.counted += 1
+                counts.seconds += part.seconds or 0
             elif closed or part.outcome != "dropped":  # a discarded attempt drops every update
                 absences.append(Absence(part.name, part.outcome, part.reason))
         self.attempts.append(
-            AttemptDigest(
+            Attempt(
                 summary.number,
                 summary.discarded,
                 summary.rolled_back_to,

@@ -23,7 +23,7 @@ _MLFLOW_EXPERIMENT, _MLFLOW_TAG = "fedscaffold", "fedscaffold_instance"
 
 
 class Tracker:
-    """`steps_of` gives the steps that a key had at the start, and `write` adds to one step."""
+    """An experiment tracker. `steps_of` gives a key's earlier steps, and `write` adds to a step."""
 
     def __init__(
         self,

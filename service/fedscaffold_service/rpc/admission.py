@@ -69,7 +69,7 @@ class Admission:
             raise ServiceUnavailable(f"the service has its --max-streams of {most} calls open")
         opened = _OpenCall(call, asyncio.timeout(None), is_lane=method == "OpenLane")
         self._check_share(caller.site, opened)
-        self._file(opened)
+        self._add_call(opened)
         try:
             async with opened.deadline:
                 await call.read_request(upload=upload)
@@ -86,11 +86,11 @@ class Admission:
                 self.gate.forget(call.caller.site)
             raise
         finally:
-            self._unfile(opened)
+            self._remove_call(opened)
 
     @contextmanager
     def lingering(self, site: MemberRef | None) -> Iterator[None]:
-        """gRPC holds a stalled download's last chunk until the peer reads it or disconnects.
+        """Counts a stalled download, whose last chunk gRPC keeps until the peer reads it or goes.
 
         The call's slot is free by then, but it still counts against its site's own share.
         """
@@ -114,7 +114,7 @@ class Admission:
 
     @asynccontextmanager
     async def reviewing_transfers(self) -> AsyncIterator[None]:
-        """A transfer runs no transaction, so it would miss a revocation by another replica."""
+        """Rechecks transfers, which run no transaction and so miss another replica's revocation."""
 
         async def keep_reviewing() -> None:
             while True:
@@ -153,15 +153,15 @@ class Admission:
             )
         if caller is not call.caller:  # an identity has a share of the slots in each of its jobs
             self._check_share(site, opened)
-            self._unfile(opened)
+            self._remove_call(opened)
             call.caller = caller
-            self._file(opened)
+            self._add_call(opened)
 
-    def _file(self, opened: _OpenCall) -> None:
+    def _add_call(self, opened: _OpenCall) -> None:
         self._calls.setdefault(opened.call.caller.site, set()).add(opened)
         self.open_calls += 1
 
-    def _unfile(self, opened: _OpenCall) -> None:
+    def _remove_call(self, opened: _OpenCall) -> None:
         site = opened.call.caller.site
         self._calls[site].remove(opened)
         if not self._calls[site]:
@@ -176,7 +176,7 @@ class Admission:
         return authorization, next(iter(context.auth_context().get("x509_pem_cert", ())), None)
 
     def _check_share(self, site: MemberRef | None, opened: _OpenCall) -> None:
-        """Lanes are counted apart, so that they never crowd out the upload that they serve."""
+        # Lanes are counted apart, so that they never crowd out the upload that they serve.
         if site is None:
             return
         count = sum(each.is_lane == opened.is_lane for each in self._calls.get(site, ()))
@@ -195,7 +195,7 @@ async def _check_user(context: Context, user: OwnUser, server: Address) -> None:
     client = Address.parse(unquote(context.peer()).partition(":")[2])
     if server.host == "localhost":
         server = Address("::1" if ":" in client.host else "127.0.0.1", server.port)
-    if not await user.holds(client, server):
+    if not await user.owns(client, server):
         # Nobody holds a closed connection. gRPC soon cancels its calls, which are no refusals.
         await asyncio.sleep(_HANG_UP_SECONDS)
         raise PermissionDenied(

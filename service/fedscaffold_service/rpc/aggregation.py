@@ -30,17 +30,17 @@ class AggregationService:
 
     async def Enroll(self, call: Call[pb.EnrollRequest]) -> pb.EnrollResponse:
         site = await self._site(call)
-        enrolment = site.enrol(requests.examples(call.request), call.request.min_sites or 1)
+        enrollment = site.enroll(requests.examples(call.request), call.request.min_sites or 1)
         with site.job.transactions.pauses.waiting_for_store():
-            welcome = await self._audit.after(enrolment, "enrolled", **_entry(site, call))
+            enrolled = await self._audit.after(enrollment, "enrolled", **_entry(site, call))
         return pb.EnrollResponse(
             instance=site.job.instance,
             manifest=site.job.layout.manifest.to_proto(),
-            heartbeat_seconds=welcome.heartbeat_seconds,
-            sums=shapes_to_proto(welcome.options.sums),
-            min_sum_sites=welcome.options.min_sum_sites,
-            privacy=replies.privacy(welcome.privacy),
-            rows_digest=welcome.rows_digest,
+            heartbeat_seconds=enrolled.heartbeat_seconds,
+            sums=shapes_to_proto(enrolled.options.sums),
+            min_sum_sites=enrolled.options.min_sum_sites,
+            privacy=replies.privacy(enrolled.privacy),
+            rows_digest=enrolled.rows_digest,
         )
 
     async def Leave(self, call: Call[pb.LeaveRequest]) -> pb.LeaveResponse:
@@ -141,7 +141,7 @@ class AggregationService:
         with site.open_call() if site else nullcontext(), job.lease() as lease:
             if not call.request.HasField("model"):
                 member = site.name if site else ""
-                found = await totals.of_enrolment(job, member, seconds, lease, admit)
+                found = await totals.of_enrollment(job, member, seconds, lease, admit)
             elif site is None:
                 found = await totals.of_evaluation(
                     job, call.request.model, call.request.average, seconds
@@ -167,7 +167,7 @@ class AggregationService:
         )
 
     async def _record(self, job: RunningJob, event: str, /, **details: object) -> None:
-        """A site waits for the audit trail's disk as it does for the store's."""
+        """Writes to the audit trail, for whose disk a site waits as it does for the store's."""
         with job.transactions.pauses.waiting_for_store():
             await self._audit.record(event, **details)
 

@@ -21,15 +21,15 @@ Context = grpc.aio.ServicerContext[bytes, bytes]
 
 
 class Stalled(Exception):
-    """The peer has stopped sending or reading."""
+    """Raised when the peer has stopped sending or reading."""
 
 
 class UnknownService(Exception):
-    """A health check names a service that is not here."""
+    """Raised when a health check names a service that is not here."""
 
 
 class Call(Generic[Request]):
-    """`request` is the one request or, of an upload, the header."""
+    """One call. `request` is its one request or, of an upload, the header."""
 
     request: Request
     caller: Caller
@@ -59,7 +59,7 @@ class Call(Generic[Request]):
         return cast(Request, self._parse(data)) if isinstance(data, bytes) else None
 
     async def next_chunk(self) -> Data | None:
-        """None at the closing message. A broken stream can look like one that simply ended."""
+        """The next chunk, or None at the closing message. A broken stream can look like its end."""
         data = await self._unstalled(self.context.read())
         if not isinstance(data, bytes):
             raise self.refusal("the upload ended without its closing message")

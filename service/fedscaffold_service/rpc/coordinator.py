@@ -15,7 +15,7 @@ from fedscaffold.v1 import coordinator_pb2 as pb
 from fedscaffold_service.jobs import branching, identities, reading, steering
 from fedscaffold_service.jobs.job import RunningJob
 from fedscaffold_service.jobs.registry import NewJob, Registry
-from fedscaffold_service.jobs.to_the_end import to_the_end
+from fedscaffold_service.jobs.uncancellable import uncancellable
 from fedscaffold_service.monitoring.audit import AuditTrail
 from fedscaffold_service.rpc import replies, requests
 from fedscaffold_service.rpc.admission import Admission
@@ -80,7 +80,7 @@ class CoordinatorService:
             await self._audit.record("job_rolled_back", **entry)
             return copy
 
-        copy = await to_the_end(asyncio.create_task(roll_back_and_record()))
+        copy = await uncancellable(asyncio.create_task(roll_back_and_record()))
         return pb.RollBackJobResponse(model=copy)
 
     async def ForkJob(self, call: Call[pb.ForkJobRequest]) -> pb.ForkJobResponse:
@@ -95,7 +95,7 @@ class CoordinatorService:
             return forked
 
         # A caller that tires of a long copy and repeats its call then finds the job made.
-        forked = await to_the_end(asyncio.create_task(fork_and_record()))
+        forked = await uncancellable(asyncio.create_task(fork_and_record()))
         return pb.ForkJobResponse(status=await _status(forked, call))
 
     async def WatchJob(self, call: Call[pb.WatchJobRequest]) -> None:
@@ -123,8 +123,8 @@ class CoordinatorService:
     async def EnrollMember(self, call: Call[pb.EnrollMemberRequest]) -> pb.EnrollMemberResponse:
         job, name = await self._job(call), self._member(call)
         examples, request_id = requests.examples(call.request), requests.request_id(call.request)
-        enrolment = steering.enrol(job, name, examples, request_id)
-        await self._audit.after(enrolment, "enrolled", job=job.name, member=name, **call.origin)
+        enrollment = steering.enroll(job, name, examples, request_id)
+        await self._audit.after(enrollment, "enrolled", job=job.name, member=name, **call.origin)
         return pb.EnrollMemberResponse()
 
     async def EvictMember(self, call: Call[pb.EvictMemberRequest]) -> pb.EvictMemberResponse:
@@ -258,7 +258,7 @@ class CoordinatorService:
         await self._audit.record("job_created", **entry, **call.origin)
 
     def _identity_of(self, site: str) -> str | None:
-        """It reads the store. Where anyone may join, a named site needs no identity."""
+        """Reads a site's identity from the store. Where anyone may join, it needs none."""
         known = self._registry.runtime.store.identities
         identity = known.find(site) if self._admission.gate.is_open else known.named(site)
         return identity.id if identity else None

@@ -49,13 +49,13 @@ class Dispatch:
     def handlers(
         self, service: ServiceDescriptor, servicer: object, audience: Audience = "coordinator"
     ) -> grpc.GenericRpcHandler:
-        """`servicer` has a `Handler` named after each RPC. Any other is UNIMPLEMENTED."""
+        """Routes each RPC to the `Handler` of its name in `servicer`. Others are UNIMPLEMENTED."""
         known = (m for m in service.methods if hasattr(servicer, m.name))
         methods = {m.name: self._method(m, getattr(servicer, m.name), audience) for m in known}
         return grpc.method_handlers_generic_handler(service.full_name, methods)
 
-    async def settled(self) -> None:
-        """gRPC's stop() returns before the handlers have cleaned up."""
+    async def cancel_handlers(self) -> None:
+        """Cancels the handlers and waits for their clean-up, which gRPC's stop() does not."""
         if tasks := [task for task in self._running if task is not None]:
             for task in tasks:
                 task.cancel()
@@ -66,9 +66,9 @@ class Dispatch:
     ) -> "grpc.RpcMethodHandler[bytes, bytes]":
         name, request_kind = method.name, GetMessageClass(method.input_type)
         upload = "chunk" in method.input_type.fields_by_name
-        patience = self._limits.stall_timeout
+        timeout = self._limits.stall_timeout
         if audience == "public":
-            patience = min(patience, _PUBLIC_SECONDS)
+            timeout = min(timeout, _PUBLIC_SECONDS)
 
         async def answer(call: Call[Message]) -> None:
             if (reply := await handler(call)) is not None:
@@ -89,7 +89,7 @@ class Dispatch:
             return grpc.StatusCode.OK, "", ()
 
         async def serve(_: object, context: Context) -> None:
-            call = Call[Message](context, request_kind, patience)
+            call = Call[Message](context, request_kind, timeout)
             self._running.add(task := asyncio.current_task())
             code, started = grpc.StatusCode.CANCELLED, time.monotonic()
             try:

@@ -110,7 +110,7 @@ class Lanes:
 
 
 async def _read_ahead(call: Call[object], lane: _Lane) -> None:
-    """A lane may be idle for as long as its upload waits. That times out if a chunk is late."""
+    """Reads a lane with no timeout, since its upload may wait, and times a late chunk out."""
     with suppress(grpc.aio.BaseError):
         while isinstance(message := await call.context.read(), bytes):
             lane.put_nowait(message)

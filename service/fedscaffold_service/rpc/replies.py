@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar, get_args
 
 from google.protobuf.message import Message
+from msgspec import to_builtins
 from msgspec.structs import asdict
 
 from fedscaffold._contract.options import options_to_proto
@@ -33,7 +34,7 @@ _TASK_CODES = {task: aggregation_pb2.Task.Value(f"TASK_{task.upper()}") for task
 def round_header(work: Work) -> aggregation_pb2.RoundHeader:
     return aggregation_pb2.RoundHeader(
         task=_TASK_CODES[work.task],
-        ticket=aggregation_pb2.Ticket(**asdict(work.ticket)) if work.ticket else None,
+        ticket=aggregation_pb2.Ticket(**to_builtins(work.ticket)) if work.ticket else None,
         model=work.model,
         total_rounds=work.total_rounds,
         config_json=work.config_json,
@@ -169,7 +170,7 @@ def privacy(spent: StoredPrivacy | None) -> aggregation_pb2.PrivacySpent | None:
 
 
 def _pages(items: Iterable[Item]) -> Iterator[list[Item]]:
-    """One page at least."""
+    """Cuts the items into pages, of which there is one at least."""
     page: list[Item] = []
     size = 0
     for item in items:

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
 
 from fedscaffold.errors import InvalidRequest
-from fedscaffold_service.jobs.to_the_end import in_thread
+from fedscaffold_service.jobs.uncancellable import in_thread
 from fedscaffold_service.monitoring.audit import AuditTrail
 from fedscaffold_service.monitoring.metrics import Metrics
 from fedscaffold_service.rpc.admission import Admission

@@ -62,7 +62,7 @@ class RunningService:
 async def running_service(
     settings: Settings, *, drain_seconds: float = 0.0, clock: Callable[[], float] | None = None
 ) -> AsyncIterator[RunningService]:
-    """On the way out, transfers that are under way get `drain_seconds` to finish."""
+    """Runs a service. On the way out, transfers under way get `drain_seconds` to finish."""
     check_exposure(settings)
     credentials, limits = Credentials(settings.protection), settings.limits
     async with AsyncExitStack() as stack:
@@ -76,7 +76,7 @@ async def running_service(
         reducer = stack.enter_context(open_reducer(store, settings.dask))
         runtime = Runtime(store, reducer, limits, clock or store.now, settings.capacity)
         if clock is None:  # a given clock may leap, and that is no pause
-            stack.enter_context(runtime.pulse.beating(store.now))
+            stack.enter_context(runtime.pause_detector.running(store.now))
         registry = Registry(stack.enter_context(closing(runtime)))
         stack.push_async_callback(registry.close)
         mutual_tls = settings.protection.client_ca is not None
@@ -99,7 +99,7 @@ async def running_service(
         if settings.is_personal:
             admission.admit_only(stack.enter_context(own_user()), address)
         dispatch = Dispatch(limits, admission, metrics)
-        stack.push_async_callback(dispatch.settled)
+        stack.push_async_callback(dispatch.cancel_handlers)
         _add_services(
             server,
             dispatch,

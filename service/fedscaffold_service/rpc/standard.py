@@ -14,7 +14,7 @@ REFLECTION = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
 
 
 class Health:
-    """It has no Watch, which would let a stranger hold a call open. gRPC's clients allow that."""
+    """gRPC's health service, without the optional Watch, which a stranger could keep open."""
 
     def __init__(self, services: Collection[str], is_serving: Callable[[], bool]) -> None:
         self._services, self._is_serving = services, is_serving
@@ -29,7 +29,7 @@ class Health:
 
 
 def load_balancer_check(is_serving: Callable[[], bool]) -> grpc.GenericRpcHandler:
-    """AWS's load balancer reads only this call's status, and by default wants UNIMPLEMENTED."""
+    """Answers AWS's load balancer, which reads only the status and wants UNIMPLEMENTED."""
 
     async def check(_: object, context: Context) -> None:
         await context.abort(

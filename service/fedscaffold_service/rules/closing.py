@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from fedscaffold_service.algorithms.algorithm import Algorithm
-from fedscaffold_service.algorithms.arrays import MODEL, STEP, TOTAL
+from fedscaffold_service.algorithms.arrays import MODEL, STEP, VARIATE_SUM
 from fedscaffold_service.algorithms.mathematics import needs_recomputing
 from fedscaffold_service.rules import convergence, ending, membership, ranking, rounds
 from fedscaffold_service.rules.records import Blob, KeptModel, OpenRound, StoredStep, StoredUpdate
@@ -27,7 +27,7 @@ class Contribution(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Plan:
-    """With no `round`, it only recomputes the total of the variates."""
+    """The inputs of a reduction. With no `round`, it only recomputes the sum of the variates."""
 
     round: OpenRound | None
     algorithm: Algorithm
@@ -37,9 +37,9 @@ class Plan:
     arrays: Mapping[str, Blob]
     counted: tuple[Contribution, ...]
     """In the order of their names."""
-    total: Blob | None
+    variate_sum: Blob | None
     addends: tuple[tuple[str, int, Blob], ...] | None
-    """To recompute the total: each holder's name, weight and variate after the round, by name."""
+    """To recompute the sum: each holder's name, weight and variate after the round, by name."""
     peak: float
     # These two serve only the drift. A join changes them, and should not void the work.
     weight: int = field(compare=False)
@@ -47,7 +47,7 @@ class Plan:
 
     @property
     def blobs(self) -> list[Blob | None]:
-        found = [self.model, self.total, *self.arrays.values()]
+        found = [self.model, self.variate_sum, *self.arrays.values()]
         found += self.round.blobs if self.round else ()
         for each in self.counted:
             found += [each.variate, *each.update.blobs]
@@ -68,7 +68,7 @@ class Reduced:
 def is_due(state: JobState) -> bool:
     record = state.record
     if record.round is None:
-        return record.total_is_stale
+        return record.variate_sum_is_stale
     has_updates = bool(state.seats.group("submitted"))
     return record.round.sealed and has_updates and record.phase != "failed"
 
@@ -82,11 +82,13 @@ def plan(state: JobState) -> Plan | None:
         for name in sorted(state.seats.group("submitted"))
         if (update := state.seats[name].update) is not None
     )
-    uncounted = membership.held_weight(state) - sum(each.weight for each in counted if each.variate)
+    uncounted = membership.own_variate_weight(state) - sum(
+        each.weight for each in counted if each.variate
+    )
     largest = max((each.weight * each.update.variate_magnitude for each in counted), default=0.0)
     peak, addends = max(largest, record.variate_peak), None
     # When every holder is counted, a sum from nothing costs no more than one by differences.
-    afresh = record.total_is_stale or not uncounted
+    afresh = record.variate_sum_is_stale or not uncounted
     # One counted variate near the peak spares a look at all the others.
     if afresh or needs_recomputing(largest, record.variate_peak):
         after = _variates_after(state, counted)
@@ -102,7 +104,7 @@ def plan(state: JobState) -> Plan | None:
         model_digest=model.step.after if model.step else b"",
         arrays=record.arrays,
         counted=counted,
-        total=record.variate_total,
+        variate_sum=record.variate_sum,
         addends=addends,
         peak=peak,
         weight=weight,
@@ -116,7 +118,7 @@ def _variates_after(
     """Each holder's weight, variate and its magnitude, once the round has closed."""
     after = {
         member.name: (state.weight_of(member), member.variate, member.variate_magnitude)
-        for member in membership.variate_holders(state)
+        for member in membership.members_with_variates(state)
     }
     for each in counted:
         after[each.member] = (each.weight, each.update.variate, each.update.variate_magnitude)
@@ -128,9 +130,9 @@ def commit(state: JobState, done: Plan, reduced: Reduced, best: int | None, now:
     if plan(state) != done:
         return
     arrays = dict(reduced.blobs)
-    model, total = arrays.pop(MODEL.name, None), arrays.pop(TOTAL.name, None)
+    model, variate_sum = arrays.pop(MODEL.name, None), arrays.pop(VARIATE_SUM.name, None)
     step = StoredStep(arrays.pop(STEP.name), *reduced.digests) if STEP.name in arrays else None
-    state.change(variate_total=total, total_is_stale=False, variate_peak=done.peak)
+    state.change(variate_sum=variate_sum, variate_sum_is_stale=False, variate_peak=done.peak)
     if (opened := done.round) is None:
         return
     for each in done.counted:
@@ -165,7 +167,7 @@ def commit(state: JobState, done: Plan, reduced: Reduced, best: int | None, now:
 
 
 def fail(state: JobState, done: Plan, why: str, now: float) -> None:
-    """The plan's result cannot be stored. Its round goes, so that the job can be resumed."""
+    """Fails a job whose result cannot be stored. Its round goes, so that it can be resumed."""
     if plan(state) == done:
         rounds.discard_round(state, why, now)
         remedy = "configure a lower server_learning_rate or server_momentum to resume it"

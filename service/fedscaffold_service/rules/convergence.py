@@ -21,7 +21,7 @@ _ROUNDS_TO_SETTLE = 10
 
 
 def note_norm(state: JobState, norm: float) -> None:
-    """`norm` is that of the largest update in the round that has just made the latest model."""
+    """Notes the norm of the largest update in the round that has just made the latest model."""
     number, growth = state.record.model, state.record.growth
     if state.options.manual or not (growth or norm):
         return
@@ -37,7 +37,7 @@ def note_norm(state: JobState, norm: float) -> None:
 
 
 def last_sound_model(state: JobState) -> int | None:
-    """The job keeps it, whatever `keep_models` says."""
+    """The last model before any growth, which the job keeps whatever `keep_models` says."""
     return state.record.growth.sound if state.record.growth else None
 
 
@@ -79,7 +79,7 @@ def _account(state: JobState, growth: Growth) -> str:
 
 
 def note_movement(state: JobState, counted: Iterable[str], largest_change: float) -> None:
-    """For the round that has just made the latest model."""
+    """Notes how far the round that has just made the latest model moved it."""
     number, before, tolerance = state.record.model, state.record.movement, state.options.tolerance
     if tolerance is None:
         return

@@ -19,24 +19,26 @@ def end_training(state: JobState, now: float) -> None:
 
 
 def awaited_evaluators(state: JobState) -> Iterator[str]:
-    return (name for name in still_there(state) if not state.members[name].declines_evaluation)
+    return (
+        name for name in unsettled_members(state) if not state.members[name].declines_evaluation
+    )
 
 
-def still_there(state: JobState) -> Iterator[str]:
+def unsettled_members(state: JobState) -> Iterator[str]:
     """The present members that are not yet through with the latest model."""
     settled = (state.record.model, "settled")
     present = state.members.group("present")
     return (name for name in present if state.members[name].final_evaluation != settled)
 
 
-def mark_the_settled_absent(state: JobState) -> None:
-    """Those that have settled their final evaluation have gone home."""
-    for name in state.members.group("present") - set(still_there(state)):
+def mark_settled_absent(state: JobState) -> None:
+    """Marks absent those that have settled their final evaluation, since they have gone home."""
+    for name in state.members.group("present") - set(unsettled_members(state)):
         state.change_member(name, present=False)
 
 
 def begin_final_evaluation(state: JobState, name: str) -> bool:
-    """False if the member has already evaluated or declined."""
+    """Notes that a member begins. False if it has already evaluated or declined."""
     model = state.record.model
     if state.members[name].final_evaluation == (model, "settled"):
         return False
@@ -52,8 +54,8 @@ def settle_final_evaluation(state: JobState, name: str, now: float) -> None:
 
 
 def takes_evaluation(state: JobState, name: str) -> bool:
-    """A finished job's results stand. One that was finished with no final evaluation, as a manual
-    job is, still takes it from those who trained.
+    """Whether the job takes this member's evaluation. A finished job's results stand, but one that
+    ended with no final evaluation, as a manual job does, still takes it from those who trained.
     """
     record = state.record
     if record.phase != "finished" or state.options.manual:
@@ -63,7 +65,7 @@ def takes_evaluation(state: JobState, name: str) -> bool:
 
 
 def finish_if_evaluated(state: JobState, now: float) -> float:
-    """Returns when to look again, if time alone can finish the job."""
+    """Finishes the job once nobody is awaited. Returns when time alone could finish it."""
     if next(awaited_evaluators(state), None) is not None:
         if now < (given_up_at := state.record.evaluated_at + state.options.presence_timeout):
             return given_up_at
@@ -90,7 +92,7 @@ class Publishing:
 
 
 def first_open_evaluation(state: JobState) -> int:
-    """The sites are done with evaluating each model before this one."""
+    """The first model that sites may still evaluate. They are done with each before it."""
     record = state.record
     if record.round is not None:
         return record.model + (record.round.sealed and record.round.number > 0)
@@ -113,7 +115,7 @@ def fail(state: JobState, why: str) -> None:
 
 
 def fail_in_transfer(state: JobState, name: str, blob: Blob, corruption: str) -> None:
-    """A blob that the member needs for its round or its final evaluation is corrupt."""
+    """Fails the job, since a blob that the member needs to train or evaluate is corrupt."""
     if state.record.phase in ("running", "evaluating"):
         if blob == state.members[name].variate:
             fail(state, f"{corruption}; it is member {name!r}'s, and eviction drops it")

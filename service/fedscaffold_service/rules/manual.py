@@ -13,7 +13,7 @@ from fedscaffold_service.rules.state import JobState
 def open_round(
     state: JobState, names: Sequence[str], config: Mapping[str, Any], now: float
 ) -> OpenRound | None:
-    """None while `c` is being recomputed after a departure."""
+    """Opens a round, or gives None while `c` is being recomputed after a departure."""
     record = state.record
     _check_manual(state)
     ending.check_not_failed(state)
@@ -31,7 +31,7 @@ def open_round(
     if not asked:
         raise WrongState(f"job {record.name!r} has no enrolled member to ask")
     config_json = config_to_json(config_from_json(record.config_json) | dict(config))
-    if record.total_is_stale:
+    if record.variate_sum_is_stale:
         return None
     return rounds.open_round(state, asked, now, config_json=config_json)
 

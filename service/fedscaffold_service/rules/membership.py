@@ -17,15 +17,12 @@ def known_member(state: JobState, name: str) -> Member:
     return member
 
 
-def welcome_member(state: JobState, name: str) -> Member:
-    """A member that may make a site's calls."""
-    member = known_member(state, name)
-    if member.standing == "evicted":
+def check_not_evicted(state: JobState, name: str) -> None:
+    if known_member(state, name).standing == "evicted":
         raise MemberEvicted(
             f"member {quoted(name)} was evicted from job {state.record.name!r}, "
             "and stays out until the coordinator enrols it again"
         )
-    return member
 
 
 def enrolled_member(state: JobState, name: str) -> Member:
@@ -37,8 +34,8 @@ def enrolled_member(state: JobState, name: str) -> Member:
     return member
 
 
-def enrol(state: JobState, name: str, examples: int | None, limits: Limits, now: float) -> None:
-    """A newcomer has the initial variate, so the stored total of the others' is still right."""
+def enroll(state: JobState, name: str, examples: int | None, limits: Limits, now: float) -> None:
+    """Enrols a member. It has the initial variate, so the stored sum of the others' stands."""
     member = _member_or_newcomer(state, name, limits)
     weighting.check_examples(state, member, examples)
     if examples := examples or member.examples:
@@ -46,12 +43,12 @@ def enrol(state: JobState, name: str, examples: int | None, limits: Limits, now:
     elif name not in state.members:
         state.members.put(name, member)
     if member.standing != "enrolled":
-        state.change_member(name, standing="enrolled", enrolment=member.enrolment + 1)
+        state.change_member(name, standing="enrolled", enrollment=member.enrollment + 1)
         state.note("enrolled", f"member {name!r} enrolled", name)
 
 
 def check_is_expected(state: JobState, name: str) -> None:
-    """While a named member is awaited, an unknown name is most likely its own, mistyped."""
+    """Refuses an unknown name while a named member is awaited, since it is likely a typo."""
     if name in state.members or state.options.manual or state.options.min_clients:
         return
     invited = (state.members[each] for each in sorted(state.members.group("invited")))
@@ -63,7 +60,7 @@ def check_is_expected(state: JobState, name: str) -> None:
 
 
 def set_process(state: JobState, name: str, process: str, min_sites: int) -> None:
-    """The calls of the member's process before this one fail from now on."""
+    """Notes the member's process. The calls of the one before it fail from now on."""
     member = state.members[name]
     if process and process != member.process:
         state.change_member(name, process=process, displaced_process=member.process, refusals=())
@@ -87,7 +84,7 @@ def depart(state: JobState, name: str, standing: Literal["retired", "evicted"], 
     remains = Member(
         name,
         standing,
-        enrolment=member.enrolment,
+        enrollment=member.enrollment,
         examples=member.examples,
         privacy=member.privacy,
         in_totals=member.in_totals,
@@ -103,7 +100,7 @@ def depart(state: JobState, name: str, standing: Literal["retired", "evicted"], 
     )
     state.members.put(name, remains)
     if member.variate is not None:
-        state.change(total_is_stale=True)
+        state.change(variate_sum_is_stale=True)
     if name in state.seats:
         state.change_seat(name, status="dropped", reason=why, update=None)
     state.woken.add(name)
@@ -119,7 +116,7 @@ def add_site(state: JobState, name: str, identity: str | None, limits: Limits) -
 
 
 def end_access(state: JobState, name: str) -> None:
-    """By the member's token and by its identity alike. It keeps its variate."""
+    """Ends a member's access, by token and by identity alike. It keeps its variate."""
     known_member(state, name)
     state.change_member(name, token_hash=None, identity=None)
     state.woken.add(name)
@@ -137,9 +134,9 @@ def end_identity_token(state: JobState, identity: Identity) -> None:
 
 
 def _give_access(state: JobState, name: str, limits: Limits, **credential: str | None) -> None:
-    """It enrols nobody: `c` moves only when the site comes."""
+    """Sets a member's token or identity. It enrols nobody: `c` moves only when the site comes."""
     if name in state.members:
-        welcome_member(state, name)
+        check_not_evicted(state, name)
     else:
         state.members.put(name, _member_or_newcomer(state, name, limits))
     state.change_member(name, lazily=False, **credential)
@@ -164,7 +161,7 @@ def carried_over(state: JobState) -> tuple[Member, ...]:
     )
 
 
-def variate_holders(state: JobState) -> list[Member]:
+def members_with_variates(state: JobState) -> list[Member]:
     """The members with a variate of their own. A departure takes it away."""
     return [member for member in state.members.values() if member.variate is not None]
 
@@ -173,15 +170,15 @@ def total_weight(state: JobState) -> int:
     return state.members.sums["weight"]
 
 
-def held_weight(state: JobState) -> int:
-    """That of the `variate_holders`."""
-    return state.members.sums["held_weight"]
+def own_variate_weight(state: JobState) -> int:
+    """The weight of the members with a variate of their own."""
+    return state.members.sums["own_variate_weight"]
 
 
 def server_variate(state: JobState) -> ServerVariate:
-    """`c` between rounds, provided that the stored total is not stale."""
-    record, weight, held = state.record, total_weight(state), held_weight(state)
-    return ServerVariate(record.variate_total, record.initial_variates, weight - held, weight)
+    """`c` between rounds, provided that the stored sum is not stale."""
+    record, weight, own = state.record, total_weight(state), own_variate_weight(state)
+    return ServerVariate(record.variate_sum, record.initial_variates, weight - own, weight)
 
 
 def _member_or_newcomer(state: JobState, name: str, limits: Limits) -> Member:

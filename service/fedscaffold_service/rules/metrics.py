@@ -27,11 +27,11 @@ class ModelResults:
         return mean_metrics(reports) | self._pooled | self.recorded
 
     def without(self, members: Set[str]) -> "ModelResults":
-        """As if those had not scored the model, unless nobody else has. Totals stay whole."""
+        """These results without those members', unless nobody else has any. Totals stay whole."""
         return replace(self, sites=[s for s in self.sites if s.member not in members] or self.sites)
 
     def sites_behind(self, metric: str) -> list[str]:
-        """Empty for a metric that the coordinator recorded."""
+        """The sites that a metric comes from: none, if the coordinator recorded it."""
         if metric in self.recorded:
             return []
         if self.totals and metric in self._pooled:

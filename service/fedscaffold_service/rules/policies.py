@@ -11,7 +11,7 @@ _MOST_REFUSALS, _MOST_REMARKS = 8, 3
 
 
 def record_refusal(state: JobState, name: str, refusal: str, stops: bool) -> None:
-    """A job fails if it cannot do without a member that stops."""
+    """Records a policy's refusal. A job fails if it cannot do without a member that stops."""
     member = state.members[name]
     if refusal not in member.refusals:
         state.change_member(name, refusals=(*member.refusals, refusal)[-_MOST_REFUSALS:])
@@ -22,7 +22,7 @@ def record_refusal(state: JobState, name: str, refusal: str, stops: bool) -> Non
 
 
 def remarks(state: JobState) -> Iterator[str]:
-    """For the status. That of a job which a refusal has failed says so already."""
+    """The refusals that the status should tell of, besides any that has failed the job."""
     names = defaultdict(list)
     for member in state.members.values():
         for refusal in member.refusals:

@@ -18,13 +18,13 @@ def heartbeat_seconds(state: JobState) -> float:
 
 
 def touch(state: JobState, name: str, now: float) -> None:
-    """The member has been heard from."""
+    """Notes that the member has been heard from."""
     member = state.members.get(name)
     if member is None or member.standing != "enrolled":
         return
     if not member.present:
         state.change_member(name, present=True, seen_at=now)
-        state.next_absence = min(state.next_absence, now + _patience(state))
+        state.next_absence = min(state.next_absence, now + _absence_timeout(state))
         if name in state.seats.group("absent") and not _is_sealed(state):
             state.change_seat(name, status="pending", reason="")
             state.woken.add(name)
@@ -38,7 +38,7 @@ def mark_absences(state: JobState, now: float) -> None:
     state.next_absence = math.inf
     why = f"silent for {state.options.presence_timeout:g} s"
     for name in sorted(state.members.group("present")):
-        absent_at = state.members[name].seen_at + _patience(state)
+        absent_at = state.members[name].seen_at + _absence_timeout(state)
         if now < absent_at:
             state.next_absence = min(state.next_absence, absent_at)
             continue
@@ -56,7 +56,7 @@ def renew_presence(state: JobState, seen_at: float) -> None:
 
 
 def renew_clocks(state: JobState, now: float) -> None:
-    """Time in which the service could not listen counts against nobody."""
+    """Restarts every timeout, since time in which the service could not listen is nobody's."""
     renew_presence(state, now)
     renew_round_timeout(state, state.seats, now)
     if state.record.phase == "evaluating":
@@ -82,7 +82,7 @@ def extend_clocks(state: JobState, pause: float, now: float) -> None:
 
 
 def renew_round_timeout(state: JobState, names: Iterable[str], now: float) -> None:
-    """Lazily, so that a service on a full disk can still be read."""
+    """Restarts the round's timeout, lazily, so that a service on a full disk can be read."""
     opened = state.record.round
     if opened is None or opened.sealed:
         return
@@ -91,7 +91,7 @@ def renew_round_timeout(state: JobState, names: Iterable[str], now: float) -> No
         state.change_seat(name, timed_from=now, lazily=True)
 
 
-def _patience(state: JobState) -> float:
+def _absence_timeout(state: JobState) -> float:
     return state.options.presence_timeout * (1 + _CLOCK_GRAIN)
 
 

@@ -20,7 +20,7 @@ def share_of(fraction: float, members: int) -> int:
 
 
 def updates_needed(state: JobState) -> int:
-    """By the job's options, and by the policies of those who have submitted."""
+    """How many updates a round needs, by the options and the policies of those who submitted."""
     opened = state.record.round
     return max(_quorum(state), opened.min_sites if opened else 1)
 

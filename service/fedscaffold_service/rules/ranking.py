@@ -72,7 +72,7 @@ class KeptModels:
         return [*self._older, *self._run]
 
     def up_to(self, number: int) -> "KeptModels":
-        """Without the later ones, as a rollback to that model will leave them."""
+        """These models without the later ones, as a rollback to that model will leave them."""
         earlier = copy.copy(self)
         earlier.latest = number
         return earlier
@@ -114,7 +114,7 @@ class Ranking:
             self._add(each.model, panel, score if criterion.mode == "min" else -score)
 
     def best(self, kept: KeptModels) -> int | None:
-        """None if no kept model has the metric. The earliest of equal ones comes first."""
+        """The best model, the earliest of equal ones, or None if no kept model has the metric."""
         if self._entries > 2 * kept.count + 16:
             scores, self._scores, self._entries = self._scores, {}, 0
             self._heaps.clear()

@@ -59,7 +59,7 @@ class Member(Record, frozen=True):
     name: str
     standing: Standing
     """One that is "invited" was named or given a token, and has never enrolled."""
-    enrolment: int = 0
+    enrollment: int = field(default=0, name="enrolment")
     examples: int | None = None
     present: bool = False
     seen_at: float = 0.0
@@ -149,7 +149,7 @@ class Seat(Record, frozen=True):
     """A member's place in the open round."""
 
     member: str
-    enrolment: int
+    enrollment: int = field(name="enrolment")
     status: Literal["pending", "submitted", "failed", "absent", "dropped"]
     seated_at: float = field(name="invited_at")
     timed_from: float
@@ -167,14 +167,14 @@ class Seat(Record, frozen=True):
 
 
 class ServerVariate(Record, frozen=True):
-    """c = (`total` + `initial_weight` · `initial`) / `weight`, where a missing blob is zero."""
+    """c = (`variate_sum` + `initial_weight` · `initial`) / `weight`. A missing blob is zero."""
 
-    total: Blob | None
+    variate_sum: Blob | None = field(name="total")
     initial: Blob | None
     initial_weight: int
     weight: int
 
-    blob_fields = ("total", "initial")
+    blob_fields = ("variate_sum", "initial")
 
 
 class OpenRound(Record, frozen=True):
@@ -260,9 +260,9 @@ class JobRecord(Record, frozen=True):
     failed_attempts: int = 0
     retry_at: float = 0.0
     evaluated_at: float = 0.0
-    variate_total: Blob | None = None
+    variate_sum: Blob | None = field(default=None, name="variate_total")
     """Σ weight_i · c_i in float64, over the members that have a variate of their own."""
-    total_is_stale: bool = False
+    variate_sum_is_stale: bool = field(default=False, name="total_is_stale")
     variate_peak: float = 0.0
     stepless: tuple[str, ...] = ()
     """The members whose update in the last closed round came from no step."""
@@ -281,13 +281,13 @@ class JobRecord(Record, frozen=True):
     closed_rounds: int = 0
     """Those that updates made a model in, which leaves out a warm start and rollbacks."""
 
-    blob_fields = ("frozen", "initial_variates", "variate_total", "arrays", "round", "totals")
+    blob_fields = ("frozen", "initial_variates", "variate_sum", "arrays", "round", "totals")
 
 
 class StoredParticipant(Record, frozen=True):
     name: str
     outcome: Outcome
-    enrolment: int = 1
+    enrollment: int = field(default=1, name="enrolment")
     reason: str = ""
     report: Report = Report()
     update_norm: float | None = None

@@ -63,7 +63,7 @@ def open_round(
 
 
 def give_seat(state: JobState, name: str, now: float) -> None:
-    seat = Seat(name, state.members[name].enrolment, "pending", now, now)
+    seat = Seat(name, state.members[name].enrollment, "pending", now, now)
     if earlier := state.seats.get(name):
         kept = ("failures", "last_failure", "bytes_down", "refusal")
         seat = replace(seat, **{field: getattr(earlier, field) for field in kept})
@@ -126,7 +126,7 @@ def _participant(seat: Seat, discarded: str | None, drift: float | None) -> Stor
     update, answered_at = seat.update, seat.answered_at
     return StoredParticipant(
         name=seat.member,
-        enrolment=seat.enrolment,
+        enrollment=seat.enrollment,
         outcome=outcome,
         reason=reason,
         report=seat.report,

@@ -34,12 +34,16 @@ def _advance_rounds(state: JobState, now: float) -> float:
         if now < state.record.retry_at:
             return state.record.retry_at
         _open_if_ready(state, now)
-    return math.inf if state.record.round is None else _steer(state, state.record.round, now)
+    return (
+        math.inf
+        if state.record.round is None
+        else _advance_open_round(state, state.record.round, now)
+    )
 
 
 def _open_if_ready(state: JobState, now: float) -> None:
     options, present = state.options, available(state)
-    if state.record.total_is_stale or len(present) < members_needed(state):
+    if state.record.variate_sum_is_stale or len(present) < members_needed(state):
         return
     number, attempt = rounds.next_attempt(state)
     count = max(updates_needed(state), share_of(options.fraction, len(present)))
@@ -51,7 +55,7 @@ def _open_if_ready(state: JobState, now: float) -> None:
     rounds.open_round(state, asked, now, config_json=state.record.config_json, last_rank=last_rank)
 
 
-def _steer(state: JobState, opened: OpenRound, now: float) -> float:
+def _advance_open_round(state: JobState, opened: OpenRound, now: float) -> float:
     timeout = state.options.round_timeout or math.inf
     overdue = now >= opened.timed_from + timeout
     if not state.options.accept_failures and (failure := _first_failure(state, overdue)):
@@ -70,7 +74,7 @@ def _steer(state: JobState, opened: OpenRound, now: float) -> float:
 
 
 def _deadlines(state: JobState, timeout: float, now: float) -> list[float]:
-    """Of the pending members that are not late yet."""
+    """The deadlines of the pending members that are not late yet."""
     pending = (state.seats[name] for name in state.seats.group("pending"))
     return [at for seat in pending if (at := seat.timed_from + timeout) > now]
 

@@ -36,7 +36,9 @@ class Event:
 
 
 class JobState:
-    """Members are grouped as "present", "absent" (both enrolled) or by their other standing, and
+    """A job's record, members, seats and kept models.
+
+    Members are grouped as "present", "absent" (both enrolled) or by their other standing, and
     the open round's seats by status.
     """
 
@@ -58,7 +60,7 @@ class JobState:
             weight=lambda m: (
                 self.weight_of(m) if m.standing == "enrolled" and self.trains(m) else 0
             ),
-            held_weight=lambda m: self.weight_of(m) if m.variate is not None else 0,
+            own_variate_weight=lambda m: self.weight_of(m) if m.variate is not None else 0,
             with_sums=lambda m: m.sums is not None,
         )
         self.seats = Table({i.member: i for i in seats}, lambda i: i.status)
@@ -86,7 +88,7 @@ class JobState:
 
     @property
     def average(self) -> Blob | None:
-        """For a job with `averaging`. It starts from the model."""
+        """The average of the models, in a job with `averaging`. It starts from the model."""
         return self.record.arrays.get(AVERAGE.name) or self.models[self.record.model].weights
 
     @property
@@ -99,7 +101,7 @@ class JobState:
         return changed or any(table.must_store for table in self.tables)
 
     def change(self, *, lazily: bool = False, **fields: Any) -> None:
-        """`lazily` is as for a table's rows, and must not touch a blob."""
+        """Changes the record. `lazily` is as for a table's rows, and must not touch a blob."""
         is_stored = self.record is self.stored_record
         self.record = replace(self.record, **fields)
         if lazily and is_stored:

@@ -35,7 +35,7 @@ def configure(state: JobState, changes: Mapping[str, Any], now: float) -> None:
     elif state.record.phase in ("evaluating", "finished") and extended:
         # Its sites have gone home, so it starts as a new job does.
         state.change(phase="waiting")
-        ending.mark_the_settled_absent(state)
+        ending.mark_settled_absent(state)
     state.note("configured", f"configured {', '.join(changes) or 'nothing'}")
 
 
@@ -48,7 +48,7 @@ def roll_back(state: JobState, source: int, copy: Blob | None, best: int | None,
         raise WrongState(f"job {state.record.name!r} is in its warm start, with nothing to undo")
     rounds.discard_round(state, f"the job was rolled back to model {source}", now)
     _resume(state, now)
-    _start_the_variates_afresh(state)
+    _reset_variates(state)
     number, attempt = rounds.next_attempt(state)
     sequence = state.record.sequence + 1
     state.new_history.append(
@@ -72,24 +72,24 @@ def roll_back(state: JobState, source: int, copy: Blob | None, best: int | None,
 
 
 def _resume(state: JobState, now: float) -> None:
-    """A finished job stays finished."""
+    """Resumes a failed job. A finished one stays finished."""
     state.change(failed_attempts=0, retry_at=0.0)
     if state.record.phase == "failed":
         state.change(phase="running", failure="")
     elif state.record.phase == "evaluating":
-        ending.mark_the_settled_absent(state)
+        ending.mark_settled_absent(state)
         state.change(evaluated_at=now)
 
 
-def _start_the_variates_afresh(state: JobState) -> None:
-    """A new enrolment tells a client that keeps its own c_i that it is void."""
+def _reset_variates(state: JobState) -> None:
+    """Resets the variates. A new enrolment tells a client that keeps its c_i that it is void."""
     for member in list(state.members.values()):
         if member.standing == "enrolled":
             state.change_member(
                 member.name,
-                enrolment=member.enrolment + 1,
+                enrollment=member.enrollment + 1,
                 variate=None,
                 variate_magnitude=0.0,
                 variate_round=None,
             )
-    state.change(variate_total=None, total_is_stale=False, variate_peak=0.0)
+    state.change(variate_sum=None, variate_sum_is_stale=False, variate_peak=0.0)

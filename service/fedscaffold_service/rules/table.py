@@ -9,7 +9,7 @@ Row = TypeVar("Row")
 
 
 class Table(Mapping[Key, Row]):
-    """Groups its keys by `group_of` and sums its `measures`, so that no rule scans every row."""
+    """Rows by key, grouped by `group_of` and summed by `measures`, so that no rule scans them."""
 
     def __init__(
         self,
@@ -32,7 +32,7 @@ class Table(Mapping[Key, Row]):
         return self._groups[name]
 
     def put(self, key: Key, row: Row, *, lazily: bool = False) -> None:
-        """`lazily` is for what a crash may lose. It is stored with the next change that matters."""
+        """Sets a row. A crash may lose one set `lazily`, which waits for the next stored change."""
         self._take_out(key)
         self._rows[key] = row
         self._index(key, row)
@@ -71,7 +71,7 @@ class Table(Mapping[Key, Row]):
             self.sums[name] += measure(row)
 
     def _take_out(self, key: Key) -> None:
-        """Of the groups and sums. The key keeps its place in the order."""
+        """Takes a row out of the groups and sums. Its key keeps its place in the order."""
         row = self._rows.get(key)
         self.stored.setdefault(key, row)
         if row is not None:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from fedscaffold._contract.records import ReceiptStatus
@@ -20,15 +20,15 @@ class Ticket(Struct, frozen=True):
     round: int
     attempt: int
     member: str
-    enrolment: int
+    enrollment: int = field(name="enrolment")  # as the proto spells it
 
 
 def pending_ticket(state: JobState, name: str) -> Ticket | None:
     opened = state.record.round
     if opened is None or opened.sealed or name not in state.seats.group("pending"):
         return None
-    enrolment = state.seats[name].enrolment
-    return Ticket(state.record.instance, opened.number, opened.attempt, name, enrolment)
+    enrollment = state.seats[name].enrollment
+    return Ticket(state.record.instance, opened.number, opened.attempt, name, enrollment)
 
 
 def judge(state: JobState, name: str, ticket: Ticket) -> Verdict:
@@ -39,9 +39,9 @@ def judge(state: JobState, name: str, ticket: Ticket) -> Verdict:
     if (ticket.round, ticket.attempt) < rounds.next_attempt(state):
         return "ended"
     opened, seat = _round_of(state, ticket), state.seats.get(name)
-    if opened is None or seat is None or not 0 < ticket.enrolment <= seat.enrolment:
+    if opened is None or seat is None or not 0 < ticket.enrollment <= seat.enrollment:
         raise _never_issued(ticket)
-    if ticket.enrolment < seat.enrolment or seat.status == "dropped":
+    if ticket.enrollment < seat.enrollment or seat.status == "dropped":
         return "stale"
     if seat.status == "submitted":
         return "duplicate"
@@ -50,14 +50,14 @@ def judge(state: JobState, name: str, ticket: Ticket) -> Verdict:
 
 def judge_by_history(ticket: Ticket, attempt: StoredRoundSummary | None) -> ReceiptStatus:
     for each in attempt.participants if attempt else ():
-        if each.name == ticket.member and 0 < ticket.enrolment <= each.enrolment:
-            was_counted = (each.outcome, each.enrolment) == ("counted", ticket.enrolment)
+        if each.name == ticket.member and 0 < ticket.enrollment <= each.enrollment:
+            was_counted = (each.outcome, each.enrollment) == ("counted", ticket.enrollment)
             return "duplicate" if was_counted else "stale"
     raise _never_issued(ticket)
 
 
 def accept(state: JobState, name: str, update: StoredUpdate, report: Report, now: float) -> None:
-    """For an update that `judge` wants."""
+    """Seats an update that `judge` wants."""
     weighting.weigh_by_update(state, name, update, report, now)
     state.change_seat(
         name, status="submitted", reason="", answered_at=now, update=update, report=report
@@ -68,14 +68,14 @@ def accept(state: JobState, name: str, update: StoredUpdate, report: Report, now
 
 
 def record_spending(state: JobState, name: str, report: Report) -> None:
-    """It is spent once the update has left the site, whether or not a round counts it."""
+    """Records the privacy that an update spent by leaving its site, even if it is not counted."""
     spent, known = report.privacy, state.members[name].privacy
     if spent and not (known and known.delta == spent.delta and known.epsilon >= spent.epsilon):
         state.change_member(name, privacy=spent)
 
 
 def record_refusal(state: JobState, name: str, ticket: Ticket, why: str) -> None:
-    """The member may still send a better update, so this only explains a round that is stuck."""
+    """Notes a refusal, to explain a stuck round. The member may still send a better update."""
     if judge(state, name, ticket) == "wanted":
         state.change_seat(name, refusal=why, lazily=True)
 

@@ -27,7 +27,7 @@ def check_takes_sums(state: JobState) -> None:
 
 
 def check_knows_its_members(state: JobState) -> None:
-    """For a site that enrols. Totals that were fixed too early could not be made again."""
+    """Refuses a site while the job does not know whom to await, since totals are fixed once."""
     if state.options.sums and not (state.members or state.options.min_clients):
         raise WrongState(
             f"job {state.record.name!r} adds up sums once, so it must know whom to wait for; have "
@@ -36,10 +36,10 @@ def check_knows_its_members(state: JobState) -> None:
 
 
 def judge(state: JobState, name: str, examples: int, limits: Limits, now: float) -> ReceiptStatus:
-    """Also sets the member's weight, which even one that is too late for the totals needs."""
+    """Judges a member's sums, and sets its weight, which it needs even if they are too late."""
     how = state.options.weighting
     is_weight = how == "examples" or (how == "auto" and state.members[name].examples is None)
-    membership.enrol(state, name, examples if is_weight else None, limits, now)
+    membership.enroll(state, name, examples if is_weight else None, limits, now)
     member = state.members[name]
     if member.in_totals or member.sums is not None:
         return "duplicate"
@@ -47,7 +47,7 @@ def judge(state: JobState, name: str, examples: int, limits: Limits, now: float)
 
 
 def check_has_given(state: JobState, name: str) -> None:
-    """Before a member waits for the totals or a round, which would in turn be waiting for it."""
+    """Refuses to have a member wait for the totals or a round that is in turn waiting for it."""
     member = state.members[name]
     lacks_weight = state.options.weighting == "examples" and member.examples is None
     if lacks_weight or (are_awaited(state) and member.sums is None):
@@ -57,22 +57,22 @@ def check_has_given(state: JobState, name: str) -> None:
         )
 
 
-def owing(state: JobState) -> Iterator[str]:
+def missing_sums(state: JobState) -> Iterator[str]:
     """The members whose sums the job waits for. With `min_clients`, only those that are here."""
     groups = ["present"] if state.options.min_clients else ["present", "absent", "invited"]
     names = (name for group in groups for name in state.members.group(group))
     return (name for name in names if state.members[name].sums is None)
 
 
-def givers_needed(state: JobState) -> int:
+def sums_needed(state: JobState) -> int:
     return max(quorum.members_to_start(state), state.options.min_sum_sites)
 
 
 def is_due(state: JobState) -> bool:
     return (
-        state.members.sums["with_sums"] >= givers_needed(state)
+        state.members.sums["with_sums"] >= sums_needed(state)
         and state.record.phase in ("waiting", "running")
-        and next(owing(state), None) is None
+        and next(missing_sums(state), None) is None
     )
 
 

@@ -76,9 +76,9 @@ def _cause(state: JobState) -> str:
 
 
 def _for_sums(state: JobState) -> Waiting:
-    if owing := tuple(sorted(totals.owing(state))):
-        return Waiting(f"waiting for the sums of {listed(owing)}", owing)
-    given, needed = state.members.sums["with_sums"], totals.givers_needed(state)
+    if missing_sums := tuple(sorted(totals.missing_sums(state))):
+        return Waiting(f"waiting for the sums of {listed(missing_sums)}", missing_sums)
+    given, needed = state.members.sums["with_sums"], totals.sums_needed(state)
     if given >= needed:
         return Waiting("adding up the sums")
     option = "min_sum_sites" if needed > (state.options.min_clients or 0) else "min_clients"
@@ -87,7 +87,7 @@ def _for_sums(state: JobState) -> Waiting:
 
 def _between_rounds(state: JobState) -> Waiting:
     number, attempt = rounds.next_attempt(state)
-    if state.record.total_is_stale:
+    if state.record.variate_sum_is_stale:
         return Waiting("recomputing the server's variate after a change in the members")
     if state.options.manual:
         return Waiting(f"waiting for the coordinator to open round {number}")
@@ -96,7 +96,7 @@ def _between_rounds(state: JobState) -> Waiting:
         return Waiting(f"pausing before attempt {attempt} at round {number}")
     away = quorum.unavailable(state)
     detail = f"waiting for members before round {number}: {present} of the {needed} needed present"
-    return Waiting(detail + _whereabouts(state, away), tuple(away))
+    return Waiting(detail + _describe_awaited(state, away), tuple(away))
 
 
 def _within(state: JobState, opened: OpenRound) -> Waiting:
@@ -117,10 +117,10 @@ def _within(state: JobState, opened: OpenRound) -> Waiting:
     failed = sorted(seats.group("failed"))
     away = [name for name in quorum.unavailable(state) if name not in seats.group("submitted")]
     detail += f"; failed: {listed(failed)}" if failed else ""
-    return Waiting(detail + _whereabouts(state, away), tuple(sorted({*failed, *away})))
+    return Waiting(detail + _describe_awaited(state, away), tuple(sorted({*failed, *away})))
 
 
-def _whereabouts(state: JobState, away: list[str]) -> str:
+def _describe_awaited(state: JobState, away: list[str]) -> str:
     """Where the awaited members are, and how to go on without them."""
     labels = {
         "invited": "not joined yet",

@@ -9,7 +9,7 @@ from fedscaffold_service.rules.state import JobState
 
 
 def check_examples(state: JobState, member: Member, examples: int | None) -> None:
-    """For a member that enrols. In a job with sums, it may bring its examples with those."""
+    """Checks the examples of a member that enrols. In a job with sums, they may come later."""
     if state.options.weighting != "examples":
         return
     if examples is None and member.examples is None and not state.options.sums:
@@ -25,7 +25,7 @@ def check_examples(state: JobState, member: Member, examples: int | None) -> Non
 
 
 def set_examples(state: JobState, member: Member, examples: int, now: float) -> None:
-    """The job's first weight takes back the open round's updates that came without one."""
+    """Sets a weight. The job's first takes back the open round's updates that came without."""
     name = member.name
     if examples == member.examples and member.standing == "enrolled":
         return
@@ -41,7 +41,7 @@ def set_examples(state: JobState, member: Member, examples: int, now: float) -> 
         )
     state.members.put(name, replace(member, examples=examples))
     if member.variate is not None and state.options.weighting != "uniform":
-        state.change(total_is_stale=True)
+        state.change(variate_sum_is_stale=True)
 
 
 def weigh_by_update(

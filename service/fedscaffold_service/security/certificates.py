@@ -37,7 +37,7 @@ class Authority:
         return builder.add_extension(names, critical=False).sign(self.key, hashes.SHA256())
 
     def sign_client(self, key: Key) -> x509.Certificate:
-        """It passes mutual TLS and names no member, so revoking a token shuts its holder out."""
+        """A client's certificate. It names no member, so revoking a token shuts its holder out."""
         builder = self._leaf("fedscaffold client", key, ExtendedKeyUsageOID.CLIENT_AUTH)
         return builder.sign(self.key, hashes.SHA256())
 
@@ -56,7 +56,7 @@ def new_key() -> Key:
 
 
 def self_signed(key: Key) -> x509.Certificate:
-    """It is named after the key, so one that replaces a lost one still fits what that signed."""
+    """A CA's certificate, named after its key, so that a replacement fits what it had signed."""
     fingerprint = x509.SubjectKeyIdentifier.from_public_key(key.public_key()).digest.hex()
     name = f"fedscaffold CA {fingerprint[:12]}"
     builder = _builder(name, key, CA_LIFETIME, is_ca=True).issuer_name(_subject(name))

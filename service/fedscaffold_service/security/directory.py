@@ -7,7 +7,7 @@ from fedscaffold.errors import InvalidRequest
 
 
 class CredentialsDirectory:
-    """A copy needs only the files that its machine uses: no service needs `ca_key`."""
+    """The paths of the files. A copy needs only those in use: no service needs `ca_key`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path = path.expanduser()

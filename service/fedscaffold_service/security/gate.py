@@ -43,7 +43,7 @@ def _not_admitted(site: MemberRef) -> PermissionDenied:
 
 @dataclass(frozen=True)
 class Caller:
-    """With the proof "none", anyone may be the coordinator.
+    """Who makes a call. With the proof "none", anyone may be the coordinator.
 
     An identity's `site` has `NO_JOB` until its request has named one.
     """
@@ -72,14 +72,14 @@ class Caller:
             if tokens.matches(self.token_hash, member.ended_identity_hash):
                 raise _bad_token()
         if member is not None:
-            membership.welcome_member(state, member.name)
+            membership.check_not_evicted(state, member.name)
 
 
 _ANYONE = Caller("none")
 
 
 class Gate:
-    """Without an admin token it asks for none, yet still holds a site's token to its member."""
+    """Identifies callers. With no admin token it asks for none, yet still checks a site's."""
 
     def __init__(
         self, registry: Registry, admin: tokens.RoleToken | None, viewer: tokens.RoleToken | None

@@ -31,7 +31,7 @@ _REPLY = struct.Struct("=4xH10x 4x 4s44x 12xII")  # of nlmsghdr and inet_diag_ms
 
 
 class OwnUser(Protocol):
-    async def holds(self, client: Address, server: Address) -> bool:
+    async def owns(self, client: Address, server: Address) -> bool:
         """Whether a process of this user has the client's end open. Both hosts are numeric."""
 
 
@@ -51,7 +51,7 @@ class _SocketOwners:
     def __init__(self, kernel: socket.socket) -> None:
         self._kernel = kernel
 
-    async def holds(self, client: Address, server: Address) -> bool:
+    async def owns(self, client: Address, server: Address) -> bool:
         connection = _connection((client.host, client.port), (server.host, server.port))
         return _owner(self._kernel, connection) == os.geteuid()
 
@@ -63,20 +63,20 @@ class _OwnProcesses:
         import psutil
 
         self._psutil, self._user = psutil, psutil.Process().username()
-        self._holders: dict[_Connection, Process] = {}
+        self._owners: dict[_Connection, Process] = {}
 
-    async def holds(self, client: Address, server: Address) -> bool:
+    async def owns(self, client: Address, server: Address) -> bool:
         connection = _connection((client.host, client.port), (server.host, server.port))
         return await asyncio.to_thread(self._find, connection)
 
     def _find(self, wanted: _Connection) -> bool:
-        if (last := self._holders.get(wanted)) and wanted in self._connections_of(last):
+        if (last := self._owners.get(wanted)) and wanted in self._connections_of(last):
             return True
         processes = self._psutil.process_iter()
-        self._holders = holders = {
+        self._owners = owners = {
             each: process for process in processes for each in self._connections_of(process)
         }
-        return wanted in holders
+        return wanted in owners
 
     def _connections_of(self, process: "Process") -> list[_Connection]:
         with suppress(self._psutil.Error, OSError):  # it has ended, or may not be inspected

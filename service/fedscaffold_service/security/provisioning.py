@@ -39,7 +39,7 @@ def provision(directory: CredentialsDirectory, hosts: Iterable[str]) -> list[Pat
         return _read_key(path)
 
     def keep_current(path: Path, key_path: Path, server_hosts: list[str]) -> None:
-        """With no hosts, it is a client's certificate."""
+        """Makes or renews a certificate. With no hosts, it is a client's."""
         names = server_hosts
         if path.exists():
             current = read_certificate(path)

@@ -26,7 +26,7 @@ class ServerTLS:
         )
 
     def reload(self) -> bool:
-        """Returns whether it changed. Files that are unusable, or half replaced, change nothing."""
+        """Rereads the files. False if they are as they were, or unusable, or half replaced."""
         if (stamps := self._stamp_files()) == self._stamps:
             return False
         self._stamps = stamps
@@ -38,7 +38,7 @@ class ServerTLS:
         return True
 
     def _fetch(self) -> grpc.ServerCertificateConfiguration | None:
-        """gRPC calls this for each new connection, and takes None as no change."""
+        """The configuration for each new connection. gRPC takes None as no change."""
         current, previous = self._current, self._handed_over
         self._handed_over = current
         return None if current is previous else current

@@ -30,7 +30,7 @@ def new_role_token(role: Role) -> str:
 
 
 def new_site_token(site: MemberRef) -> str:
-    """With `NO_JOB`, it is an identity's."""
+    """A new token for a member or, with `NO_JOB`, for an identity."""
     names = (urlsafe_b64encode(n.encode()).decode().rstrip("=") for n in (site.job, site.member))
     return ".".join(("fedscaffold-site", *names, secrets.token_urlsafe(32)))
 
@@ -55,7 +55,7 @@ def matches(token_hash: str, stored_hash: str | None) -> bool:
 
 
 class RoleToken:
-    """The admin's or the viewer's. One in a file can be replaced there while the service runs.
+    """The admin's or the viewer's token. One in a file can be replaced while the service runs.
 
     An `optional` file may be missing, and appear later.
     """
@@ -76,7 +76,7 @@ class RoleToken:
         return matches(token_hash, self.hash)
 
     def reload(self) -> bool:
-        """Returns whether it changed. While the file is unusable, nobody has the role."""
+        """Rereads the file, and says if it changed. While it is unusable, nobody has the role."""
         if self._source is None:
             return False
         before = self.hash

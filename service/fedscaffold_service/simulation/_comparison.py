@@ -43,7 +43,7 @@ class Run:
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """Prints as a table. A notebook shows the plot too."""
+    """The runs of a simulation. It prints as a table, and a notebook shows the plot too."""
 
     runs: list[Run]
 
@@ -101,7 +101,7 @@ class Comparison:
         return [*notes, *(f"{r.setting}, seed {r.seed}: {r.detail}" for r in self.runs if r.detail)]
 
     def _curves(self) -> dict[str, dict[str, dict[int, float]]]:
-        """Of the runs that finished, if any did, since one that diverged would dwarf the rest."""
+        """Mean curves, of the runs that finished if any did: one that diverged would dwarf them."""
         finished = [run for run in self.runs if run.outcome == "finished"]
         curves: defaultdict[str, dict[str, dict[int, float]]] = defaultdict(dict)
         for setting, runs in _by_setting(finished or self.runs).items():

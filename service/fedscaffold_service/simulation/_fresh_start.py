@@ -38,7 +38,7 @@ class FirstModel:
 
 
 def first_models(model: Any, seeds: list[int]) -> dict[int, FirstModel]:
-    """All before any training, since those that a function makes may share a pretrained body."""
+    """Each seed's model, all made before any training, since they may share a pretrained body."""
     if _is_module(model) or not callable(model):
         return dict.fromkeys(seeds, FirstModel(model))
 
@@ -50,7 +50,7 @@ def first_models(model: Any, seeds: list[int]) -> dict[int, FirstModel]:
 
 
 def own_copy(data: Any) -> Any:
-    """For a site that changes its data in place. What may lie in files is not copied."""
+    """A copy for a site that changes its data in place. What may lie in files is not copied."""
     torch = sys.modules.get("torch")
     if isinstance(data, np.ndarray):
         return copy.copy(data) if data.flags.writeable and not isinstance(data, np.memmap) else data

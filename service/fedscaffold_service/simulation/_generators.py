@@ -36,5 +36,5 @@ def seed_generators(seed: int) -> None:
 
 
 def seed_of(seed: int, place: int) -> int:
-    """The coordinator has place 0, and the sites those from 1."""
+    """The seed of the coordinator, at place 0, or of a site, at the places from 1."""
     return int(np.random.SeedSequence([seed, place]).generate_state(1)[0])

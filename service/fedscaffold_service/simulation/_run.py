@@ -34,7 +34,7 @@ from fedscaffold_service.tensors.intake import Diverged
 
 SiteFunction = Callable[[Client, Any], object]
 # In simulated seconds, which pass only while everybody waits.
-_PATIENCE = 3600.0
+_STALL_SECONDS = 3600.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,7 +140,7 @@ class _Lead:
         has_rule = any(options.get(each) for each in ("quorum", "round_timeout", "fixed_members"))
         if trial.drop_rate and not has_rule and options.get("fraction", 1) == 1:
             options["quorum"] = len(trial.shares) // 2 + 1  # else a round would wait for them all
-        return self._able_to_end(create_job(self._coordinator, "simulation", model, **options))
+        return self._checked_job(create_job(self._coordinator, "simulation", model, **options))
 
     def _create_refit_job(self, trained: Job) -> Job:
         from fedscaffold.torch import create_refit_job, load
@@ -151,13 +151,13 @@ class _Lead:
         try:
             load(model, trained.weights("average" if options.averaging else None), local=local)
             chosen = {**usual, **trial.refit_options}
-            return self._able_to_end(create_refit_job(self._coordinator, "refit", model, **chosen))
+            return self._checked_job(create_refit_job(self._coordinator, "refit", model, **chosen))
         except InvalidRequest as error:
             raise type(error)(f"the refit (see refit_options): {error}") from None
         finally:
             trial.model.restored()
 
-    def _able_to_end(self, job: Job) -> Job:
+    def _checked_job(self, job: Job) -> Job:
         options, sites = job.status().options, len(self._trial.shares)
         if options.manual or not options.rounds:
             raise InvalidOption("a simulated job needs rounds, and cannot be manual")
@@ -168,9 +168,9 @@ class _Lead:
         return job
 
     def _train(self, job: Job, site: SiteFunction, on_model: Callable[[int], None]) -> bool:
-        """False if the job does not finish."""
+        """Runs the sites until the job ends. False if it does not finish."""
         turns, run, options = self._turns, self._run, job.status().options
-        patience = _PATIENCE + 2 * options.presence_timeout
+        stall_seconds = _STALL_SECONDS + 2 * options.presence_timeout
         weights = _weights_of(self._trial.shares, options)
         self._bytes_moved = 0
         self._joining = set(self._trial.shares)
@@ -181,9 +181,9 @@ class _Lead:
                 partial(self._site, job.name, name, weights.get(name), site, seed), seed
             )
         try:
-            turns.give_up_at = turns.loop.now + patience
+            turns.give_up_at = turns.loop.now + stall_seconds
             for summary in job.watch():
-                turns.give_up_at = turns.loop.now + patience
+                turns.give_up_at = turns.loop.now + stall_seconds
                 self._bytes_moved += summary.bytes_down + summary.bytes_up
                 self._participation.add(summary)
                 if summary.number:  # a warm start makes no model
@@ -283,7 +283,7 @@ class Participation:
         self._left_after[site] = self.latest_round
 
     def gaps(self, job: str) -> list[str]:
-        """Once the job has finished and its sites have left."""
+        """Says whom the job did without, once it has finished and its sites have left."""
         sites: dict[str, list[str]] = {}
         for site in self._sites:
             if site not in self._counted_in:

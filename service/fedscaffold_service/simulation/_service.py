@@ -47,7 +47,7 @@ _LOGS = [logging.getLogger(f"fedscaffold.{name}") for name in ("service", "corre
 
 @contextmanager
 def simulated_service(turns: Turns) -> Iterator[Callable[[Drops], Connection]]:
-    """For the lead's thread. It gives the function that makes a connection."""
+    """Runs a service on the lead's thread, and gives the function that makes a connection."""
     loop, limits = turns.loop, Limits(max_lanes=0)
     with ExitStack() as stack:
         stack.callback(loop.close)

@@ -23,7 +23,7 @@ _generators_in_use = threading.RLock()
 
 
 class Deadlocked(Exception):
-    """The clock has reached `Turns.give_up_at`."""
+    """Raised when the clock has reached `Turns.give_up_at`."""
 
 
 class _Ended(BaseException):
@@ -90,7 +90,7 @@ class _Actor:
 
 
 class Turns:
-    """The lead, which is the coordinator, goes first whenever it is ready."""
+    """Runs one thread at a time. The lead, which is the coordinator, goes first when ready."""
 
     def __init__(self) -> None:
         self.loop = VirtualLoop()
@@ -102,7 +102,7 @@ class Turns:
         self._is_ending = False
 
     def run(self, lead: Callable[[], T], seed: int) -> T:
-        """On a thread too, since a notebook's own thread already runs an event loop."""
+        """Runs the lead on a thread, since a notebook's own thread already runs an event loop."""
         with seeded(seed), ThreadPoolExecutor(1, THREAD_NAME) as thread:
             running = thread.submit(lead)
             try:
@@ -113,7 +113,7 @@ class Turns:
         return running.result()
 
     def start_site(self, function: Callable[[], None], seed: int) -> None:
-        """If it raises, the lead's call raises the same."""
+        """Starts a site's thread. If its function raises, the lead's call raises the same."""
         site = _Actor(len(self._sites))
 
         def act() -> None:
@@ -151,7 +151,7 @@ class Turns:
         self._interruption = self._interruption or error
 
     def wait_until(self, is_ready: Callable[[], bool], *, others_first: bool = False) -> None:
-        """With `others_first`, the service runs only once nobody else can."""
+        """Passes the turn on until then. With `others_first`, the service runs after all others."""
         if self._is_ending:
             raise _Ended
         actor = self._current

@@ -34,7 +34,7 @@ class BlobWriter(Protocol):
 
 
 class BlobStore(Protocol):
-    """Its methods raise StorageError for a fault that may pass. A remote one is picklable."""
+    """Where blobs are kept. A passing fault raises StorageError. A remote one is picklable."""
 
     is_remote: ClassVar[bool]
     """Whether even a small read waits for a network."""
@@ -48,6 +48,6 @@ class BlobStore(Protocol):
         """A hint that all of these will be read, and that none is larger. It never raises."""
 
     def delete(self, key: Blob) -> None:
-        """A missing blob is no error."""
+        """Deletes a blob, if it is there."""
 
     def keys(self) -> Iterable[Blob]: ...

@@ -30,7 +30,7 @@ class Database(ABC):
 
     @abstractmethod
     def reading(self) -> AbstractContextManager[sa.Connection]:
-        """All of its queries see one state."""
+        """A transaction whose queries all see one state."""
 
     @abstractmethod
     def writing(self) -> AbstractContextManager[sa.Connection]:
@@ -59,7 +59,7 @@ class Database(ABC):
         return int(revision)
 
     def check_is_current(self) -> None:
-        """For a command that reads a store, and so must not migrate it under a running service."""
+        """Refuses an older format, for a command that reads a store and so must not migrate it."""
         if (version := self.format_version()) < FORMAT_VERSION:
             raise StorageError(
                 f"the store has format version {version}; use the fedscaffold that wrote it, "

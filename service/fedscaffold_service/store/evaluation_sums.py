@@ -65,7 +65,7 @@ class EvaluationSums:
         self._insert(evaluation_totals, model, "", coverage, map(SparseSum.of, totals.values()))
 
     def coverage(self, models: list[int]) -> dict[int, StoredCoverage]:
-        """Of the totals of those models that have them."""
+        """The coverage of the totals of those models that have them."""
         row = evaluation_totals.c
         query = sa.select(row.key, row.record).where(row.job == self.instance, row.key.in_(models))
         return {key: decode(text, StoredCoverage) for key, text in self.connection.execute(query)}

@@ -35,7 +35,7 @@ def read_frame(blobs: BlobStore, key: Blob, offset: int, dtype: np.dtype[Any], s
 
 
 class FrameWriter:
-    """Makes its blob at the first frame."""
+    """Writes frames to a blob, which it makes at the first one."""
 
     def __init__(self, blobs: BlobStore, key: Blob) -> None:
         self.key = key

@@ -17,13 +17,13 @@ _NAMED = _ALL.where(identities.c.name == sa.bindparam("name"))
 
 
 class Identities:
-    """`lock` keeps other writers out until its connection's transaction ends."""
+    """The table of identities. `lock` keeps other writers out until its transaction ends."""
 
     def __init__(self, database: Database, lock: Callable[[sa.Connection], None]) -> None:
         self._database, self._lock = database, lock
 
     def all(self) -> dict[str, Identity]:
-        """In the order of their names."""
+        """Every identity, in the order of their names."""
         with self._database.reading() as connection:
             found = [decode(text, Identity) for text in connection.scalars(_ALL)]
         return {each.name: each for each in sorted(found, key=lambda each: each.name)}
@@ -51,7 +51,7 @@ class Identities:
             return _replace_token(connection, before, None)
 
     def add_missing(self, connection: sa.Connection, saved: Iterable[Identity]) -> None:
-        """One that is here stands, so that a restore undoes no revocation."""
+        """Adds a backup's identities. One that is here stands, so that no revocation is undone."""
         self._lock(connection)
         for each in saved:
             if _find(connection, each.name) is None:

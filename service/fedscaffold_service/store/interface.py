@@ -39,7 +39,7 @@ class JobRows(Protocol):
         """A clean exit means that the changes are on disk. After any other, the state is reread."""
 
     def must_renew_clocks(self, could_not_listen: bool) -> bool:
-        """`could_not_listen` is whether this process has just started, or failed."""
+        """Whether timeouts restart. `could_not_listen` is for a process that is new, or failed."""
 
 
 @dataclass(frozen=True)
@@ -72,14 +72,14 @@ class Store(ABC):
 
     @abstractmethod
     def claim_close(self, instance: str) -> bool:
-        """False while another process is computing that job's close."""
+        """Claims a job's close. False while another process is computing it."""
 
     @abstractmethod
     def release_close(self, instance: str) -> None:
-        """It never raises, and may follow a claim that failed."""
+        """Ends a claim, even one that failed. It never raises."""
 
     @abstractmethod
-    def held_still(self, job: StoredJob) -> AbstractContextManager[tuple[JobState, BlobStore]]:
+    def snapshot_of(self, job: StoredJob) -> AbstractContextManager[tuple[JobState, BlobStore]]:
         """The job as one commit left it, whose blobs stay readable while a service moves on."""
 
     @abstractmethod
@@ -87,7 +87,7 @@ class Store(ABC):
 
     @abstractmethod
     def _lock_catalogue(self, connection: sa.Connection) -> None:
-        """No other writer adds a job or writes an identity until this transaction ends."""
+        """Keeps other writers from adding a job or writing an identity during this transaction."""
 
     @property
     def identities(self) -> Identities:
@@ -118,7 +118,7 @@ class Store(ABC):
         limits: Limits,
         fill: Callable[[sa.Connection], None] | None = None,
     ) -> None:
-        """`fill` adds more of the job's rows in the same transaction."""
+        """Stores a new job. `fill` adds more of its rows in the same transaction."""
         record = state.record
 
         def write() -> None:

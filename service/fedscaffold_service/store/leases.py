@@ -12,23 +12,23 @@ from fedscaffold_service.store.frames import FrameWriter
 
 
 class BlobKeeper(ABC):
-    """`named` reads from the database every blob that a row names."""
+    """Counts the leases on blobs. `named` reads from the database every blob that a row names."""
 
     def __init__(self, blobs: BlobStore, named: Callable[[], Set[Blob]]) -> None:
         self.blobs = blobs
         self._named = named
         self._lock = threading.Lock()
-        self._holds: dict[Blob, int] = {}
+        self._leases: dict[Blob, int] = {}
         self._unnamed: set[Blob] = set()
         self._sweep_is_due = False
 
     def lease(self) -> "Lease":
         return Lease(self)
 
-    def hold(self, keys: Collection[Blob], *, new: bool = False) -> None:
+    def acquire(self, keys: Collection[Blob], *, new: bool = False) -> None:
         with self._lock:
             for key in keys:
-                self._holds[key] = self._holds.get(key, 0) + 1
+                self._leases[key] = self._leases.get(key, 0) + 1
             if new:
                 self._unnamed.update(keys)
 
@@ -36,11 +36,11 @@ class BlobKeeper(ABC):
         with self._lock:
             free = []
             for key in keys:
-                if left := self._holds.pop(key) - 1:
-                    self._holds[key] = left
+                if left := self._leases.pop(key) - 1:
+                    self._leases[key] = left
                 else:
                     free.append(key)
-            self._let_go(free)
+            self._on_released(free)
 
     def commit(self, write: Callable[[], None], added: Set[Blob], dropped: Set[Blob]) -> None:
         """Runs the `write` that names `added` and stops naming `dropped`.
@@ -71,14 +71,14 @@ class BlobKeeper(ABC):
     def _delete_soon(self, keys: Set[Blob]) -> None:
         """Runs under the lock, and takes them out of `_unnamed`."""
 
-    def _let_go(self, keys: list[Blob]) -> None:
-        """The last hold on each has ended."""
+    def _on_released(self, keys: list[Blob]) -> None:
+        """Deletes those of these blobs, whose last lease has ended, that no row names."""
         self._delete_soon(self._unnamed.intersection(keys))
 
     def _discard(self, keys: Set[Blob]) -> None:
         with self._lock:
             self._unnamed |= keys
-            self._delete_soon({key for key in keys if key not in self._holds})
+            self._delete_soon({key for key in keys if key not in self._leases})
 
 
 class Lease:
@@ -89,15 +89,15 @@ class Lease:
         self._keys: list[Blob] = []
         self._writers: list[FrameWriter] = []
 
-    def hold(self, keys: Iterable[Blob | None]) -> None:
-        """Call it in the transaction that read the keys, so that they cannot go in between."""
-        held = [key for key in keys if key]
-        self._keeper.hold(held)
-        self._keys += held
+    def add(self, keys: Iterable[Blob | None]) -> None:
+        """Keeps blobs alive. Call it in the transaction that read the keys, or they may be gone."""
+        leased = [key for key in keys if key]
+        self._keeper.acquire(leased)
+        self._keys += leased
 
     def new_blob(self) -> FrameWriter:
         writer = FrameWriter(self._keeper.blobs, os.urandom(16).hex())
-        self._keeper.hold([writer.key], new=True)
+        self._keeper.acquire([writer.key], new=True)
         self._keys.append(writer.key)
         self._writers.append(writer)
         return writer

@@ -39,7 +39,7 @@ class MemoryStore(Store):
     def release_close(self, instance: str) -> None: ...
 
     @contextmanager
-    def held_still(self, job: StoredJob) -> Iterator[tuple[JobState, BlobStore]]:
+    def snapshot_of(self, job: StoredJob) -> Iterator[tuple[JobState, BlobStore]]:
         with job.rows.transaction() as state:
             yield state, self.blobs
 
@@ -53,7 +53,7 @@ class MemoryStore(Store):
 
 
 class _Rows:
-    """The state is never read again, so only the history and a deletion reach the database."""
+    """A job's rows. They are never read again, so only the history and a deletion are stored."""
 
     # False although the state is current, so that operations queue and share a transaction.
     is_current = False
@@ -138,7 +138,7 @@ class _Writer:
 
 
 class _Keeper(BlobKeeper):
-    """No crash or failed write can leave a blob behind, so there is nothing to sweep."""
+    """Deletes at once. No crash or failed write can leave a blob, so there is nothing to sweep."""
 
     def sweep(self) -> None: ...
 

@@ -88,7 +88,7 @@ class Results:
     def add_evaluation(
         self, model: int, result: StoredEvaluation, sums: Mapping[str, SparseSum] | None = None
     ) -> bool:
-        """False if the member's first result for that model stands."""
+        """Stores a result. False if the member's first result for that model stands."""
         with self._database.writing() as connection:
             if self._lock_and_find(connection, model, result.member) is not None:
                 return False

@@ -38,7 +38,7 @@ class Downloads:
     def changed_model(
         self, changes: Changes, model: Blob | None, frozen: Blob | None, held_digests: Set[bytes]
     ) -> Download:
-        """As `Changes` in aggregation.proto lays it out, like `changed_variates`."""
+        """A model as `Changes` in aggregation.proto lays it out."""
         layout, stored = self.layout, self.stored
         if changes.steps is None:
             arrays = (stored.weights(model, block) for block in layout.trainable)
@@ -62,7 +62,7 @@ class Downloads:
 
     @property
     def most_steps(self) -> int:
-        """More would take as many bytes as the whole model."""
+        """The most steps worth sending. More would take as many bytes as the whole model."""
         return self.layout.trainable_bytes // (self.layout.step_bytes + 1)
 
     def correction(self, start: StartingPoint) -> Download:

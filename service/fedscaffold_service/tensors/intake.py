@@ -28,7 +28,7 @@ Form = Literal["lr_sum", "variate", "variate_delta"]
 
 
 class Diverged(InvalidUpdate):
-    """The values are not finite, or too large. A site sees an `InvalidUpdate`."""
+    """Raised for values that are not finite, or too large. A site sees an `InvalidUpdate`."""
 
 
 class Encoding(Struct, frozen=True):
@@ -133,7 +133,7 @@ class Intake(Upload[StoredUpdate]):
             self._refuse_if(~np.isfinite(result), block, "tensor", problem)
 
     def _derive_variate(self, block: Block, step: Array, max_x: Array) -> bool:
-        """Returns whether the close can get the step back from the new variate."""
+        """Works out the new variate. Returns whether the close can get the step back from it."""
         lr_sums = block.of_tensors(self._lr_sums)
         lr_sum = block.spread(lr_sums)
         if not lr_sums.all():
@@ -161,7 +161,7 @@ class Intake(Upload[StoredUpdate]):
         self._keep_variate(block, variate)
 
     def _untrained_in(self, block: Block) -> Array | None:
-        """For each element, unless none is."""
+        """Whether each element is untrained, or None if none is."""
         if not self._encoding.untrained:
             return None
         untrained = self._is_untrained[block.trainable_numbers]

@@ -25,8 +25,8 @@ _EXTENTS: dict[Kind, tuple[Extent, ...]] = {
     "buffer": ("model",),
     "frozen": ("frozen",),
 }
-_EXTENTS_IF_CORRECTED: tuple[Extent, ...] = ("variate", "total")
-_DTYPES: dict[Extent, np.dtype[Any]] = {"total": FLOAT64, "step": np.dtype(np.int8)}
+_EXTENTS_IF_CORRECTED: tuple[Extent, ...] = ("variate", "variate_sum")
+_DTYPES: dict[Extent, np.dtype[Any]] = {"variate_sum": FLOAT64, "step": np.dtype(np.int8)}
 
 
 @dataclass(frozen=True, eq=False)

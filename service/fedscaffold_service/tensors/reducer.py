@@ -18,7 +18,7 @@ from fedscaffold_service.tensors.reduction import ReducedBlock, Reduction
 
 class Reducer(Protocol):
     def __call__(self, reduction: Reduction, lease: Lease, stopping: threading.Event) -> Reduced:
-        """Returns once the new blobs, which `lease` makes, are on disk."""
+        """Runs a reduction, and returns once the new blobs, which `lease` makes, are on disk."""
 
 
 def prefetch(reduction: Reduction) -> None:

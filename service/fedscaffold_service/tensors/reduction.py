@@ -13,7 +13,7 @@ from fedscaffold._contract.manifest import FLOATS, Array
 from fedscaffold._contract.wire import CacheDigest
 from fedscaffold.errors import CorruptData, JobFailed
 from fedscaffold_service.algorithms import mathematics
-from fedscaffold_service.algorithms.arrays import MODEL, STEP, TOTAL, Kept, KeptArray
+from fedscaffold_service.algorithms.arrays import MODEL, STEP, VARIATE_SUM, Kept, KeptArray
 from fedscaffold_service.algorithms.rounding import Rounding
 from fedscaffold_service.rules.closing import Contribution, Plan, Reduced
 from fedscaffold_service.rules.records import Blob, OpenRound, ServerVariate
@@ -36,7 +36,7 @@ class ReducedBlock:
 
 
 class Reduction:
-    """Picklable. `reduce(n)`, for each n below `count`, gives the frames of the `outputs`."""
+    """A picklable close. `reduce(n)`, for each n below `count`, gives frames of the `outputs`."""
 
     def __init__(self, stored: StoredTensors, layout: Layout, plan: Plan) -> None:
         self.stored, self.plan = stored, plan
@@ -45,7 +45,7 @@ class Reduction:
         if plan.round is not None and plan.round.number > 0:
             self.outputs += [MODEL, *plan.algorithm.keeps, *([STEP] if self.rounding else [])]
         if plan.addends or any(each.update.variate for each in plan.counted):
-            self.outputs.append(TOTAL)
+            self.outputs.append(VARIATE_SUM)
         self.blocks = layout.uploaded if MODEL in self.outputs else layout.corrected
         self.count = len(self.blocks) if self.outputs else 0
         shapes = {(c.update.holds_steps, c.update.left_out): c.update for c in plan.counted}
@@ -55,17 +55,17 @@ class Reduction:
         }
 
     def drifts(self, squared_drifts: Iterable[Array | None]) -> dict[str, float]:
-        """`squared_drifts` come by block, since the order of their sum matters."""
+        """Each member's drift. `squared_drifts` come by block, since the order of a sum matters."""
         names = [each.member for each in self.plan.counted if each.update.variate]
-        total = sum((each for each in squared_drifts if each is not None), np.zeros(len(names)))
-        return dict(zip(names, np.sqrt(total).tolist(), strict=True))
+        squares = sum((each for each in squared_drifts if each is not None), np.zeros(len(names)))
+        return dict(zip(names, np.sqrt(squares).tolist(), strict=True))
 
     def reduce(self, number: int) -> ReducedBlock:
         with np.errstate(over="ignore", invalid="ignore"):
             return _BlockReduction(self, number).run()
 
     def with_digests(self, reduced: Reduced) -> Reduced:
-        """A digest runs through the blocks in order, so it waits until the model is written."""
+        """Adds the models' digests, which run through the blocks in order and so come last."""
         if STEP.name not in reduced.blobs:
             return reduced
         before = self.plan.model_digest or self._digest(self.plan.model)
@@ -82,38 +82,41 @@ class _BlockReduction:
         self._stored, self._plan = reduction.stored, reduction.plan
         self._block = reduction.blocks[number]
         self._weight = sum(each.weight for each in self._plan.counted)
-        self._remembered: dict[str, Array] = {}
-        self._at_hand: dict[Blob | None, Array] = {}
+        self._new_variates: dict[str, Array] = {}
+        self._cached_variates: dict[Blob | None, Array] = {}
         """The variates of the member being summed, which its step and its addend both need."""
-        self._has_total = TOTAL in reduction.outputs and self._block.is_corrected
+        self._has_variate_sum = VARIATE_SUM in reduction.outputs and self._block.is_corrected
 
     def run(self) -> ReducedBlock:
         opened, frames = self._plan.round, {}
         if opened is not None and MODEL in self._reduction.outputs:
             x = self._stored.weights(self._plan.model, self._block)
             is_buffer = self._block.kind == "buffer"
-            steps, total = self._sums(None if is_buffer else self._step_of(opened, x))
+            steps, variate_sum = self._sums(None if is_buffer else self._step_of(opened, x))
             frames = self._new_model(opened, x, steps)
         else:
-            _, total = self._sums(None)
-        if not self._has_total:
+            _, variate_sum = self._sums(None)
+        if not self._has_variate_sum:
             return ReducedBlock(frames)
-        frames[TOTAL.name] = total
-        return ReducedBlock(frames, self._squared_drifts(opened, total) if opened else None)
+        frames[VARIATE_SUM.name] = variate_sum
+        return ReducedBlock(frames, self._squared_drifts(opened, variate_sum) if opened else None)
 
     def _sums(self, step_of: StepOf | None) -> tuple[Array, Array]:
-        """The weighted sum of the steps and the new total, from one pass over the members."""
+        """The weighted sum of the steps and the new sum, from one pass over the members."""
         size = self._block.size
-        steps, total = np.zeros(size if step_of else 0), np.zeros(size if self._has_total else 0)
+        steps, variate_sum = (
+            np.zeros(size if step_of else 0),
+            np.zeros(size if self._has_variate_sum else 0),
+        )
         for each in self._plan.counted:
             if step_of:
                 mathematics.add_weighted(steps, each.weight, step_of(each))
-            if self._has_total:
-                mathematics.add_weighted(total, each.weight, self._addend(each))
-            self._at_hand.clear()
-        for weight, values in self._other_addends() if self._has_total else ():
-            mathematics.add_weighted(total, weight, values)
-        return steps, total
+            if self._has_variate_sum:
+                mathematics.add_weighted(variate_sum, each.weight, self._addend(each))
+            self._cached_variates.clear()
+        for weight, values in self._other_addends() if self._has_variate_sum else ():
+            mathematics.add_weighted(variate_sum, weight, values)
+        return steps, variate_sum
 
     def _step_of(self, opened: OpenRound, x: Array) -> StepOf:
         block, rounding = self._block, self._reduction.rounding
@@ -133,24 +136,24 @@ class _BlockReduction:
         return step_of
 
     def _addend(self, each: Contribution) -> Array:
-        """A member that had the initial variate was not in the total, so all of its new one is."""
+        """A member that had the initial variate was not in the sum, so all of its new one is."""
         new = self._read_once(each, each.update.variate)
-        if len(self._remembered) < _REMEMBERED_VARIATES:
-            self._remembered[each.member] = new
+        if len(self._new_variates) < _REMEMBERED_VARIATES:
+            self._new_variates[each.member] = new
         if self._plan.addends is not None or each.variate is None:
             return new
         return mathematics.difference(new, self._read_once(each, each.variate))
 
     def _read_once(self, each: Contribution, variate: Blob | None) -> Array:
-        if variate not in self._at_hand:
-            self._at_hand[variate] = self._variate(each.member, variate)
-        return self._at_hand[variate]
+        if variate not in self._cached_variates:
+            self._cached_variates[variate] = self._variate(each.member, variate)
+        return self._cached_variates[variate]
 
     def _other_addends(self) -> mathematics.Terms:
-        """The old total or, to sum it afresh, the variates that this round leaves as they are."""
+        """The old sum or, to sum it afresh, the variates that this round leaves as they are."""
         plan = self._plan
         if plan.addends is None:
-            return [(1, self._stored.total(plan.total, self._block))]
+            return [(1, self._stored.variate_sum(plan.variate_sum, self._block))]
         counted = {each.member for each in plan.counted}
         return ((w, self._variate(n, blob)) for n, w, blob in plan.addends if n not in counted)
 
@@ -209,16 +212,18 @@ class _BlockReduction:
             name = quoted(self._block.name_at(~fits))
             raise JobFailed(f"the server's step would overflow {array.holds} in tensor {name}")
 
-    def _squared_drifts(self, opened: OpenRound, total: Array) -> Array:
+    def _squared_drifts(self, opened: OpenRound, variate_sum: Array) -> Array:
         plan = self._plan
         after = ServerVariate(None, opened.variate.initial, plan.initial_weight, plan.weight)
-        c = self._stored.mean_variate(total, after, self._block).astype(self._block.stored_dtype)
+        c = self._stored.mean_variate(variate_sum, after, self._block).astype(
+            self._block.stored_dtype
+        )
         corrections = (equations.correction(c, self._new_variate(each)) for each in plan.counted)
         return np.array([mathematics.squared_norm(each) for each in corrections])
 
     def _new_variate(self, each: Contribution) -> Array:
-        if each.member in self._remembered:
-            return self._remembered[each.member]
+        if each.member in self._new_variates:
+            return self._new_variates[each.member]
         return self._variate(each.member, each.update.variate)
 
     def _variate(self, member: str, blob: Blob | None) -> Array:

@@ -60,13 +60,13 @@ class RecentBlocks:
             return slot
 
     def __reduce__(self) -> tuple[type["RecentBlocks"], tuple[()]]:
-        """A worker starts with none."""
+        # A worker starts with none.
         return RecentBlocks, ()
 
 
 @dataclass(frozen=True)
 class StoredTensors:
-    """The arrays may be read-only."""
+    """Reads blocks from blobs. The arrays may be read-only."""
 
     blobs: BlobStore
     _recent: RecentBlocks = field(default_factory=RecentBlocks, compare=False)
@@ -86,13 +86,13 @@ class StoredTensors:
             return np.zeros(block.size, block.stored_dtype)
         return self.read(blob, "variate", block)
 
-    def total(self, blob: Blob | None, block: Block) -> Array:
-        return np.zeros(block.size) if blob is None else self.read(blob, "total", block)
+    def variate_sum(self, blob: Blob | None, block: Block) -> Array:
+        return np.zeros(block.size) if blob is None else self.read(blob, "variate_sum", block)
 
     def server_variate(self, c: ServerVariate, block: Block) -> Array:
-        if c.total is None:
+        if c.variate_sum is None:
             return self.variate(c.initial, block).astype(np.float64)
-        return self.mean_variate(self.total(c.total, block), c, block)
+        return self.mean_variate(self.variate_sum(c.variate_sum, block), c, block)
 
     def round_variate(self, c: ServerVariate, rounding: Rounding | None, block: Block) -> Array:
         """`c` as a round's corrections and new variates take it, in the variates' dtype."""
@@ -111,12 +111,12 @@ class StoredTensors:
 
         return self._recent.get((c, block, rounding), block.int8_bytes, packed)
 
-    def mean_variate(self, total: Array, c: ServerVariate, block: Block) -> Array:
-        """`c` from its total, which is already in memory."""
+    def mean_variate(self, variate_sum: Array, c: ServerVariate, block: Block) -> Array:
+        """`c` from its sum, which is already in memory."""
         if c.initial is not None and c.initial_weight:
-            total = total.copy()
-            mathematics.add_weighted(total, c.initial_weight, self.variate(c.initial, block))
-        return mathematics.server_variate(total, c.weight)
+            variate_sum = variate_sum.copy()
+            mathematics.add_weighted(variate_sum, c.initial_weight, self.variate(c.initial, block))
+        return mathematics.server_variate(variate_sum, c.weight)
 
     def _narrow_variate(self, c: ServerVariate, block: Block) -> Array:
         return self.server_variate(c, block).astype(block.stored_dtype, copy=False)

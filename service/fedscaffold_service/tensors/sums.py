@@ -19,7 +19,7 @@ from fedscaffold_service.tensors.upload import Data, Upload
 
 
 def layout_of_sums(shapes: Shapes) -> Layout:
-    """They are stored as a model that has only float64 buffers would be."""
+    """The layout of sums, which are stored as a model of only float64 buffers would be."""
     return Layout(Manifest(as_specs(shapes)))
 
 

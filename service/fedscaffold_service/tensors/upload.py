@@ -23,7 +23,7 @@ _LARGEST_VARIATE = 1e100
 
 
 class Upload(ABC, Generic[Stored]):
-    """`add` is quick. `digest` and `finish` compute and write, so they need a thread."""
+    """An upload under way. `add` is quick, while `process` and `finish` need a thread."""
 
     refusal: Refusal
 
@@ -31,7 +31,7 @@ class Upload(ABC, Generic[Stored]):
         self.nbytes = nbytes
         self.received = 0
         self.waiting = 0
-        """The bytes that have been added and not digested."""
+        """The bytes that have been added and not processed."""
         self._parts = parts
         self._part = next(parts, None)
         self._chunks: deque[Data] = deque()
@@ -47,7 +47,7 @@ class Upload(ABC, Generic[Stored]):
             self._chunks.append(chunk)
         self.waiting += len(chunk)
 
-    def digest(self) -> None:
+    def process(self) -> None:
         with np.errstate(all="ignore"):
             while self._part is not None and self._part[0] <= self.waiting:
                 size, take = self._part
@@ -55,12 +55,12 @@ class Upload(ABC, Generic[Stored]):
                 self._part = next(self._parts, None)
 
     def finish(self) -> Stored:
-        """Returns once everything is on disk."""
+        """Processes the rest, and returns once everything is on disk."""
         if self.received < self.nbytes:
             raise self.refusal(
                 f"the upload has {self.received} bytes, and its tensors need {self.nbytes}"
             )
-        self.digest()
+        self.process()
         return self._commit()
 
     @abstractmethod
@@ -75,7 +75,7 @@ class Upload(ABC, Generic[Stored]):
             )
 
     def _checked_magnitude(self, variate: Array, block: Block, is_rounded: bool) -> float:
-        """At half the dtype's range, the difference of two variates is still finite."""
+        """A variate's magnitude, which past half the dtype's range could overflow a difference."""
         magnitude = mathematics.magnitude(variate)
         bound = min(float(np.finfo(variate.dtype).max) / 2, _LARGEST_VARIATE)
         if is_rounded:

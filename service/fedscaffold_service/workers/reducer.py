@@ -41,7 +41,7 @@ _log = logging.getLogger("fedscaffold.service")
 
 
 class DaskReducer:
-    """Dask reruns a dead worker's tasks. If it fails altogether, `fallback` does the work."""
+    """Reduces on Dask, which reruns a dead worker's tasks. If Dask fails, `fallback` does it."""
 
     def __init__(self, address: str, fallback: Reducer) -> None:
         scheme, _, place = address.strip().rpartition("://")
@@ -108,7 +108,7 @@ class DaskReducer:
 
 
 def _cuts(reduction: Reduction) -> dict[str, Cuts]:
-    """Of each output that covers any block."""
+    """The cuts of each output that covers any block."""
     sizes = {
         array.name: [
             frame_bytes(block.dtype_in(array.extent), block.size_in(array.extent))

@@ -57,7 +57,7 @@ class Task:
 
 
 def cuts_of(blobs: Mapping[str, Sequence[int]]) -> dict[str, Cuts]:
-    """From the sizes of the frames. A part of each blob has room for the same number of blocks."""
+    """Each blob's cuts, from its frames' sizes. A part of each has room for as many blocks."""
     least = {
         name: -(-max(SMALLEST_PART, sum(sizes) // MOST_PARTS + 1) // max(sizes))
         for name, sizes in blobs.items()
@@ -71,7 +71,7 @@ def cuts_of(blobs: Mapping[str, Sequence[int]]) -> dict[str, Cuts]:
 
 
 def tasks_of(blobs: Mapping[str, Cuts]) -> list[Task]:
-    """One for each part of the blob that has most. Other parts go to the task at their middle."""
+    """A task for each part of the blob that has most. Others go to the task at their middle."""
     lead = max(blobs.values(), key=lambda cuts: len(cuts.parts))
     tasks = [Task() for _ in lead.parts]
     for name, cuts in blobs.items():

@@ -202,9 +202,9 @@ def test_a_displaced_process_that_waits_for_a_round_is_woken(federate, service):
 def test_a_client_that_names_no_process_neither_displaces_nor_is_displaced(federate, service):
     sites = federate()
     with open_channel(service.address) as channel:
-        puppet = Puppet(channel, sites.job.name, "a").enrol()
+        puppet = Puppet(channel, sites.job.name, "a").enroll()
         round = sites.invite("a")
-        assert puppet.enrol().fetch().task == "train"
+        assert puppet.enroll().fetch().task == "train"
     assert round.submit(filled(1), lr_sum=1).status == "accepted"
 
 

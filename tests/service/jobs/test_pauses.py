@@ -8,7 +8,7 @@ import pytest
 
 from fedscaffold import Client, Coordinator
 from fedscaffold._contract.address import Address
-from fedscaffold_service.jobs.pauses import Pauses, Pulse
+from fedscaffold_service.jobs.pauses import PauseDetector, PauseMeter
 from fedscaffold_service.local import service_loop
 from fedscaffold_service.rpc.server import running_service
 from fedscaffold_service.settings import Settings
@@ -17,16 +17,18 @@ from tests.support.clock import FakeClock
 
 class Timeline:
     def __init__(self):
-        self.clock, self.pulse, self.told = FakeClock(), Pulse(), []
+        self.clock, self.pause_detector, self.told = FakeClock(), PauseDetector(), []
         self.clock.now = 0.0
-        self.pulse.clock = self.clock
-        self.pulse.tick()
-        self.job, self.other = (Pauses(self.pulse, lambda n=n: self.told.append(n)) for n in "ab")
+        self.pause_detector.clock = self.clock
+        self.pause_detector.tick()
+        self.job, self.other = (
+            PauseMeter(self.pause_detector, lambda n=n: self.told.append(n)) for n in "ab"
+        )
 
     def run(self, seconds):
         for _ in range(round(seconds * 10)):
             self.clock.now += 0.1
-            self.pulse.tick()
+            self.pause_detector.tick()
 
 
 @pytest.fixture
@@ -45,9 +47,9 @@ def test_ordinary_waits_are_no_pause(time):
 def test_a_stopped_process_owes_every_job_the_time_once(time, tick_comes_first):
     time.clock.now += 6.1
     if tick_comes_first:
-        time.pulse.tick()
+        time.pause_detector.tick()
     assert time.job.take() == pytest.approx(6)
-    time.pulse.tick()
+    time.pause_detector.tick()
     time.run(1)
     assert (time.job.take(), time.other.take()) == (0, pytest.approx(6))
 
@@ -65,13 +67,13 @@ def test_waits_that_overlap_count_once_and_only_for_their_job(time):
 def test_only_one_long_pause_renews_the_clocks_and_many_short_ones_do_not(time):
     for _ in range(30):
         time.clock.now += 1.1
-        time.pulse.tick()
+        time.pause_detector.tick()
     assert time.job.take() == pytest.approx(30)
     time.clock.now += 11
     assert time.job.take() == math.inf
 
 
-def test_a_call_that_waits_lets_the_pulse_catch_up_after_a_pause(tmp_path):
+def test_a_call_that_waits_lets_the_detector_catch_up_after_a_pause(tmp_path):
     """Until the next tick, each look extends the round's clock, and so wakes its own caller."""
     looks = count()
 

@@ -11,7 +11,7 @@ from tests.support.puppet import Puppet, open_channel, refused
 def invited(service, federate):
     with open_channel(service.address) as channel:
         job = federate(filled(2)).job
-        site = Puppet(channel, job.name, "a").enrol()
+        site = Puppet(channel, job.name, "a").enroll()
         job.open_round(["a"])
         yield job, site
 

@@ -64,7 +64,7 @@ def two_sites(state_dir, **limits):
         open_channel(address) as channel,
     ):
         job = coordinator.create_job("job", {"w": np.zeros(3)}, manual=True)
-        sites = [Puppet(channel, "job", name).enrol() for name in "ab"]
+        sites = [Puppet(channel, "job", name).enroll() for name in "ab"]
         job.open_round(["a", "b"])
         yield job, *sites
 

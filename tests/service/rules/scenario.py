@@ -1,7 +1,7 @@
 """One job's state, driven by the rules alone. Blobs are only names, and time is a number."""
 
 from fedscaffold._contract.options import JobOptions, with_options
-from fedscaffold_service.algorithms.arrays import MODEL, TOTAL
+from fedscaffold_service.algorithms.arrays import MODEL, VARIATE_SUM
 from fedscaffold_service.limits import Limits
 from fedscaffold_service.rules import closing, membership, presence, schedule, steering, tickets
 from fedscaffold_service.rules.records import JobRecord, KeptModel, Report, StoredUpdate
@@ -24,11 +24,11 @@ class Scenario:
         self.join(*members)
 
     def advance(self):
-        self.next_look = schedule.advance(self.state, self.now)
+        self.next_run = schedule.advance(self.state, self.now)
 
     def join(self, *names, examples=None):
         for name in names:
-            membership.enrol(self.state, name, examples, Limits(), self.now)
+            membership.enroll(self.state, name, examples, Limits(), self.now)
             presence.touch(self.state, name, self.now)
         self.advance()
 
@@ -68,7 +68,7 @@ class Scenario:
         self.advance()
 
     def commit(self, plan, best=None):
-        blobs = {TOTAL.name: f"total{plan.round.number}" if plan.round else "recomputed"}
+        blobs = {VARIATE_SUM.name: f"total{plan.round.number}" if plan.round else "recomputed"}
         if plan.round:
             blobs[MODEL.name] = f"x{plan.round.number}"
         closing.commit(self.state, plan, closing.Reduced(blobs, {}), best, self.now)

@@ -31,7 +31,7 @@ def test_a_departure_during_the_arithmetic_voids_it_and_a_join_does_not():
     plan = closing.plan(job.state)
     job.evict("c")
     job.commit(plan)
-    assert (job.record.model, job.record.variate_total) == (0, None)
+    assert (job.record.model, job.record.variate_sum) == (0, None)
     plan = closing.plan(job.state)
     job.join("d")
     job.commit(plan)

@@ -31,7 +31,7 @@ def test_an_idle_member_is_waited_for_until_a_timeout_after_the_last_evaluation(
     job.wait(50)
     evaluate(job, "a")
     job.wait(59)
-    assert (job.record.phase, job.next_look) == ("evaluating", 110)
+    assert (job.record.phase, job.next_run) == ("evaluating", 110)
     job.wait(1)
     assert job.record.phase == "finished"
 

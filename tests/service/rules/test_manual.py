@@ -36,4 +36,4 @@ def test_a_round_does_not_open_on_a_stale_total():
     job.evict("b")
     assert open_round(job) is None
     job.close()
-    assert open_round(job).variate.total == "recomputed"
+    assert open_round(job).variate.variate_sum == "recomputed"

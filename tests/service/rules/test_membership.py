@@ -20,10 +20,10 @@ def test_only_the_departure_of_a_member_with_a_variate_makes_the_total_stale():
     job.run_round()
     job.join("c")
     job.evict("c")
-    assert not job.record.total_is_stale
+    assert not job.record.variate_sum_is_stale
     job.evict("b")
-    assert job.record.total_is_stale
-    assert (membership.total_weight(job.state), membership.held_weight(job.state)) == (1, 1)
+    assert job.record.variate_sum_is_stale
+    assert (membership.total_weight(job.state), membership.own_variate_weight(job.state)) == (1, 1)
 
 
 def test_a_member_rejoins_without_its_variate_and_with_the_privacy_that_it_spent():
@@ -31,10 +31,10 @@ def test_a_member_rejoins_without_its_variate_and_with_the_privacy_that_it_spent
     job.run_round(privacy=spent)
     job.evict("b")
     with pytest.raises(MemberEvicted, match="'b' was evicted"):
-        membership.welcome_member(job.state, "b")
+        membership.check_not_evicted(job.state, "b")
     job.join("b")
-    member = membership.welcome_member(job.state, "b")
-    assert (member.enrolment, member.variate, member.privacy) == (2, None, spent)
+    member = membership.enrolled_member(job.state, "b")
+    assert (member.enrollment, member.variate, member.privacy) == (2, None, spent)
 
 
 def test_a_weighted_job_needs_a_weight_that_stays_put_until_the_member_departs():
@@ -51,7 +51,7 @@ def test_a_weighted_job_needs_a_weight_that_stays_put_until_the_member_departs()
     assert membership.total_weight(job.state) == 6
 
 
-def test_a_token_enrols_nobody_and_outlasts_a_retirement_but_not_an_eviction():
+def test_a_token_enrolls_nobody_and_outlasts_a_retirement_but_not_an_eviction():
     job = Scenario()
     membership.set_token_hash(job.state, "a", "hash", Limits())
     assert membership.total_weight(job.state) == 0
@@ -68,6 +68,6 @@ def test_a_token_enrols_nobody_and_outlasts_a_retirement_but_not_an_eviction():
 
 def test_the_limit_on_members_stops_only_newcomers():
     state, limits = Scenario("ab").state, Limits(max_members=2)
-    membership.enrol(state, "a", None, limits, 0)
+    membership.enroll(state, "a", None, limits, 0)
     with pytest.raises(LimitExceeded, match="would be 3; the service's --max-members is 2"):
-        membership.enrol(state, "c", None, limits, 0)
+        membership.enroll(state, "c", None, limits, 0)

@@ -10,7 +10,7 @@ def test_a_member_goes_absent_soon_after_presence_timeout_and_never_before(last_
     job.wait(last_heard)
     job.wait(59.9, silent="b")
     assert job.present == "ab"
-    assert job.next_look <= last_heard + 64
+    assert job.next_run <= last_heard + 64
     job.wait(4.1, silent="b")
     assert job.present == "a"
 
@@ -49,7 +49,7 @@ def test_time_in_which_the_service_was_down_counts_against_nobody():
     job.now = 1000
     presence.renew_clocks(job.state, job.now)
     job.wait(29, silent="ab")
-    assert (job.present, job.next_look, job.state.must_store) == ("ab", 1030, False)
+    assert (job.present, job.next_run, job.state.must_store) == ("ab", 1030, False)
 
 
 def test_a_pause_is_given_back_to_the_second():
@@ -59,7 +59,7 @@ def test_a_pause_is_given_back_to_the_second():
     job.now = 100
     presence.extend_clocks(job.state, 90, job.now)
     job.wait(19, silent="ab")
-    assert (job.present, job.next_look, job.state.must_store) == ("ab", 120, False)
+    assert (job.present, job.next_run, job.state.must_store) == ("ab", 120, False)
     job.wait(38, silent="b")
     assert job.present == "ab"
     job.wait(1, silent="b")

@@ -96,7 +96,7 @@ def test_a_timeout_closes_a_round_that_has_its_quorum():
     job = Scenario("abc", quorum=2, round_timeout=10)
     job.submit("a", "b")
     job.wait(9.5)
-    assert (closing.is_due(job.state), job.next_look) == (False, 10)
+    assert (closing.is_due(job.state), job.next_run) == (False, 10)
     job.wait(0.5)
     job.close()
     assert job.outcomes["c"] == "late"
@@ -107,7 +107,7 @@ def test_a_timeout_short_of_a_quorum_asks_others_and_still_takes_late_updates():
     late = job.pending
     job.submit(late[0])
     job.wait(10)
-    assert (len(job.pending), job.next_look) == (2, 20)
+    assert (len(job.pending), job.next_run) == (2, 20)
     job.submit(late[1])
     assert "".join(each.member for each in job.close().counted) == late
 
@@ -128,7 +128,7 @@ def test_a_failed_member_that_the_quorum_needs_is_asked_again_after_ever_longer_
     for _ in range(9):
         job.fail("b")
         assert job.detail.endswith("failed: 'b'")
-        pauses.append(job.next_look - job.now)
+        pauses.append(job.next_run - job.now)
         job.wait(pauses[-1])
     assert pauses == [0.25, 0.5, 1, 2, 4, 8, 16, 30, 30]
     job.run_round()
@@ -186,4 +186,4 @@ def test_no_round_opens_until_a_departure_has_left_the_servers_variate():
     job.run_round()
     assert job.detail == "recomputing the server's variate after a change in the members"
     job.close()
-    assert job.record.round.variate.total == "recomputed"
+    assert job.record.round.variate.variate_sum == "recomputed"

@@ -51,8 +51,8 @@ def test_a_ticket_from_before_a_departure_is_stale_even_after_a_rejoining():
         ({"member": "b"}, "not for member 'a'"),
         ({"round": 2}, "no such ticket"),
         ({"attempt": 2}, "no such ticket"),
-        ({"enrolment": 0}, "no such ticket"),
-        ({"enrolment": 2}, "no such ticket"),
+        ({"enrollment": 0}, "no such ticket"),
+        ({"enrollment": 2}, "no such ticket"),
     ],
 )
 def test_a_ticket_that_was_never_issued_is_refused(change, reason):

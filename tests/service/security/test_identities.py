@@ -45,7 +45,7 @@ def listed(deployment, site):
     return next(each for each in deployment.coordinator.sites() if each.name == site)
 
 
-def test_one_token_trains_in_two_jobs_and_admission_alone_enrols_nobody(
+def test_one_token_trains_in_two_jobs_and_admission_alone_enrolls_nobody(
     deployment, jobs, site, token
 ):
     assert listed(deployment, site).jobs == tuple(job.name for job in jobs)

@@ -126,7 +126,7 @@ def test_a_call_whose_caller_has_hung_up_is_not_logged_as_a_refusal(service, cap
 
     monkeypatch.setattr(admission, "_HANG_UP_SECONDS", 60)
     for kind in (own_user._SocketOwners, own_user._OwnProcesses):
-        monkeypatch.setattr(kind, "holds", nobody_holds)
+        monkeypatch.setattr(kind, "owns", nobody_holds)
     with grpc.insecure_channel(service.address, [("grpc.enable_http_proxy", 0)]) as channel:
         call = channel.unary_stream("/fedscaffold.v1.CoordinatorService/ListJobs")(b"")
         assert asked.wait(30)
@@ -160,12 +160,12 @@ def test_insecure_or_a_login_opens_the_dashboard_to_others(service, federate, fl
 
 
 @pytest.fixture(params=["kernel", pytest.param("processes", marks=pytest.mark.slow)])
-def holds(request, monkeypatch):
+def owns(request, monkeypatch):
     """Each way of telling, as a function of a connection's two ends."""
     if request.param == "processes":
         monkeypatch.setattr(own_user, "_socket_diagnostics", lambda: None)
     with own_user.own_user() as user:
-        yield lambda *ends: asyncio.run(user.holds(*(Address(*end[:2]) for end in ends)))
+        yield lambda *ends: asyncio.run(user.owns(*(Address(*end[:2]) for end in ends)))
 
 
 @pytest.fixture
@@ -192,7 +192,7 @@ def needs_ipv6():
     ("served", "dialled"),
     [("127.0.0.1", "127.0.0.1"), ("127.0.0.1", "::ffff:127.0.0.1"), ("::1", "::1")],
 )
-def test_an_own_connection_counts_in_each_form_and_only_to_its_server(holds, served, dialled):
+def test_an_own_connection_counts_in_each_form_and_only_to_its_server(owns, served, dialled):
     if ":" in dialled:
         needs_ipv6()
     family = socket.AF_INET6 if ":" in served else socket.AF_INET
@@ -202,41 +202,41 @@ def test_an_own_connection_counts_in_each_form_and_only_to_its_server(holds, ser
             for _ in range(2)
         )
         client = stack.enter_context(socket.create_connection((dialled, server[1]))).getsockname()
-        assert holds(client, server)
-        assert holds((served, client[1]), server)
-        assert not holds(client, other)
+        assert owns(client, server)
+        assert owns((served, client[1]), server)
+        assert not owns(client, other)
 
 
-def test_a_closing_connection_is_nobodys(holds, listener):
+def test_a_closing_connection_is_nobodys(owns, listener):
     with socket.create_connection(server := listener.getsockname()) as client:
         accepted, end = listener.accept()
         client.shutdown(socket.SHUT_WR)
-        assert holds(end, server)
+        assert owns(end, server)
     with accepted:
-        assert not holds(end, server)
-    assert not holds(end, server)
+        assert not owns(end, server)
+    assert not owns(end, server)
 
 
-def test_an_own_listener_does_not_vouch_for_a_connection_that_had_its_port(holds, listener):
+def test_an_own_listener_does_not_vouch_for_a_connection_that_had_its_port(owns, listener):
     client = socket.create_connection(server := listener.getsockname())
     end = client.getsockname()
     reset(client)
     with socket.create_server(end):
-        assert not holds(end, server)
+        assert not owns(end, server)
 
 
 @needs_root
-def test_a_verdict_does_not_pass_to_the_next_user_of_the_port(holds, listener):
+def test_a_verdict_does_not_pass_to_the_next_user_of_the_port(owns, listener):
     client = socket.create_connection(server := listener.getsockname())
     end = client.getsockname()
     with listener.accept()[0]:
-        assert holds(end, server)
+        assert owns(end, server)
         reset(client)
     with another_user("import socket", CONNECTS_AND_WAITS, server[1], end[1]):
         accepted, peer = listener.accept()
         with accepted:
             assert peer == end
-            assert not holds(end, server)
+            assert not owns(end, server)
 
 
 @pytest.mark.parametrize(

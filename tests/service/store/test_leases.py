@@ -23,7 +23,7 @@ def test_a_blob_that_rows_have_dropped_stays_until_its_reader_is_done(store):
     job = add_job(store, with_model=True)
     with store.keeper.lease() as reader:
         with job.rows.transaction() as state:
-            reader.hold([model := state.models[0].weights])
+            reader.add([model := state.models[0].weights])
         with job.rows.transaction() as state:
             state.deleted = True
         store.keeper.sweep()

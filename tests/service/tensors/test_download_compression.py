@@ -232,7 +232,7 @@ def test_an_update_that_did_not_count_leaves_the_site_its_old_variate(federate):
 
 
 @pytest.mark.parametrize("initial", [None, 0.5])
-def test_a_member_that_enrols_anew_drops_the_variate_that_it_kept(federate, initial):
+def test_a_member_that_enrolls_anew_drops_the_variate_that_it_kept(federate, initial):
     variates = initial and {"w": np.full(SIZE, initial)}
     sites = federate(plain(), initial_variates=variates, **INT8)
     run(sites, "ab")

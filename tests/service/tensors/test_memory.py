@@ -17,7 +17,7 @@ def test_20_sites_with_a_resnets_parameters_keep_the_service_under_512_mib(tmp_p
     def take_part(name):
         """Drops what it downloads and uploads the shared `body`, so that it holds no model."""
         with open_channel(service.address) as channel:
-            site = Puppet(channel, "job", name).enrol()
+            site = Puppet(channel, "job", name).enroll()
             for _ in range(2):
                 download = site.start_fetch(wait=60)
                 own = type(first)(header=first.header)
@@ -29,7 +29,7 @@ def test_20_sites_with_a_resnets_parameters_keep_the_service_under_512_mib(tmp_p
     with ServiceProcess(tmp_path / "state") as service, Coordinator(service.address) as admin:
         job = admin.create_job("job", model, min_clients=20, quorum=20, presence_timeout=3600)
         with open_channel(service.address) as channel:
-            first, *body = Puppet(channel, "job", "0").enrol().upload(None, model, lr_sum=0.1)
+            first, *body = Puppet(channel, "job", "0").enroll().upload(None, model, lr_sum=0.1)
         with ThreadPoolExecutor(20) as threads:
             list(threads.map(take_part, map(str, range(20))))
         assert len(next(each for each in job.watch() if each.number == 2).counted) == 20

@@ -27,10 +27,10 @@ def test_a_round_reads_the_total_once_for_all_sites(federate, monkeypatch, downl
     sites.job.open_round(list("abc"))
     for name in "abc":
         returning(3)(sites.fetch(name))
-    assert reads["total"] == 1
+    assert reads["variate_sum"] == 1
     reads.clear()
     sites.job.close_round()
-    assert (reads["total"], reads["variate"]) == (1, 2 * 3)  # the old and the new of each
+    assert (reads["variate_sum"], reads["variate"]) == (1, 2 * 3)  # the old and the new of each
 
 
 def test_the_blocks_used_longest_ago_go_at_16_mib():

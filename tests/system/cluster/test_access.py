@@ -39,14 +39,14 @@ def test_an_identity_works_on_every_replica_until_one_revokes_it(addresses, stac
 
 @pytest.mark.parametrize("ended", ["token", "identity", "admission", "membership"])
 def test_a_revocation_ends_a_download_on_another_replica(addresses, stack, monkeypatch, ended):
-    ended_calls, unfile = [], Admission._unfile
+    ended_calls, unfile = [], Admission._remove_call
 
     def note_the_end(admission, opened):
         if opened.ended_by is not None:
             ended_calls.append(opened)
         unfile(admission, opened)
 
-    monkeypatch.setattr(Admission, "_unfile", note_the_end)
+    monkeypatch.setattr(Admission, "_remove_call", note_the_end)
     coordinator = stack.enter_context(Coordinator(addresses[0]))
     identity = coordinator.issue_token("a")
     job = coordinator.create_job("j", {"w": np.zeros(SIZE)}, sites=["a"])

@@ -148,12 +148,12 @@ class JobMachine(stateful.RuleBasedStateMachine):
         """As a new process, which displaces the one before it."""
         if self.reference.standing(name) == "evicted":
             readmit = partial(self._change, "EnrollMember", member=name, examples=examples)
-            if not self._succeeds(readmit, self.reference.enrol(name, examples)):
+            if not self._succeeds(readmit, self.reference.enroll(name, examples)):
                 return
             self._follow()
         site = Puppet(self.channel, self.job_name, name)
         site.addressing["job"].process = uuid.uuid4().hex
-        if self._succeeds(partial(site.enrol, examples), self.reference.enrol(name, examples)):
+        if self._succeeds(partial(site.enroll, examples), self.reference.enroll(name, examples)):
             self.displaced += [self.sites[name]] if name in self.sites else []
             self.sites[name] = site
             self._heard(name)
@@ -212,7 +212,7 @@ class JobMachine(stateful.RuleBasedStateMachine):
             self._refused(self.sites[name].fetch, "JobFailed")
             return self._heard(name)
         is_over = self.status.state in ("evaluating", "finished")
-        if not is_over and (refusal := self.reference.enrol(name)):
+        if not is_over and (refusal := self.reference.enroll(name)):
             return self._refused(self.sites[name].fetch, refusal)
         fetched = self.sites[name].fetch()
         assert (fetched.task == "done") == is_over
@@ -285,13 +285,13 @@ class JobMachine(stateful.RuleBasedStateMachine):
             self.sites[name].fail(ticket)
             self._follow()
 
-    @rule(seconds=st.sampled_from([1, 25, 45, 80]), beating=st.sets(names))
-    def time_passes(self, seconds, beating):
+    @rule(seconds=st.sampled_from([1, 25, 45, 80]), running=st.sets(names))
+    def time_passes(self, seconds, running):
         for _ in range(2):
             self.clock.now += seconds / 2
             self.job.status()  # the timeouts run after this call's answer is made
             self._follow()
-            for name in sorted(beating & self.reference.enrolled().keys() & self.sites.keys()):
+            for name in sorted(running & self.reference.enrolled().keys() & self.sites.keys()):
                 self.sites[name].heartbeat()
                 self._heard(name)
 

@@ -28,7 +28,7 @@ class PuppetJob:
             options = {"sites": list(FORMS), "keep_models": 1} | create
             coordinator.create_job(name, weights, buffers=["mean"], **options)
         self.job = coordinator.job(name)
-        self.sites = {member: Puppet(channel, name, member).enrol() for member in members}
+        self.sites = {member: Puppet(channel, name, member).enroll() for member in members}
 
     def prepare(self, name):
         """Fetches the member's round, and gives the messages of its update."""

@@ -11,7 +11,7 @@ class Member:
     variate: np.ndarray
     standing: str = "invited"
     examples: int | None = None
-    enrolment: int = 0
+    enrollment: int = 0
     counted_rounds: int = 0
     uncounted_rounds: int = 0
 
@@ -86,7 +86,7 @@ class Reference:
         majority = int(self.options["fraction"] * members) // 2 + 1
         return self.options["quorum"] or (max(majority, 3) if members >= 3 else majority)
 
-    def enrol(self, name, examples=None):
+    def enroll(self, name, examples=None):
         member = self.members.get(name) or Member(self.c0)
         examples, is_in = examples or member.examples, member.standing == "enrolled"
         if self.options["weighting"] == "examples" and (
@@ -97,7 +97,7 @@ class Reference:
             return refusal
         self.members[name] = member
         if not is_in:
-            member.standing, member.enrolment = "enrolled", member.enrolment + 1
+            member.standing, member.enrollment = "enrolled", member.enrollment + 1
             member.variate, member.uncounted_rounds = self.c0, 0
         return None
 
@@ -111,7 +111,7 @@ class Reference:
         self.x, self.counter = self.models[self.model] = self.models[model]
         self.start_the_server_afresh()
         for member in self.enrolled().values():
-            member.variate, member.enrolment = self.c0, member.enrolment + 1
+            member.variate, member.enrollment = self.c0, member.enrollment + 1
 
     def open_round(self, key):
         self.round = OpenRound(key, self.mean_variate())
@@ -126,7 +126,7 @@ class Reference:
             return "duplicate"
         if self.round is None or self.round.key != key:
             return "stale"
-        if (member.standing, member.enrolment) != ("enrolled", ticket.enrolment):
+        if (member.standing, member.enrollment) != ("enrolled", ticket.enrolment):
             return "stale"
         return "duplicate" if ticket.member in self.round.updates else "accepted"
 
@@ -162,7 +162,7 @@ class Reference:
             if name in closed.updates:
                 member.variate, member.uncounted_rounds = closed.updates[name].variate, 0
                 member.counted_rounds += closed.key[0] > 0
-                self.counted.add((*closed.key, name, member.enrolment))
+                self.counted.add((*closed.key, name, member.enrollment))
 
     def _is_weighted(self):
         return any(member.examples for member in self.enrolled().values())

@@ -169,7 +169,7 @@ def test_a_deletion_spares_a_new_job_of_that_name(coordinator, job, losing):
     assert coordinator.job(job.name).weights()["w"].tolist() == [7] * 3
 
 
-def test_an_enrolment_does_not_displace_a_newer_process(sites, relay, losing):
+def test_an_enrollment_does_not_displace_a_newer_process(sites, relay, losing):
     with losing("Enroll", lambda: sites.join("far")), pytest.raises(errors.MemberDisplaced):
         Client(relay.address, job=sites.job.name, name="far", retry_timeout=10).close()
     assert sites.invite("far").number == 1

@@ -45,7 +45,7 @@ def target(tmp_path_factory):
 
 def open_job(target, name, **options):
     job = target.coordinator.create_job(name, WEIGHTS, manual=True, exist_ok=True, **options)
-    site = Puppet(target.channel, name, "a").enrol(examples=1)
+    site = Puppet(target.channel, name, "a").enroll(examples=1)
     with suppress(errors.WrongState):
         job.open_round()
     return job, site, site.fetch().ticket

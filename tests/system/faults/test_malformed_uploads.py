@@ -46,7 +46,7 @@ def arena(tmp_path_factory):
         jobs, sites = {}, {}
         for name in ("job", "other"):
             jobs[name] = coordinator.create_job(name, WEIGHTS, buffers=["mean"], manual=True)
-            sites |= {(name, member): Puppet(channel, name, member).enrol() for member in "ab"}
+            sites |= {(name, member): Puppet(channel, name, member).enroll() for member in "ab"}
             jobs[name].open_round()
         tickets = {key: site.fetch().ticket for key, site in sites.items()}
         site, blobs = sites["job", "a"], blobs_in(state_dir)

@@ -150,7 +150,7 @@ def test_stuck_sites_hold_up_no_other_site_job_heartbeat_or_health_check(tmp_pat
         coordinator = stack.enter_context(Coordinator(service.address))
         job = coordinator.create_job("stuck", {"w": np.zeros(4 * MIB)}, manual=True)
         channel = stack.enter_context(open_channel(service.address))
-        sites = [Puppet(channel, "stuck", f"site-{n}").enrol() for n in range(21)]
+        sites = [Puppet(channel, "stuck", f"site-{n}").enroll() for n in range(21)]
         job.open_round()
         idle_memory, y = service.peak_memory(), job.weights()
         stack.callback((released := threading.Event()).set)

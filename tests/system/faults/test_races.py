@@ -146,12 +146,12 @@ def test_many_copies_at_once_count_once(mid_round, puppets):
     puppets.finish_round_two(mid_round)
 
 
-def test_an_upload_that_outlasts_its_enrolment_is_stale(mid_round, puppets, state_dir):
+def test_an_upload_that_outlasts_its_enrollment_is_stale(mid_round, puppets, state_dir):
     puppets.job.configure(quorum=None)
     site = puppets.sites["b"]
     outlasting = HalfSent(site, mid_round.uploads["b"], state_dir)
     site.leave()
-    site.enrol()
+    site.enroll()
     assert outlasting.finish() == "stale"
     puppets.train("bc")
     puppets.wait_for_model(2)
@@ -159,7 +159,7 @@ def test_an_upload_that_outlasts_its_enrolment_is_stale(mid_round, puppets, stat
     assert site.send(mid_round.uploads["b"]) == "stale", "it was the new ticket that counted"
 
 
-def test_a_ticket_for_an_enrolment_to_come_is_refused_after_the_close_too(puppets):
+def test_a_ticket_for_an_enrollment_to_come_is_refused_after_the_close_too(puppets):
     forged = puppets.prepare("b")
     forged[0].header.ticket.enrolment += 1
     puppets.train("bc")

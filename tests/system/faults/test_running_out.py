@@ -88,7 +88,7 @@ def test_lanes_leave_connections_for_members_that_restart(tmp_path, monkeypatch)
     monkeypatch.setattr(machine, "open_sockets", lambda: 1)  # this process has other tests' too
     with serving(tmp_path, capacity=Capacity(open_files=512)) as address, ExitStack() as stack:
         stack.enter_context(Coordinator(address)).create_job("job", filled(0), min_clients=1)
-        site = Puppet(stack.enter_context(open_channel(address)), "job", "a").enrol()
+        site = Puppet(stack.enter_context(open_channel(address)), "job", "a").enroll()
         assert next(site.start_fetch(wanted_lanes=99)).header.lanes == 11
 
 

@@ -30,7 +30,7 @@ class Site:
         self.x = data.normal(size=(rows, 2)) * data.uniform(0.9, 1.3, 2)
         self.y = self.x @ data.normal(0, 5, 2) + data.normal(size=rows)
         count = {"examples": rows}
-        self.at_enrolment, self.with_updates = chance.choice([(count, {}), ({}, count)])
+        self.at_enrollment, self.with_updates = chance.choice([(count, {}), ({}, count)])
         self.back_at = clock() + chance.choice([0, 8, LONGEST_OUTAGE])
         self.client = self.round = self.answered = None
 
@@ -41,7 +41,7 @@ class Site:
         """Whether it had a round to work on."""
         if self.clock() < self.back_at:
             return False
-        self.client = self.client or self.join(self.name, **self.at_enrolment)
+        self.client = self.client or self.join(self.name, **self.at_enrollment)
         with suppress(TimeoutError):
             self.round = self.round or self.client.fetch_round(timeout=0)
         if self.round is None:
@@ -130,9 +130,9 @@ class Consortium:
         return not status.detail.startswith(("closing", "recomputing")) and status
 
     def _check_names_whom_it_awaits(self, status):
-        owing = {site.name for site in self.sites if site.answered != status.model + 1}
+        missing_sums = {site.name for site in self.sites if site.answered != status.model + 1}
         assert status.waiting_for, status.detail
-        assert set(status.waiting_for) <= owing, status.detail
+        assert set(status.waiting_for) <= missing_sums, status.detail
         assert all(name in status.detail for name in status.waiting_for)
 
 

@@ -169,7 +169,7 @@ def revoke(coordinator: Connected, names: SiteNames) -> None:
 
 
 def warn_of_revoked(coordinator: Coordinator, names: Collection[str]) -> None:
-    """A job would wait for such a site in vain."""
+    # A job would wait for such a site in vain.
     admitted = {checked_name(name, "site") for name in names}
     for site in coordinator.sites():
         if site.revoked and site.name in admitted:

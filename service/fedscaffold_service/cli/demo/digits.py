@@ -52,7 +52,7 @@ class Digits:
         return float(np.mean((w @ self.features.T).argmax(axis=0) == self.labels))
 
     def optimum(self) -> Array:
-        """By scikit-learn's Newton solver, which shares no code with the training."""
+        """The optimum, by scikit-learn's Newton solver, which shares no code with training."""
         from sklearn.linear_model import LogisticRegression
 
         solver = LogisticRegression(

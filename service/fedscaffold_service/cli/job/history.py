@@ -65,7 +65,7 @@ def round_as_json(summary: RoundSummary) -> Row:
 
 
 def not_counted(summary: RoundSummary) -> str:
-    """With any member that was counted, but took no step."""
+    """Names the members that a round did not count, or counted though they took no step."""
     return ", ".join(
         f"{part.name} {part.outcome}" + (f" ({part.reason})" if part.reason else "")
         for part in summary.participants.values()
@@ -140,7 +140,7 @@ def _has_warm_start(rounds: Sequence[RoundSummary]) -> bool:
 
 
 def _overall(evaluation: ModelEvaluation | None) -> Row:
-    """With the sites and rows behind the results, and behind any one that has others."""
+    """An evaluation's columns, with the sites and rows behind all figures and behind odd ones."""
     if evaluation is None or not evaluation.members:
         return _results(evaluation)
     row = _results(evaluation)

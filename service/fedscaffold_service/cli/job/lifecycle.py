@@ -32,7 +32,7 @@ Reset = Annotated[Texts, repeatable("OPTION", "Put an option back to its default
 
 
 def _flag(name: str) -> Parameter:
-    """Its own default is None, which tells a flag that was not typed from one that was."""
+    """A job option's flag. Its default is None, which tells whether it was typed."""
     row = OPTIONS[name]
     is_switch = row.values.typed_as is bool
     default = ("on" if row.default else "off") if is_switch else row.default
@@ -203,7 +203,7 @@ def delete(
 
 
 def _check_size(file: ModelFile, unsent: Collection[str], coordinator: Coordinator) -> None:
-    """The service checks this too, but only once the tensors are in this machine's memory."""
+    # The service checks this too, but only once the tensors are in this machine's memory.
     size = sum(
         nbytes
         for name, nbytes in file.sizes.items()
@@ -216,7 +216,7 @@ def _check_size(file: ModelFile, unsent: Collection[str], coordinator: Coordinat
 
 
 def _usual_kinds(model: Model) -> Kinds:
-    """Only an export says which tensors are trained, but PyTorch never trains these."""
+    """The kinds to assume unless an export records them: PyTorch never trains these buffers."""
     buffers = [name for name in model.tensors if is_running_statistic(name) or is_extra_state(name)]
     return Kinds(buffers, [], {}, [])
 

@@ -96,7 +96,7 @@ def _round_line(summary: RoundSummary) -> str:
 
 @contextmanager
 def _live_status(job: Job, console: Console) -> Iterator[None]:
-    """A terminal gets a bar. A log gets a line for each wait that outlasts a poll."""
+    """Shows the status: in a terminal as a bar, in a log as a line for each long wait."""
     progress = Progress(
         BarColumn(20),
         TextColumn("{task.description}", markup=False, table_column=Column(overflow="fold")),

@@ -55,7 +55,7 @@ class SecurityOptions:
     ] = False
 
     def protection(self) -> Protection:
-        """The credentials directory supplies whatever is not given."""
+        """The protection that the flags ask for, with the rest from the credentials directory."""
         certificate, key, client_ca = self.tls_cert, self.tls_key, self.client_ca
         # A variable that is set but empty is an error, and must not leave the service open.
         token = self.admin_token_file or os.environ.get("FEDSCAFFOLD_ADMIN_TOKEN")

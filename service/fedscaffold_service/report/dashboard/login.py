@@ -16,7 +16,7 @@ _PAUSE_AFTER_REFUSAL = 1.0
 
 
 class Logins:
-    """They are kept in memory, so a restart logs everyone out."""
+    """The browsers that have logged in. They are kept in memory, so a restart logs all out."""
 
     def __init__(self, password: str, clock: Callable[[], float] = time.time) -> None:
         if len(password.strip()) < _SHORTEST_PASSWORD:
@@ -47,5 +47,5 @@ class Logins:
 
 
 def _digest(secret: str) -> bytes:
-    """Keyboards differ in how they compose an accent, and a paste often brings a space."""
+    """A secret's hash, however a keyboard composes an accent, and without a paste's spaces."""
     return sha256(unicodedata.normalize("NFC", secret.strip()).encode(errors="replace")).digest()

@@ -20,7 +20,7 @@ class Updates:
         self._lock = threading.Lock()
 
     def since(self, have: str, page: Page) -> bytes:
-        """As JSON. A version that it does not know, such as the empty one, gets the whole page."""
+        """The changes since version `have`, as JSON. An unknown version gets the whole page."""
         version = sha256(msgspec.json.encode(page)).hexdigest()[:24]
         with self._lock:
             old = self._sent.get(have, Page(""))

@@ -20,7 +20,7 @@ _ANSWER_SECONDS = 5.0
 
 @dataclass(frozen=True)
 class PageChoice:
-    """With neither `job` nor `compared`, it is the list of jobs."""
+    """The page that a browser asks for. With neither `job` nor `compared`, the list of jobs."""
 
     job: str | None = None
     focus: Focus = field(default_factory=Focus)
@@ -41,7 +41,7 @@ class Viewer:
         self._lock = threading.Lock()
 
     def page(self, choice: PageChoice, *, opening: bool = False) -> Page:
-        """Raises the service's error if it cannot be read."""
+        """Makes that page, or raises the service's error if it cannot be read."""
         coordinator = self._coordinator
         try:
             # Other calls would wait on a frozen service, and use up the server's threads.
@@ -94,7 +94,7 @@ class Viewer:
         return found
 
     def _reconnect(self, refused: Coordinator) -> None:
-        """The token may have been rotated in its file."""
+        """Connects again, since the token may have been rotated in its file."""
         with self._lock:
             if self._coordinator is refused:
                 self._coordinator = self._connect()

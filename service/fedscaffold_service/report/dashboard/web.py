@@ -44,7 +44,7 @@ _log = logging.getLogger("fedscaffold")
 
 
 class Dashboard:
-    """It admits those who call it by one of `hosts`, and pass `logins` and `only` if given."""
+    """The web application. Callers must use one of `hosts`, and pass any `logins` and `only`."""
 
     def __init__(
         self, viewer: Viewer, hosts: Collection[str], logins: Logins | None, only: OwnUser | None
@@ -74,7 +74,7 @@ class Dashboard:
     async def _guard(
         self, request: Request, proceed: Callable[[Request], Awaitable[Response]]
     ) -> Response:
-        """Another site can point its own name at this address, and then read it as its own."""
+        """Checks the user and the host, since another site can point its name at this address."""
         host = _HOST.fullmatch(request.headers.get("host", "").lower())
         if not await self._allows_user(request):
             response = Response(_ANOTHER_USER, 403, media_type="text/plain")
@@ -91,9 +91,7 @@ class Dashboard:
         if self._only is None:
             return True
         client, server = request.scope["client"], request.scope["server"]
-        return bool(client and server) and await self._only.holds(
-            Address(*client), Address(*server)
-        )
+        return bool(client and server) and await self._only.owns(Address(*client), Address(*server))
 
     def _admits(self, request: Request) -> bool:
         return self._logins is None or self._logins.admits(_cookie_of(request))
@@ -157,7 +155,7 @@ class Dashboard:
 
 
 def _cookie_name(request: Request) -> str:
-    """Cookies ignore the port, so two dashboards on one machine need two names."""
+    """A name with the port in it, since cookies ignore the port and a machine may have several."""
     return f"fedscaffold-{request.scope['server'][1]}"
 
 

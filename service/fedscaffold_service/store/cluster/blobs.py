@@ -20,9 +20,9 @@ _PREFETCHES_AT_ONCE = 16
 
 
 def part_bytes(parts_so_far: int) -> int:
-    """A writer is not told the blob's size. By doubling, S3's 10,000 parts hold over 4 TiB.
+    """The size of a blob's next part. By doubling, S3's 10,000 parts hold over 4 TiB.
 
-    The doubling starts late, since some stores take only equal parts.
+    A writer is not told the blob's size. The doubling starts late, as some stores want equal parts.
     """
     return SMALLEST_PART << max((parts_so_far - _EQUAL_PARTS) // _PARTS_PER_DOUBLING + 1, 0)
 
@@ -57,7 +57,7 @@ class PartWriter:
                 rest = rest[room:]
 
     def finish(self) -> list[str]:
-        """Returns the parts' tags."""
+        """Sends the last part, and returns all the parts' tags."""
         self._send()
         return self._tags
 
@@ -128,7 +128,7 @@ class BucketBlobs:
             raise
 
     def prefetch(self, keys: Set[Blob], most_bytes: int) -> None:
-        """Otherwise a small model's close would wait for S3 once for each blob, in turn."""
+        """Fetches small blobs together, or a close would wait for S3 once for each, in turn."""
         if 0 < len(keys) * most_bytes <= BUDGET // 2:
             threads = ThreadPoolExecutor(_PREFETCHES_AT_ONCE, "fedscaffold-prefetch")
             with suppress(RuntimeError), threads:  # there may be no thread to spare

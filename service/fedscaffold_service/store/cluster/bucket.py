@@ -40,7 +40,7 @@ class Multipart:
 
 @dataclass(frozen=True)
 class Bucket:
-    """Picklable. It carries no credentials: each process finds its own, as boto3 does."""
+    """A prefix of a bucket. It is picklable, and each process finds its own credentials."""
 
     name: str
     prefix: str
@@ -70,7 +70,7 @@ class Bucket:
         return replace(self, prefix=f"{self.prefix}{folder}/")
 
     def check_exists(self) -> None:
-        """Any other refusal passes, since a bucket that is there may give it."""
+        """Raises if there is no such bucket. One that is there may give any other refusal."""
         with self._s3("find") as s3:
             try:
                 s3.list_objects_v2(Bucket=self.name, Prefix=self.prefix, MaxKeys=1)
@@ -95,7 +95,7 @@ class Bucket:
             s3.put_object(Bucket=self.name, Key=self.prefix + key, Body=body)
 
     def delete(self, keys: Iterable[Blob]) -> bool:
-        """True if the bucket only hid them, and keeps their versions."""
+        """Deletes objects. True if the bucket only hid them, and keeps their versions."""
         objects: list[ObjectIdentifierTypeDef] = []
         for name in (self.prefix + key for key in keys):
             if self.versioned:  # a write that was retried has left two
@@ -114,7 +114,7 @@ class Bucket:
         return not self.versioned and any(each.get("DeleteMarker") for each in deleted)
 
     def stored(self) -> set[Blob]:
-        """With those that a deletion has only hidden."""
+        """Every blob, with those that a deletion has only hidden."""
         if not self.versioned:
             return set(self.keys())
         return {key for name, _ in self._versions(self.prefix) if (key := self._blob_at(name))}
@@ -133,7 +133,7 @@ class Bucket:
         return Multipart(key, reply["UploadId"])
 
     def put_part(self, upload: Multipart, number: int, body: IO[bytes]) -> str:
-        """Returns its ETag. Parts count from 1."""
+        """Uploads a part, counted from 1, and returns its ETag."""
         name = self.prefix + upload.key
         with self._s3("write to") as s3:
             return s3.upload_part(
@@ -157,7 +157,7 @@ class Bucket:
             s3.abort_multipart_upload(Bucket=self.name, Key=name, UploadId=upload.id)
 
     def unfinished(self) -> list[Multipart]:
-        """Their parts are billed, though no listing of objects shows them."""
+        """The unfinished uploads, whose parts are billed though no list of objects shows them."""
         with self._s3("list") as s3:
             pages = s3.get_paginator("list_multipart_uploads").paginate(
                 Bucket=self.name, Prefix=self.prefix

@@ -16,7 +16,7 @@ from fedscaffold_service.store.cluster.postgres import Connection, PostgresDatab
 
 
 class Follower:
-    """A notification tells at once of what a call may be waiting for. A poll finds the rest."""
+    """Reports changed jobs: by notification if a call may be waiting, and otherwise by a poll."""
 
     def __init__(
         self, database: PostgresDatabase, channel: str, on_change: Callable[[str], None]
@@ -61,7 +61,7 @@ class Follower:
                 self._on_change(name)
 
     def _wait(self, seconds: float, link: Connection | None = None) -> bool:
-        """False once it is closed."""
+        """Waits that long, or for `link` to have news. False once the follower is closed."""
         with selectors.DefaultSelector() as selector:
             for each in (self._stopped, *([link] if link else ())):
                 selector.register(each.fileno(), selectors.EVENT_READ)

@@ -139,7 +139,7 @@ class ClusterRows:
         self._state, self._was_locked_out = None if state.deleted else state, False
 
     def must_renew_clocks(self, could_not_listen: bool) -> bool:
-        """One replica's restart stops no clock, as long as another could listen."""
+        # One replica's restart stops no clock, as long as another could listen.
         since = self._session.all_heard_since()
         self._renewed = self._was_locked_out or self._changed_at < since
         return self._renewed
@@ -153,7 +153,7 @@ class ClusterRows:
         return revision
 
     def _catch_up(self, connection: sa.Connection, state: JobState) -> set[str]:
-        """Stops short at a gap in the changes."""
+        """Applies other replicas' changes up to any gap, and returns the members that they woke."""
         woken: set[str] = set()
         rows = connection.exec_driver_sql(_CHANGES_AFTER, (self._instance, self._revision)).all()
         for previous, revision, made_at, text in rows:

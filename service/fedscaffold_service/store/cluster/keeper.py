@@ -1,8 +1,8 @@
 """Deletes a blob once no row names it and no replica is writing or reading it.
 
-No call pays for this. Each replica publishes what it holds with every beat. A hold is taken before
+No call pays for this. Each replica publishes its leases with every beat. A lease is taken before
 the blob is written, or under the lock of the job that names it, so the second beat after the blob
-was listed or dropped shows every hold that matters.
+was listed or dropped shows every lease that matters.
 """
 
 import logging
@@ -22,7 +22,7 @@ from fedscaffold_service.store.cluster.session import Session
 from fedscaffold_service.store.leases import BlobKeeper
 
 _BEATS = "SELECT id, beats FROM replicas WHERE id <> %s"
-_HELD = "SELECT DISTINCT unnest(held) FROM replicas WHERE id <> %s"
+_LEASED = "SELECT DISTINCT unnest(held) FROM replicas WHERE id <> %s"
 _GIVE_UP = f"DELETE FROM replicas WHERE greatest(seen_at, %s) < {NOW} - %s RETURNING id"
 _AWAIT_COMMITS = "SELECT id FROM replicas WHERE id = %s FOR UPDATE"
 _BEATS_TO_WAIT_AT_CLOSE = 4
@@ -40,37 +40,37 @@ class ClusterKeeper(BlobKeeper):
     ) -> None:
         super().__init__(blobs, named)
         self._blobs, self._database, self._session = blobs, database, session
-        self._held_under: dict[Blob, str] = {}
-        """The session's id when each hold began."""
+        self._leased_under: dict[Blob, str] = {}
+        """The session's id when each lease began."""
         blobs.may_have_lost = self.may_have_lost
-        self._doomed: set[Blob] = set()
+        self._to_delete: set[Blob] = set()
         self._next_sweep = -math.inf
         self._give_up_at = math.inf
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="fedscaffold-keeper", daemon=True)
 
     def start(self) -> None:
-        self._session.start(self.held)
+        self._session.start(self.leased)
         self._thread.start()
 
-    def held(self) -> set[Blob]:
+    def leased(self) -> set[Blob]:
         with self._lock:
-            return set(self._holds)
+            return set(self._leases)
 
     def may_have_lost(self, key: Blob) -> bool:
-        """Whether this replica was silent for so long that the others ignored its hold."""
+        """Whether this replica was silent for so long that the others ignored its lease."""
         session = self._session
-        given_up = self._held_under.get(key, session.id) != session.id
+        given_up = self._leased_under.get(key, session.id) != session.id
         return given_up or session.silence() >= timing.FROZEN_AFTER
 
-    def hold(self, keys: Iterable[Blob], *, new: bool = False) -> None:
+    def acquire(self, keys: Iterable[Blob], *, new: bool = False) -> None:
         keys = list(keys)
-        super().hold(keys, new=new)
+        super().acquire(keys, new=new)
         for key in keys:
-            self._held_under.setdefault(key, self._session.id)
+            self._leased_under.setdefault(key, self._session.id)
 
     def commit(self, write: Callable[[], None], added: Set[Blob], dropped: Set[Blob]) -> None:
-        writers = {self._held_under.get(key, self._session.id) for key in added}
+        writers = {self._leased_under.get(key, self._session.id) for key in added}
         token = required_replicas.set(writers)
         try:
             super().commit(write, added, dropped)
@@ -80,12 +80,12 @@ class ClusterKeeper(BlobKeeper):
     def sweep(self) -> None:
         replica, bucket = self._session.id, self._blobs.bucket
         found, unfinished = bucket.stored(), bucket.unfinished()
-        idle = self._not_held(found | {upload.key for upload in unfinished})
+        idle = self._not_leased(found | {upload.key for upload in unfinished})
         self._await_commits(replica)
         for upload in unfinished:
             if upload.key in idle:
                 bucket.abort(upload)
-        # One that was named a moment ago may have found a reader since, so holds are read again.
+        # One that was named a moment ago may have found a reader since, so leases are read again.
         self._discard((found & idle) - self._named())
         self._collect()
 
@@ -98,14 +98,14 @@ class ClusterKeeper(BlobKeeper):
                 self._session.check_in_touch()
                 self._collect()
 
-    def _let_go(self, keys: list[Blob]) -> None:
+    def _on_released(self, keys: list[Blob]) -> None:
         for key in keys:
-            self._held_under.pop(key, None)
-        super()._let_go(keys)
+            self._leased_under.pop(key, None)
+        super()._on_released(keys)
 
     def _delete_soon(self, keys: Set[Blob]) -> None:
         self._unnamed -= keys
-        self._doomed |= keys
+        self._to_delete |= keys
 
     def _sweep_soon(self) -> None:
         self._next_sweep = -math.inf
@@ -116,7 +116,7 @@ class ClusterKeeper(BlobKeeper):
             if not self._session.is_reachable():
                 continue
             try:
-                self._give_up_on_the_gone()
+                self._remove_silent_replicas()
                 self._collect()
                 if self._session.serving and time.monotonic() >= self._next_sweep:
                     self._next_sweep = time.monotonic() + timing.SWEEP
@@ -130,13 +130,13 @@ class ClusterKeeper(BlobKeeper):
 
     def _collect(self) -> None:
         with self._lock:
-            doomed = set(self._doomed)
-        if free := self._not_held(doomed):
+            to_delete = set(self._to_delete)
+        if free := self._not_leased(to_delete):
             self._blobs.delete_all([*free])
             with self._lock:
-                self._doomed -= free
+                self._to_delete -= free
 
-    def _not_held(self, keys: set[Blob]) -> set[Blob]:
+    def _not_leased(self, keys: set[Blob]) -> set[Blob]:
         if not keys:
             return keys
         first = beats = self._beats()
@@ -144,19 +144,19 @@ class ClusterKeeper(BlobKeeper):
             if time.monotonic() > self._give_up_at:
                 raise StorageError("the service is stopping")
             time.sleep(timing.BEAT / 2)
-            self._give_up_on_the_gone()
+            self._remove_silent_replicas()
             beats = self._beats()
         with self._database.reading() as connection:
-            elsewhere = set(connection.exec_driver_sql(_HELD, (self._session.id,)).scalars())
-        return keys - elsewhere - self.held()
+            elsewhere = set(connection.exec_driver_sql(_LEASED, (self._session.id,)).scalars())
+        return keys - elsewhere - self.leased()
 
     def _beats(self) -> dict[str, int]:
         with self._database.reading() as connection:
             rows = connection.exec_driver_sql(_BEATS, (self._session.id,))
             return {row.id: row.beats for row in rows}
 
-    def _give_up_on_the_gone(self) -> None:
-        """Silence counts only while the database was being reached."""
+    def _remove_silent_replicas(self) -> None:
+        # Silence counts only while the database was being reached.
         session = self._session
         if session.serving and session.silence() < timing.OUT_OF_TOUCH_AFTER:
             with self._database.writing() as connection:

@@ -43,7 +43,7 @@ required_replicas: ContextVar[Set[str]] = ContextVar("required_replicas", defaul
 
 
 def lock_key(*names: str) -> int:
-    """For an advisory lock."""
+    """The key of an advisory lock."""
     return int.from_bytes(hashlib.sha256(repr(names).encode()).digest()[:8], signed=True)
 
 
@@ -75,7 +75,7 @@ class PostgresDatabase(Database):
         self._snapshots = self.engine.execution_options(isolation_level="REPEATABLE READ")
 
     def connect(self, *, autocommit: bool = True) -> Connection:
-        """One outside the pool."""
+        """A connection outside the pool."""
         connection = psycopg.connect(autocommit=True, **self._parameters)
         self._connections.add(connection)
         try:
@@ -122,7 +122,7 @@ class PostgresDatabase(Database):
 
 
 def _parsed(url: str) -> dict[str, Any]:
-    """No message quotes the URL, as libpq's own would."""
+    """The URL's parameters. No message quotes the URL, as libpq's own would."""
     scheme, _, rest = url.strip().partition("://")
     if scheme.lower().partition("+")[0] not in ("postgresql", "postgres"):  # SQLAlchemy's +driver
         raise InvalidRequest("--database must be a URL such as postgresql://USER@HOST:5432/NAME")

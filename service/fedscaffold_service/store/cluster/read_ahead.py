@@ -73,7 +73,7 @@ class ReadAhead:
         return None
 
     def _length(self, key: Blob, offset: int, size: int) -> int:
-        """The more blobs are being read at once, the less of each it fetches ahead."""
+        """How much to fetch: the more blobs are being read at once, the less of each."""
         now = time.monotonic()
         for spans in (self._unread, self._read):
             while spans and (oldest := next(iter(spans))).expires <= now:

@@ -47,7 +47,7 @@ class Endpoint:
 
 
 def client_for(endpoint: Endpoint) -> "S3Client":
-    """boto3 reads keys from a file only once, so a change to the file makes a new client."""
+    """A client, which is new after a change to a file of keys, since boto3 reads those once."""
     stamps = tuple(_stamp(os.environ.get(name, usual)) for name, usual in _KEY_FILES.items())
     with _making:
         return _client(endpoint, stamps)
@@ -72,7 +72,7 @@ def _stamp(path: str) -> tuple[int, ...]:
 
 
 def _add_md5(params: dict[str, Any], **ignored: object) -> None:
-    """Object Lock needs it on each upload, and older stores on a deletion."""
+    """Adds Content-MD5, which Object Lock needs on an upload, and older stores on a deletion."""
     if params["context"].get("endpoint_properties", {}).get("backend") == "S3Express":
         return  # Amazon's directory buckets refuse it
     body, digest = params["body"], hashlib.md5(usedforsecurity=False)

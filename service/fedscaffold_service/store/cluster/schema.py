@@ -51,7 +51,7 @@ _IDENTITY = """
 
 
 def prepare(connection: Connection) -> str:
-    """Returns the store's id. The caller holds the lock on setting up."""
+    """Makes any missing tables, under the caller's lock on setting up. Returns the store's id."""
     if _is_new(connection):
         with connection.transaction():
             connection.execute(_TABLES)
@@ -72,7 +72,7 @@ def check_prepared(connection: Connection) -> None:
 
 
 def check_unused(connection: Connection) -> None:
-    """Before a migration, since a replica that goes on would write records of the old format."""
+    """Refuses a migration while a replica runs, since it would write the old format."""
     query = "SELECT 1 FROM replicas JOIN pg_stat_activity ON application_name = application"
     if not _is_new(connection) and connection.execute(query).fetchall():
         raise StorageError(
@@ -86,7 +86,7 @@ def _is_new(connection: Connection) -> bool:
 
 
 def pair(connection: Connection, bucket: Bucket, named: Callable[[], Set[Blob]]) -> str:
-    """Returns the database's identity."""
+    """Checks or writes the marker, and returns the database's identity."""
     ((identity, paired_as),) = connection.execute(_IDENTITY).fetchall()
     marker = bucket.read_text(MARKER)
     if marker is None:

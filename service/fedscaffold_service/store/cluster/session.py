@@ -35,7 +35,7 @@ _SILENT = f"""
     FROM replicas WHERE serving AND {NOW} - seen_at BETWEEN %s AND %s
 """
 # No timeout of PostgreSQL's covers a client that stops in the middle of a batch of statements.
-_FREE_LOCKS_OF_THE_FROZEN = f"""
+_END_FROZEN_CONNECTIONS = f"""
     SELECT pg_terminate_backend(pid)
     FROM replicas JOIN pg_stat_activity ON application_name = application
     WHERE greatest(seen_at, date_part('epoch', backend_start)) < {NOW} - %s
@@ -46,7 +46,7 @@ _log = logging.getLogger("fedscaffold.service")
 
 
 class Session:
-    """The row outlives a broken connection. If the others remove it, `id` changes."""
+    """This process's row, which outlives a connection. If the others remove it, `id` changes."""
 
     def __init__(self, database: PostgresDatabase, identity: str) -> None:
         self.id = ""
@@ -57,7 +57,7 @@ class Session:
         self._frozen: set[str] = set()
         self._frozen_seen_at = -math.inf
         self._database, self._identity = database, identity
-        self._held: Callable[[], Set[Blob]] = frozenset
+        self._leased: Callable[[], Set[Blob]] = frozenset
         self._published: Set[Blob] | None = None
         self._connection: Connection | None = None
         self._locks: set[int] = set()
@@ -68,8 +68,8 @@ class Session:
         self._stopping, self._closed = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="fedscaffold-session", daemon=True)
 
-    def start(self, held: Callable[[], Set[Blob]]) -> None:
-        self._held = held
+    def start(self, leased: Callable[[], Set[Blob]]) -> None:
+        self._leased = leased
         threading.Thread(target=self._watch, name="fedscaffold-watch", daemon=True).start()
         self._beat()
         self._thread.start()
@@ -89,7 +89,7 @@ class Session:
                 raise StorageError(str(self._trouble or "the service's database does not answer"))
 
     def all_heard_since(self) -> float:
-        """Since when every site has had a replica that listens to it."""
+        """The time since which every site has had a replica that listens to it."""
         return max(self.listening_since, self._frozen_seen_at)
 
     def is_reachable(self) -> bool:
@@ -99,7 +99,7 @@ class Session:
         return time.monotonic() - self._beat_at
 
     def try_lock(self, key: int) -> bool:
-        """The lock goes with the connection, so it may be lost without a word."""
+        """Takes an advisory lock if it is free. It goes with the connection, without a word."""
         with self._using:
             if (
                 key not in self._locks
@@ -126,7 +126,7 @@ class Session:
         self._closed.set()
 
     def _watch(self) -> None:
-        """A replica waits for a frozen database, but a command such as `backup` has to end."""
+        """Hangs up on a frozen database, since a command has to end. A serving replica waits."""
         # Ticks and not the clock, which would count a pause of this process too.
         ticks, beat_at = 0, self._beat_at
         while not (self._closed.wait(timing.BEAT) or self.serving):
@@ -140,9 +140,9 @@ class Session:
         while not self._stopping.wait(timing.BEAT):
             try:
                 self._beat()
-                self._note_the_frozen()
+                self._note_frozen_replicas()
                 self._execute(
-                    _FREE_LOCKS_OF_THE_FROZEN, [timing.FROZEN_AFTER, self._database.application]
+                    _END_FROZEN_CONNECTIONS, [timing.FROZEN_AFTER, self._database.application]
                 )
             except StorageError as error:
                 if self._trouble is None:
@@ -155,25 +155,25 @@ class Session:
         with self._using:
             self._connected()
             # Taken after the last beat has committed: other replicas count on that.
-            held = self._held()
+            leased = self._leased()
             row = {"id": self.id, "serving": self.serving, "gap": timing.OUT_OF_TOUCH_AFTER}
             asked_at = time.monotonic()
             found = self._execute(
-                _BEAT, row | {"held": None if held == self._published else [*held]}
+                _BEAT, row | {"held": None if leased == self._published else [*leased]}
             )
             if not found:
                 self._join()
                 return self._beat()
             ((now, self.listening_since),) = found
             self.clock.adjust(asked_at, now, time.monotonic())
-            self._published = held
+            self._published = leased
             if self._trouble is not None:
                 _log.info("the database answers again")
             with self._beaten:
                 self._beat_at, self._trouble = asked_at, None
                 self._beaten.notify_all()
 
-    def _note_the_frozen(self) -> None:
+    def _note_frozen_replicas(self) -> None:
         silent = self._execute(_SILENT, [timing.OUT_OF_TOUCH_AFTER, timing.SITES_MOVED_AFTER])
         self._frozen = {each for each, connected in silent if connected or each in self._frozen}
         if self._frozen:

@@ -15,7 +15,7 @@ from fedscaffold_service.store.cluster.job_rows import ClusterRows
 from fedscaffold_service.store.cluster.keeper import ClusterKeeper
 from fedscaffold_service.store.cluster.postgres import PostgresDatabase, database_errors, lock_key
 from fedscaffold_service.store.cluster.session import Session
-from fedscaffold_service.store.cluster.trial import tried_out
+from fedscaffold_service.store.cluster.trial import checked_bucket
 from fedscaffold_service.store.interface import JobRows, Store, StoredJob, named_blobs
 from fedscaffold_service.store.schema import FORMAT_VERSION
 
@@ -54,10 +54,10 @@ class ClusterStore(Store):
         self.session.unlock(lock_key(self._id, "close", instance))
 
     @contextmanager
-    def held_still(self, job: StoredJob) -> Iterator[tuple[JobState, BlobStore]]:
+    def snapshot_of(self, job: StoredJob) -> Iterator[tuple[JobState, BlobStore]]:
         with self.keeper.lease() as lease:
             with job.rows.transaction() as state:
-                lease.hold(blobs_of(state.records()))
+                lease.add(blobs_of(state.records()))
             yield state, self.blobs
 
     def _lock_catalogue(self, connection: sa.Connection) -> None:
@@ -93,7 +93,7 @@ def open_cluster(
             store_id = schema.prepare(connection)
             bucket = bucket.under(store_id)
             if prepare:
-                bucket = tried_out(bucket)
+                bucket = checked_bucket(bucket)
             identity = schema.pair(connection, bucket, lambda: named_blobs(database))
         with closing(ClusterStore(database, bucket, store_id, identity)) as store:
             store.keeper.start()

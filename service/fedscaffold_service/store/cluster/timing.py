@@ -9,7 +9,7 @@ FROZEN_AFTER = 10.0
 SITES_MOVED_AFTER = 45.0
 """The sites of a frozen replica have noticed by now, and moved. Until then, jobs' clocks wait."""
 GONE_AFTER = 60.0
-"""A replica that is this silent loses its hold on blobs, and the right to commit them."""
+"""A replica that is this silent loses its leases on blobs, and the right to commit them."""
 POLL = 1.0
 """Between looks for changes that came without a notification."""
 SWEEP = 900.0

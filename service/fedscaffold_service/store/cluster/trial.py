@@ -15,8 +15,8 @@ _TEXT = "a replica is starting"
 _log = logging.getLogger("fedscaffold.service")
 
 
-def tried_out(bucket: Bucket) -> Bucket:
-    """Returns it, `versioned` if need be. Raises a StorageError that names all that is missing."""
+def checked_bucket(bucket: Bucket) -> Bucket:
+    """The bucket, `versioned` if need be. Raises a StorageError that names all that is missing."""
     failures: dict[str, StorageError] = {}
     # No blob's names, so no sweep takes them. New ones, since R2 takes one write a second to each.
     whole, in_parts, aborted = (f"trial-{uuid.uuid4().hex}" for _ in range(3))
@@ -51,7 +51,7 @@ def tried_out(bucket: Bucket) -> Bucket:
 
 
 def deleting_versions(bucket: Bucket, names: Sequence[str]) -> Bucket:
-    """Where that is refused, a lifecycle rule may be doing the work, so the replica goes on."""
+    """The bucket as `versioned`, or as it is if that is refused: a lifecycle rule may do it."""
     versioned = replace(bucket, versioned=True)
     try:
         versioned.delete(names)

@@ -20,7 +20,7 @@ _EARLY_SYNC_BYTES = 4 << 20
 
 
 class FileWriter:
-    """Writes in place. A file that was cut short is harmless, since no row names it.
+    """Writes a blob in place. A file that was cut short is harmless, since no row names it.
 
     `syncer` syncs a large file while more of it arrives, which leaves little for the commit.
     """
@@ -56,7 +56,7 @@ class FileWriter:
                 os.close(descriptor)
 
     def _end_early_sync(self) -> None:
-        """Raises its error, since a system may report a failed write to only one sync."""
+        """Ends the early sync and raises its error, since a system may report that only once."""
         if self._early_sync is not None and not self._early_sync.cancel():
             self._early_sync.result()
 
@@ -72,7 +72,7 @@ class FileWriter:
 
 
 def _sync_early(path: Path) -> None:
-    """Through a descriptor of its own, since the writer may close its one at any time."""
+    """Syncs a file through a new descriptor, since the writer may close its own at any time."""
     try:
         descriptor = os.open(path, os.O_WRONLY)
     except OSError:  # the blob was abandoned, or descriptors are short; a commit syncs it all

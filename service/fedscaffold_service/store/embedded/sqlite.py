@@ -12,14 +12,14 @@ import sqlalchemy as sa
 from fedscaffold.errors import StorageError
 from fedscaffold_service.store.database import Database
 
-_PATIENCE_MS, _CHECKPOINT_PATIENCE_MS = 30_000, 50
+_TIMEOUT_MS, _CHECKPOINT_TIMEOUT_MS = 30_000, 50
 
 
 class SqliteDatabase(Database):
     def __init__(self, path: Path) -> None:
         self.engine = sa.create_engine(
             sa.URL.create("sqlite", database=str(path)),
-            connect_args={"isolation_level": None, "timeout": _PATIENCE_MS / 1000},
+            connect_args={"isolation_level": None, "timeout": _TIMEOUT_MS / 1000},
             max_overflow=-1,
             hide_parameters=True,  # they hold sites' results, and a traceback would log them
         )
@@ -42,7 +42,7 @@ class SqliteDatabase(Database):
                 yield connection
             if self._must_erase:
                 with suppress(sqlite3.Error, sa.exc.DBAPIError):  # the commit stands
-                    self._must_erase = not self._empty_the_log()
+                    self._must_erase = not self._truncate_log()
 
     def erase_deleted(self) -> None:
         self._must_erase = True
@@ -52,16 +52,16 @@ class SqliteDatabase(Database):
             lines = connection.exec_driver_sql("PRAGMA integrity_check(10)").scalars()
             return [line for line in lines if line != "ok"]
 
-    def _empty_the_log(self) -> bool:
-        """It holds the pages as they were. False if a reader, such as a backup, still needs it."""
+    def _truncate_log(self) -> bool:
+        """Truncates the log, which has pages as they were. False if a reader still needs it."""
         with closing(self.engine.raw_connection()) as connection:
             cursor = connection.cursor()
-            cursor.execute(f"PRAGMA busy_timeout={_CHECKPOINT_PATIENCE_MS}")
+            cursor.execute(f"PRAGMA busy_timeout={_CHECKPOINT_TIMEOUT_MS}")
             try:
                 cursor.execute("PRAGMA wal_checkpoint(TRUNCATE)")
                 return not cursor.fetchall()[0][0]
             finally:
-                cursor.execute(f"PRAGMA busy_timeout={_PATIENCE_MS}")
+                cursor.execute(f"PRAGMA busy_timeout={_TIMEOUT_MS}")
 
 
 def _configure(connection: Any, _: object) -> None:

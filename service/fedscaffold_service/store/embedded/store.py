@@ -34,10 +34,10 @@ class EmbeddedKeeper(BlobKeeper):
         self._deleter = started_threads(1, "fedscaffold-deleter")
 
     def sweep(self) -> None:
-        # In this order: a blob that is no longer held has by then been committed, or never will be.
+        # In this order: a blob whose lease has ended is by then committed, or never will be.
         found = set(self.blobs.keys())
         with self._lock:
-            found -= self._holds.keys()
+            found -= self._leases.keys()
         self._discard(found - self._named())
 
     def close(self) -> None:
@@ -62,7 +62,7 @@ class EmbeddedKeeper(BlobKeeper):
 
 
 class EmbeddedStore(Store):
-    """It has one writer, so there is nobody to follow or to wait for."""
+    """The store in a state directory, which has one writer."""
 
     keeper: EmbeddedKeeper
 
@@ -87,7 +87,7 @@ class EmbeddedStore(Store):
     def release_close(self, instance: str) -> None: ...
 
     @contextmanager
-    def held_still(self, job: StoredJob) -> Iterator[tuple[JobState, BlobStore]]:
+    def snapshot_of(self, job: StoredJob) -> Iterator[tuple[JobState, BlobStore]]:
         """Opens every blob, since the leases are in the service's memory, out of reach.
 
         A blob that is gone was replaced since the state was read, so that is read again. Opening
@@ -116,7 +116,7 @@ class EmbeddedStore(Store):
 
 
 class _EmbeddedRows:
-    """No other process writes them, so the copy in memory stays current."""
+    """A job's rows, whose copy in memory stays current, since no other process writes them."""
 
     caught_up = False
     woken_elsewhere: Set[str] = frozenset()

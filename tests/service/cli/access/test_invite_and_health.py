@@ -126,7 +126,7 @@ def test_a_damaged_invitation_is_explained_without_its_secrets(invitation):
         assert content["token"] not in repr(caught.value) + repr(caught.value.__context__)
 
 
-def test_health_passes_each_step_and_enrols_nobody(command, invitation, job):
+def test_health_passes_each_step_and_enrolls_nobody(command, invitation, job):
     outcome = command("health", invitation)
     steps = ["address", "proxy", "TLS", "service", "credentials"]
     assert [line.split()[:2] for line in outcome.out.splitlines()] == [[s, "ok"] for s in steps]

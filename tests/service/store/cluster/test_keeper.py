@@ -47,7 +47,7 @@ def test_a_blob_stays_until_another_replica_has_read_it(stores):
     job = add_job(reading, with_model=True)
     with reading.keeper.lease() as lease:
         with job.rows.transaction() as state:
-            lease.hold([key := state.models[0].weights])
+            lease.add([key := state.models[0].weights])
         with dropping.open_job("job").rows.transaction() as state:
             state.deleted = True
         dropping.keeper.sweep()
@@ -75,7 +75,7 @@ def test_a_replica_that_was_given_up_commits_no_blob_and_blames_none(stores, set
     other.follow(lambda name: None)
     with lost.keeper.lease() as lease:
         with job.rows.transaction() as state:
-            lease.hold([model := state.models[0].weights])
+            lease.add([model := state.models[0].weights])
         key = write_blob(lease)
         start_large_blob(lease)
         with other.open_job("job").rows.transaction() as state:

@@ -14,7 +14,7 @@ from fedscaffold_service.store.cluster.blobs import BucketBlobs
 from fedscaffold_service.store.cluster.bucket import Bucket
 from fedscaffold_service.store.cluster.s3_client import client_for
 from fedscaffold_service.store.cluster.store import open_cluster
-from fedscaffold_service.store.cluster.trial import tried_out
+from fedscaffold_service.store.cluster.trial import checked_bucket
 from fedscaffold_service.store.frames import framed
 from fedscaffold_service.tensors.reduction import ReducedBlock
 from fedscaffold_service.workers.tasks import Output, WorkerInput, cuts_of, reduce_blocks, tasks_of
@@ -48,7 +48,7 @@ def write(bucket, key, pieces):
 @pytest.mark.parametrize("versioned", [False, True])
 def test_nothing_of_a_deleted_blob_or_of_the_trial_stays(s3, versioned, caplog):
     s3.versioned = versioned
-    bucket = tried_out(s3.bucket)
+    bucket = checked_bucket(s3.bucket)
     for key in (KEY, KEY, OTHER_KEY):
         bucket.put(key, b"an update")
     bucket.delete([KEY])
@@ -56,7 +56,7 @@ def test_nothing_of_a_deleted_blob_or_of_the_trial_stays(s3, versioned, caplog):
 
 
 def test_versioning_that_is_turned_on_later_keeps_no_deleted_blob(s3):
-    blobs = BucketBlobs(tried_out(s3.bucket))
+    blobs = BucketBlobs(checked_bucket(s3.bucket))
     s3.versioned = True
     for key in (KEY, OTHER_KEY):
         blobs.bucket.put(key, b"an update")
@@ -65,7 +65,7 @@ def test_versioning_that_is_turned_on_later_keeps_no_deleted_blob(s3):
 
 
 def test_versions_that_must_stay_are_reported_once(s3, caplog):
-    blobs = BucketBlobs(tried_out(s3.bucket))
+    blobs = BucketBlobs(checked_bucket(s3.bucket))
     s3.versioned = s3.locked = True
     for key in (KEY, OTHER_KEY):
         blobs.bucket.put(key, b"an update")
@@ -76,7 +76,7 @@ def test_versions_that_must_stay_are_reported_once(s3, caplog):
 @pytest.mark.parametrize("obstacle", ["ListBucketVersions", "DeleteObjectVersion", "Object Lock"])
 def test_a_bucket_whose_versions_must_stay_works_with_a_warning(s3, obstacle, caplog):
     s3.versioned, s3.locked, s3.denied = True, obstacle == "Object Lock", {obstacle}
-    bucket = tried_out(s3.bucket)
+    bucket = checked_bucket(s3.bucket)
     assert obstacle in caplog.text
     write(bucket, KEY, [bytes(6 * MIB)])
     assert bucket.keys() == [KEY]
@@ -97,13 +97,13 @@ def test_the_trial_names_each_missing_permission_and_no_other(s3, denied):
     s3.denied = denied
     named = " and ".join(f"s3:{each}" for each in denied)
     with pytest.raises(StorageError, match=f"a replica needs {named} of its bucket.*AccessDenied"):
-        tried_out(s3.bucket)
+        checked_bucket(s3.bucket)
 
 
 def test_replicas_that_start_together_write_no_key_twice(s3):
     s3.throttled = True
     for _ in range(2):
-        tried_out(s3.bucket)
+        checked_bucket(s3.bucket)
     assert s3.objects == {}
 
 

@@ -28,7 +28,7 @@ def corrected_in_file(
     initial_variates: Collection[str] | None,
     existing: Callable[[], JobOptions] | None,
 ) -> Sequence[str] | None:
-    """`untrained` are the frozen and the local tensors."""
+    """The `corrected` option for that model. `untrained` are the frozen and the local tensors."""
     names = [*{**model.tensors, **aliases}]
     is_ordered = model.is_ordered and not _was_sorted(names)
     shapes, trained = {}, set()
@@ -50,7 +50,7 @@ def corrected_in_file(
 
 
 def _was_sorted(names: list[str]) -> bool:
-    """As in a file converted from safetensors. A module has its weight before its bias."""
+    """Whether a bias precedes its weight, as in a file from safetensors but never in a module."""
     places = {name: place for place, name in enumerate(names)}
     return any(
         name.endswith(".bias") and place < places.get(f"{name.removesuffix('bias')}weight", 0)

@@ -59,6 +59,6 @@ class ModelFile:
 
 
 def recorded_ties(kinds: Kinds | None, names: Mapping[str, object]) -> dict[str, str]:
-    """Without those whose tensors have been taken out of the file since the export."""
+    """The ties that an export recorded, without those whose tensors have since been taken out."""
     ties = kinds.tied.items() if kinds else ()
     return {alias: name for alias, name in ties if alias in names and name in names}

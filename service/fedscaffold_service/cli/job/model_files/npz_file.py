@@ -70,7 +70,7 @@ def _name(entry: zipfile.ZipInfo) -> str:
 
 
 def _array_bytes(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> int:
-    """An entry has six bytes of magic, a version, its header's length, the header and the array."""
+    """The size of an entry without its six bytes of magic, version, header's length and header."""
     with archive.open(entry) as file:
         start = file.read(12)
     end = 10 if start[6:7] == b"\x01" else 12

@@ -184,7 +184,7 @@ def adapter_names(manifest: Manifest, also: Collection[str] = ()) -> dict[str, s
 
 
 def _trained_adapter(moving: Iterable[str]) -> tuple[str, str]:
-    """Its name, and the prefix of the base model, which may lie inside a LightningModule."""
+    """The adapter's name, and the base model's prefix, since it may lie in a LightningModule."""
     found = [match for name in moving if (match := _ADAPTER.search(name))]
     if all(match[1] == "modules_to_save" for match in found):
         raise InvalidRequest(f"the job trains no LoRA, IA3, LoHa or LoKr adapter; {_REMEDY}")

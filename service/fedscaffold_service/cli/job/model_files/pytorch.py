@@ -58,7 +58,7 @@ _NOT_DENSE = {
 
 
 class Foreign(dict[Any, Any]):
-    """Each class or function that the file names is a subclass. It keeps only a mapping's items."""
+    """The base of a stand-in for each class or function in the file. It keeps only dict items."""
 
     __hash__ = object.__hash__  # type: ignore[assignment]
 
@@ -70,7 +70,7 @@ class Foreign(dict[Any, Any]):
 
 @dataclass(frozen=True)
 class SavedTensor:
-    """Equal for tensors that are the same view of the same storage. It counts in elements."""
+    """Where a tensor lies in its storage, in elements. Equal ones are the same view."""
 
     storage: str
     dtype: str
@@ -134,7 +134,7 @@ def _open_zip(path: Path) -> Saved:
 
 
 def _open_old_format(path: Path) -> Saved:
-    """Before PyTorch 1.6: five pickles, then each storage as its length and its elements."""
+    """Opens a file from before PyTorch 1.6: five pickles, then each storage's length and data."""
     with path.open("rb") as file:
         if _Unpickler(file).load() != _OLD_FORMAT_MAGIC:
             raise ValueError("it has another format")
@@ -199,7 +199,7 @@ def _tensor_with_dtype(storage: tuple[str, str], *arguments: Any) -> SavedTensor
 
 
 def _tensor_with_class(rebuild: Any, kind: Any, arguments: Any, state: object) -> object:
-    """A subclass may keep its real values elsewhere, as a quantized one does."""
+    # A subclass may keep its real values elsewhere, as a quantized one does.
     return rebuild(*arguments) if kind.__name__ in ("Tensor", "Parameter") else kind()
 
 
@@ -310,7 +310,7 @@ def _holds_tensors(value: object) -> bool:
 
 
 def _is_weight(value: object) -> bool:
-    """Unlike a loss or an accuracy."""
+    """Whether it is a tensor with a shape, unlike a loss or an accuracy."""
     return isinstance(value, SavedTensor) and bool(value.shape)
 
 

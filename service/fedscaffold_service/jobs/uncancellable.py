@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class Outcome(asyncio.Future[T]):
-    """Refuses cancellation, so a cancelled task gets its error only once the result is in."""
+class UncancellableFuture(asyncio.Future[T]):
+    """A future that refuses cancellation, so that a cancelled task first waits for its result."""
 
     def cancel(self, msg: Any = None) -> bool:
         return False
@@ -24,13 +24,13 @@ class Outcome(asyncio.Future[T]):
 
 
 def in_thread(threads: Executor, work: Callable[[], T]) -> asyncio.Future[T]:
-    return to_the_end(asyncio.get_running_loop().run_in_executor(threads, work))
+    return uncancellable(asyncio.get_running_loop().run_in_executor(threads, work))
 
 
-def to_the_end(work: asyncio.Future[T]) -> asyncio.Future[T]:
+def uncancellable(work: asyncio.Future[T]) -> asyncio.Future[T]:
     """Puts off a cancellation until `work` is over, since it may be using the caller's blobs."""
     if work.done():
         return work
-    outcome: Outcome[T] = Outcome()
+    outcome: UncancellableFuture[T] = UncancellableFuture()
     work.add_done_callback(outcome.follow)
     return outcome
