@@ -10,11 +10,9 @@ from fedscaffold._contract.manifest import Array, Tensors
 from fedscaffold._contract.records import Totals
 from fedscaffold._contract.sums import Shapes
 from fedscaffold._site.value_counts import SUM, ValueCounts, are_few
-from fedscaffold.errors import InvalidRequest
 from fedscaffold.sklearn._rows import Rows
-from fedscaffold.sklearn._study import Study
+from fedscaffold.sklearn._study import CLASS_COUNTS, Study
 
-CLASS_COUNTS = "class_counts"
 TOO_FEW = "too few of the pooled rows"
 _FEWEST_RECORD_NUMBERS = 50
 
@@ -77,17 +75,6 @@ def small_cells(study: Study, totals: Totals, least: int) -> Iterator[SmallCell]
             yield SmallCell(f"{TOO_FEW} differ from the rest in {name}", f"do without {name}")
         elif is_lacking[number]:
             yield SmallCell(f"{TOO_FEW} lack {name}", f"fill in {name}, or drop those rows")
-
-
-def check_has_optimum(study: Study, totals: Totals) -> None:
-    if study.classes and not (counts := totals.sums[CLASS_COUNTS]).all():
-        unseen = listed(np.array(study.classes, object)[counts == 0])
-        raise InvalidRequest(
-            f"no site has a training row of class {unseen}, so the model has no optimum; "
-            "create the job with the classes that occur"
-        )
-    if study.estimator == "PoissonRegressor" and not ValueCounts(*totals.sums[SUM]).nonzero[-1]:
-        raise InvalidRequest("y is 0 in every row, so PoissonRegressor has no optimum")
 
 
 def _quantities(study: Study) -> Iterator[tuple[str, int]]:

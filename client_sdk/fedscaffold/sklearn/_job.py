@@ -30,6 +30,7 @@ from fedscaffold.errors import (
     WrongState,
 )
 from fedscaffold.sklearn import _cells, _newton, _scaling, _stored
+from fedscaffold.sklearn._families import family_of
 from fedscaffold.sklearn._newton import COEFFICIENTS
 from fedscaffold.sklearn._objective import Objective
 from fedscaffold.sklearn._pipeline import pipeline_of
@@ -124,7 +125,7 @@ def train(client: Client, X: Any, y: Any, *, test: tuple[Any, Any] | None = None
         own = _cells.own_small_cells(study, rows, totals, policy.min_cell)
         for cell in chain(own, _cells.small_cells(study, totals, policy.min_cell)):
             parts_of(client).outlet.refuse("min_cell", cell.why, f"; {cell.remedy}")
-    _cells.check_has_optimum(study, totals)
+    family_of(study).check_has_optimum(study, totals)
 
     def evaluate(weights: Tensors) -> Evaluation | None:
         if held_out is None or (objective := _objective(study, totals, weights)) is None:
@@ -157,7 +158,7 @@ def fitted(job: Job, *, timeout: float | None = None) -> Pipeline:
     deadline = time.monotonic() + checked_timeout(timeout)
     study = Study.from_weights(job.weights(), job.name)
     totals = _stored.with_counts(_unless_refused(job, job.totals, deadline), study)
-    _cells.check_has_optimum(study, totals)
+    family_of(study).check_has_optimum(study, totals)
     try:
         _unless_refused(job, job.wait, deadline)
     except JobFailed as failure:

@@ -27,12 +27,12 @@ def pipeline_of(objective: Objective, weights: Array) -> Pipeline:
     scaler = StandardScaler().fit(stand_ins)
     scaler.mean_, scaler.var_, scaler.scale_ = objective.mean, objective.variance, objective.scale
     scaler.n_samples_seen_ = objective.examples
-    estimator = study.new_estimator()
+    estimator = objective.family.new_estimator(study)
     settings = estimator.get_params()
     if study.classes:  # no warning about an infinite C is due to rows that nobody chose
         estimator.set_params(C=1.0)
     estimator.fit(stand_ins, 2 * (study.classes or [1.0])).set_params(**settings)
-    rows = objective.in_outcome_units(weights)
+    rows = objective.family.in_outcome_units(weights)
     rows = rows if study.classes else rows[0]
     estimator.coef_, estimator.intercept_ = rows[..., :-1], rows.T[-1]
     return make_pipeline(encoder, scaler, estimator)

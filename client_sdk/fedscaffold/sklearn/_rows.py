@@ -13,6 +13,7 @@ from fedscaffold._contract.checks import listed, quoted
 from fedscaffold._contract.manifest import Array
 from fedscaffold._contract.moments import LARGEST_NUMBER
 from fedscaffold.errors import InvalidRequest
+from fedscaffold.sklearn._families import family_of
 from fedscaffold.sklearn._study import Study, Value
 
 # Likely names of categories, which pandas reads from a file as missing values.
@@ -85,8 +86,7 @@ def _outcomes(study: Study, outcomes: Any, rows: int, names: tuple[str, str]) ->
         missing = np.isnan(found)
     if missing.any():
         raise InvalidRequest(f"{what} is missing in {missing.sum()} rows; leave those rows out")
-    if study.estimator == "PoissonRegressor" and (found < 0).any():
-        raise InvalidRequest(f"{what} holds a negative value, which PoissonRegressor cannot fit")
+    family_of(study).check_outcomes(found, what)
     return found
 
 

@@ -15,6 +15,7 @@ from fedscaffold._contract.manifest import Array, Tensors
 from fedscaffold.errors import InvalidRequest, WrongState
 
 TENSOR = "study"
+CLASS_COUNTS = "class_counts"
 Value = str | bool | int | float
 
 # Their Hessian, which travels in every round, then takes 32 MiB.
@@ -110,16 +111,6 @@ class Study(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     def shape(self) -> tuple[int, int]:
         """Of the coefficients. Each row ends with its intercept."""
         return len(self.classes) if len(self.classes) > 2 else 1, len(self.terms) + 1
-
-    def new_estimator(self) -> Any:
-        if self.estimator == "LinearRegression":
-            return LinearRegression()
-        if self.estimator != "LogisticRegression":
-            return (Ridge if self.estimator == "Ridge" else PoissonRegressor)(alpha=self.alpha)
-        weights: Any = self.class_weights
-        if isinstance(weights, list):
-            weights = dict(zip(self.classes, weights, strict=True))
-        return LogisticRegression(C=self.inverse_penalty or math.inf, class_weight=weights)
 
 
 def _settings_of(estimator: Any) -> dict[str, Any]:
