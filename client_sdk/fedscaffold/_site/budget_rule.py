@@ -90,7 +90,7 @@ class BudgetRule:
         self._uses_torch = True
 
     def note_update(self) -> None:
-        """An update from outside a block shows that no Budget is to come."""
+        """Notes an update from outside a block, which shows that no Budget is to come."""
         self._is_known = True
 
     def is_in_doubt(self) -> bool:
@@ -118,7 +118,7 @@ class BudgetRule:
 
 
 def _in_use(find: Callable[[], T]) -> T:
-    """What the program has dropped must not count in some runs, as the collector chooses."""
+    """What `find` gives once garbage is collected, so that dropped objects never count."""
     if find():
         gc.collect()
     return find()

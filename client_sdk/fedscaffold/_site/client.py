@@ -227,7 +227,7 @@ class Client:
 
         A new `Client` rejoins. A site that only pauses should close instead, and keep its variate.
         """
-        self._outlet.send_held()
+        self._outlet.send_deferred()
         self._has_left = True
         self._unanswered = None
         self._heartbeat.stop()
@@ -249,7 +249,7 @@ class Client:
     ) -> None:
         try:
             if error is None:
-                self._outlet.send_held()
+                self._outlet.send_deferred()
             elif not isinstance(error, MemberDisplaced):
                 self._fail_unanswered(_reason_for(error), time.monotonic() + _LAST_REPORT_SECONDS)
         except (FedScaffoldError, TimeoutError) as unreported:
@@ -266,7 +266,7 @@ class Client:
         deadline: float,
         free_last_round: Callable[[], None] | None = None,
     ) -> Round | None:
-        self._outlet.send_held()
+        self._outlet.send_deferred()
         self._fail_unanswered("the site moved on without submitting", deadline)
         evaluates = evaluates_average = evaluate is not None
         while not self._has_left:

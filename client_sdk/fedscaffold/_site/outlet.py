@@ -20,7 +20,9 @@ _log = logging.getLogger("fedscaffold")
 
 
 class Outlet:
-    """It tells the coordinator which rule applied, in words that hold no count of patients.
+    """The gate that all of a site's updates, evaluations and sums pass.
+
+    It tells the coordinator which rule applied, in words that hold no count of patients.
 
     Attributes:
         rows: Of the site's training data, once the site has said.
@@ -40,7 +42,7 @@ class Outlet:
         usual_rows = _MIN_ROWS_WITH_CREDENTIALS if calls.connection.has_credentials else 1
         self._min_rows = policy.min_rows or usual_rows
         self._told: set[str] = set()
-        self._held: tuple[Evaluation, int, bool] | None = None
+        self._deferred: tuple[Evaluation, int, bool] | None = None
         self.budget = BudgetRule(calls.connection.address, self._job, member, spent)
         self.rows = rows
 
@@ -65,7 +67,7 @@ class Outlet:
                 "its ledger has less than it has reported spending",
                 f" (epsilon {spent.epsilon:.3g}); restore the ledger, and keep to one accountant",
             )
-        self.send_held()
+        self.send_deferred()
 
     def check_sums(self) -> None:
         if not self.budget.allows("sums"):
@@ -80,7 +82,7 @@ class Outlet:
     def update(self, update: Update) -> Update:
         """The update, less what may not leave."""
         self.budget.note_update()
-        self.send_held()
+        self.send_deferred()
         if self.budget.has_trained_privately and isinstance(update.privacy, PrivacySpent):
             self.budget.spent = update.privacy
         if update.metrics and not self._budget_allows("metrics"):
@@ -94,15 +96,15 @@ class Outlet:
     def send_evaluation(
         self, result: Evaluation, model: int, average: bool, *, can_wait: bool
     ) -> None:
-        """With `can_wait`, it may be held until the round shows whether the site has a Budget."""
-        self._held = result, model, average
+        """Sends it, or with `can_wait` may defer it until the round shows if there is a Budget."""
+        self._deferred = result, model, average
         if not (can_wait and self.budget.is_in_doubt()):
-            self.send_held()
+            self.send_deferred()
 
-    def send_held(self) -> None:
-        if self._held is None:
+    def send_deferred(self) -> None:
+        if self._deferred is None:
             return
-        (result, model, average), self._held = self._held, None
+        (result, model, average), self._deferred = self._deferred, None
         if (allowed := self._evaluation(result)) is None:
             return
         receipt = self._calls.submit_evaluation(self._member, model, allowed, average=average)
@@ -111,8 +113,8 @@ class Outlet:
                 "job %r had finished, so its results leave out this site's: %s", self._job, result
             )
 
-    def drop_held(self) -> None:
-        self._held = None
+    def drop_deferred(self) -> None:
+        self._deferred = None
 
     def _evaluation(self, result: Evaluation) -> Evaluation | None:
         """The evaluation, less what may not leave."""

@@ -103,7 +103,7 @@ class Round:
 
     def fail(self, reason: str) -> None:
         """Gives the round up, so that it does not wait for this site. The history shows why."""
-        self._outlet.drop_held()  # it may have failed in making its Budget
+        self._outlet.drop_deferred()  # it may have failed in making its Budget
         self._calls.report_failure(self._header.ticket, str(reason))
         self._on_answer()
 

@@ -20,7 +20,7 @@ from opacus.utils.uniform_sampler import UniformWithReplacementSampler
 
 @dataclass
 class _Draws:
-    """Those of one sampler that no step has used, counted by their rows and sample rate."""
+    """One sampler's batches that no step has used, counted by their rows and sample rate."""
 
     unused: Counter[tuple[int, float]] = field(default_factory=Counter)
     thread: int = 0
@@ -35,7 +35,7 @@ def use_batch(rows: int, sample_rate: float) -> bool:
     """Whether an unused batch has these rows, and was drawn at no higher rate. It uses that up."""
     sizes = [rows, 0] if rows == 1 else [rows]  # rand_on_empty makes up a row for an empty batch
     with _lock:
-        for draws, size in itertools.product(_nearest_first(), sizes):
+        for draws, size in itertools.product(_own_sampler_first(), sizes):
             for batch in draws.unused:
                 if batch[0] == size and batch[1] <= sample_rate:
                     draws.unused -= Counter([batch])  # in place
@@ -43,15 +43,15 @@ def use_batch(rows: int, sample_rate: float) -> bool:
     return False
 
 
-def disown_iterators() -> None:
-    """No batch of the loader's present iterators may serve a step any more."""
+def discard_drawn_batches() -> None:
+    """Keeps every batch of the loader's present iterators from serving a step."""
     with _lock:
-        for draws in _nearest_first()[:1]:
+        for draws in _own_sampler_first()[:1]:
             draws.unused = Counter()
 
 
-def _nearest_first() -> list[_Draws]:
-    """Other sites of the process have samplers too. A site's own is the one it drew from last."""
+def _own_sampler_first() -> list[_Draws]:
+    """Every sampler's draws, from this site's on, which is the one that it drew from last."""
     thread = threading.get_ident()
     return sorted(_draws.values(), key=lambda d: (d.thread == thread, d.latest), reverse=True)
 

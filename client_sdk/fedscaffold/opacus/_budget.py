@@ -1,4 +1,4 @@
-"""A limit on ε, held against an Opacus accountant whose history is kept in a ledger."""
+"""A limit on ε, checked against an Opacus accountant whose history is kept in a ledger."""
 
 import math
 import os
@@ -50,38 +50,61 @@ class Budget:
     ) -> None:
         if not isinstance(engine, PrivacyEngine):
             raise InvalidRequest(f"engine must be a PrivacyEngine, not a {type(engine).__name__}")
-        self._epsilon = real_number(epsilon, "epsilon")
-        self._delta = real_number(delta, "delta")
-        if not self._epsilon > 0:
+        limit = PrivacySpent(
+            epsilon=real_number(epsilon, "epsilon"), delta=real_number(delta, "delta")
+        )
+        if not limit.epsilon > 0:
             raise InvalidRequest(f"epsilon must be above 0, not {quoted(epsilon)}")
-        if not 0 < self._delta < 1:
+        if not 0 < limit.delta < 1:
             raise InvalidRequest(f"delta must be above 0 and below 1, not {quoted(delta)}")
         if not isinstance(ledger, str | os.PathLike) or Path(ledger).expanduser().is_dir():
             raise InvalidRequest(f"ledger must be the path of a file, not {quoted(ledger)}")
-        self._path = Path(ledger).expanduser().resolve()
-        self._engine, self._accountant = engine, engine.accountant
-        self._look_ahead = LookAhead(self._epsilon, self._epsilon_of)
-        self._last_epsilon: tuple[History, float, float] = [], self._delta, 0.0
-        self._restore()
-        self._terms = BudgetTerms(unprotected, self._has_spent)
+        self._account = Account(engine, limit, Path(ledger).expanduser().resolve(), unprotected)
 
     @property
     def spent(self) -> PrivacySpent:
         """All steps so far, those before a restart included."""
-        return PrivacySpent(epsilon=self._epsilon_of(self._history), delta=self._delta)
+        return self._account.spent
 
     def __repr__(self) -> str:
-        return f"<Budget of epsilon={self._epsilon}, delta={self._delta} in {self._path}>"
+        return f"<Budget of {self._account}>"
+
+
+def account_of(budget: object) -> "Account":
+    if not isinstance(budget, Budget):
+        raise InvalidRequest(f"privacy must be a Budget, not a {type(budget).__name__}")
+    return budget._account
+
+
+class Account:
+    """The inside of a `Budget`, through which a training block counts and spends its steps."""
+
+    def __init__(
+        self, engine: PrivacyEngine, limit: PrivacySpent, path: Path, unprotected: Collection[str]
+    ) -> None:
+        self._epsilon, self._delta, self._path = limit.epsilon, limit.delta, path
+        self.engine, self._accountant = engine, engine.accountant
+        self._look_ahead = LookAhead(self._epsilon, self._epsilon_of)
+        self._last_epsilon: tuple[History, float, float] = [], self._delta, 0.0
+        self._restore()
+        self.terms = BudgetTerms(unprotected, self._has_spent)
+
+    @property
+    def spent(self) -> PrivacySpent:
+        return PrivacySpent(epsilon=self._epsilon_of(self._history), delta=self._delta)
+
+    def __str__(self) -> str:
+        return f"epsilon={self._epsilon}, delta={self._delta} in {self._path}"
 
     @property
     def _history(self) -> History:
-        """An accountant can lose steps, so it is believed only for those that it adds."""
+        """All steps. An accountant can lose some, so it is believed only for those it adds."""
         _, recorded = _recorded[self._accountant]
         return merged([*recorded, *between(self._accountant.history, step_count(recorded))])
 
     @contextmanager
-    def _spending(self) -> Iterator[None]:
-        """Holds the ledger, which gets any steps from outside a block first."""
+    def spending(self) -> Iterator[None]:
+        """Locks the ledger, which gets any steps from outside a block first."""
         with _ledger.locked(self._path):
             self._restore()
             self._record(self._history)
@@ -107,7 +130,7 @@ class Budget:
         self._accountant.history = list(history)
         _recorded[self._accountant] = self._path, history
 
-    def _counted_by(self, hook: Callable[[], None]) -> History:
+    def counted_by(self, hook: Callable[[], None]) -> History:
         """What Opacus's hook counts. An accountant pops its history, and may then raise."""
         history = self._history
         try:
@@ -117,7 +140,7 @@ class Budget:
         finally:
             self._accountant.history = history
 
-    def _spend(self, step: History) -> bool:
+    def spend(self, step: History) -> bool:
         """Puts the step on disk, ahead of its taking, if the budget covers it."""
         history = merged([*self._history, *step])
         if fits := self._epsilon == math.inf or self._look_ahead.covers(history):

@@ -66,7 +66,7 @@ def write(path: Path, history: History) -> None:
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Two writers would each miss the other's steps."""
+    """Locks the ledger, since two writers would each miss the other's steps."""
     make_directory(path.parent)
     lock = filelock.FileLock(path.with_name(f"{path.name}.lock"))
     try:

@@ -14,25 +14,21 @@ from opacus.optimizers import AdaClipDPOptimizer, DPOptimizer
 from fedscaffold._contract.checks import listed
 from fedscaffold._contract.records import PrivacySpent
 from fedscaffold.errors import InvalidRequest
-from fedscaffold.opacus._batches import disown_iterators, use_batch
-from fedscaffold.opacus._budget import Budget
-from fedscaffold.opacus._clipping import ClippedSum
+from fedscaffold.opacus._batches import discard_drawn_batches, use_batch
+from fedscaffold.opacus._budget import Account
+from fedscaffold.opacus._clipped_sum import ClippedSum
 from fedscaffold.opacus._ledger import History, step_count
 from fedscaffold.torch._model.names import named_tensors
 
 
 class _BudgetSpent(BaseException):
-    """Ends the user's loop. It is no Exception, so that a loop that skips bad batches ends too."""
-
-
-def checked_budget(budget: object) -> Budget:
-    if not isinstance(budget, Budget):
-        raise InvalidRequest(f"privacy must be a Budget, not a {type(budget).__name__}")
-    return budget
+    """The end of the user's loop. It is no Exception, which a loop might catch and skip."""
 
 
 class PrivateSteps:
-    def __init__(self, optimizer: Any, model: torch.nn.Module, budget: Budget | None) -> None:
+    """The private steps of one block, each checked and paid for before it is taken."""
+
+    def __init__(self, optimizer: Any, model: torch.nn.Module, account: Account | None) -> None:
         if not isinstance(optimizer, DPOptimizer):
             raise InvalidRequest(
                 "private training needs the optimizer that engine.make_private returned, "
@@ -48,17 +44,17 @@ class PrivateSteps:
         devices = {parameter.device for parameter in optimizer.params}
         if len(devices) != 1:
             raise InvalidRequest("private training needs its parameters on one device")
-        if budget is not None and any(p.dtype.itemsize < 4 for p in optimizer.params):
+        if account is not None and any(p.dtype.itemsize < 4 for p in optimizer.params):
             raise InvalidRequest(
                 "a Budget needs parameters of 32 bits or more, since rounding the clipped sum to "
                 "fewer lets one row move it further than the noise covers; use bfloat16 autocast"
             )
-        data = None if budget is None else budget._engine.dataset
+        data = None if account is None else account.engine.dataset
         self.examples = len(data) if isinstance(data, Sized) else None
         self.stopped = False
         self._device = devices.pop()
         self._optimizer = optimizer
-        self._budget = budget
+        self._account = account
         self._sum = ClippedSum(optimizer)
         self._noised: History | None = None  # the step, as the budget's engine counted it
         self._refusal: InvalidRequest | None = None
@@ -67,8 +63,8 @@ class PrivateSteps:
     def running(self) -> Iterator[None]:
         optimizer = self._optimizer
         with ExitStack() as stack:
-            if self._budget is not None:
-                stack.enter_context(self._budget._spending())
+            if self._account is not None:
+                stack.enter_context(self._account.spending())
             if not (optimizer.secure_mode and _is_cryptographic(optimizer.generator)):
                 stack.callback(setattr, optimizer, "generator", optimizer.generator)
                 optimizer.generator = secret_generator(self._device)
@@ -87,14 +83,14 @@ class PrivateSteps:
                 yield
 
     def admit(self) -> None:
-        """Runs when Opacus has noised and counted a step, and the weights have not moved yet."""
+        """Allows or refuses a step that Opacus has noised and counted, before the weights move."""
         step, self._noised = self._noised, None
         try:
             self._check(step, *self._sum.take())
         except InvalidRequest as refusal:
             self._refusal = refusal
             raise
-        if self._budget is not None and (self.stopped or not self._budget._spend(step or [])):
+        if self._account is not None and (self.stopped or not self._account.spend(step or [])):
             self.stopped = True
             raise _BudgetSpent
 
@@ -114,7 +110,7 @@ class PrivateSteps:
                 f"{listed(changed_outside)} changed outside the DPOptimizer's steps, and so "
                 "without noise; this update may not be private"
             )
-        spent = None if self._budget is None else self._budget.spent
+        spent = None if self._account is None else self._account.spent
         return spent if spent is not None and math.isfinite(spent.epsilon) else None
 
     def _check(self, step: History | None, rows: int, bound: float) -> None:
@@ -130,7 +126,7 @@ class PrivateSteps:
                 "GradScaler cannot be used with DP-SGD: Opacus would clip the scaled gradients, "
                 "and a skipped step would reveal an un-noised one; use bfloat16 autocast"
             )
-        if self._budget is None:
+        if self._account is None:
             return
         if step_count(step) != 1:
             raise InvalidRequest(
@@ -162,22 +158,22 @@ class PrivateSteps:
 
     def _after_noise(self, hook: Callable[[Any], None] | None, optimizer: Any) -> None:
         count = partial(hook or (lambda _: None), optimizer)
-        if self._budget is None:
+        if self._account is None:
             count()
-        self._noised = [] if self._budget is None else self._budget._counted_by(count)
+        self._noised = [] if self._account is None else self._account.counted_by(count)
 
     def _drop_unfinished_batch(self) -> None:
-        """Clipped gradients left from it would join another batch's, under one dose of noise."""
+        """Drops clipped gradients, which would join another batch's under one dose of noise."""
         optimizer = self._optimizer
         if optimizer._step_skip_queue or optimizer._is_last_step_skipped:
-            disown_iterators()  # the queue says where their logical batches end
+            discard_drawn_batches()  # the queue says where their logical batches end
         optimizer._step_skip_queue.clear()
         optimizer._is_last_step_skipped = False
         optimizer.zero_grad(set_to_none=True)
 
 
 def _is_cryptographic(generator: torch.Generator | None) -> bool:
-    """An engine in secure mode imports torchcsprng, whose generators have PyTorch's own type."""
+    """Whether it is torchcsprng's, as in secure mode. Those have PyTorch's own type."""
     return generator is not None and "torchcsprng" in sys.modules
 
 
@@ -198,7 +194,7 @@ def secret_generator(device: torch.device) -> torch.Generator:
 
 @contextmanager
 def secret_global_generator() -> Iterator[None]:
-    """For what else is drawn in a block, such as the order of batches that are only shuffled."""
+    """Hides a block's other draws, such as the order of batches that are only shuffled."""
     before = torch.get_rng_state()
     torch.set_rng_state(secret_generator(torch.device("cpu")).get_state())
     try:

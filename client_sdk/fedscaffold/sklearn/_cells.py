@@ -9,7 +9,7 @@ from fedscaffold._contract.checks import listed, quoted
 from fedscaffold._contract.manifest import Array, Tensors
 from fedscaffold._contract.records import Totals
 from fedscaffold._contract.sums import Shapes
-from fedscaffold._site.value_counts import SUM, ValueCounts, are_few
+from fedscaffold._site.summed_rows import VALUE_COUNTS, ValueCounts, are_few
 from fedscaffold.sklearn._rows import Rows
 from fedscaffold.sklearn._study import CLASS_COUNTS, Study
 
@@ -25,7 +25,7 @@ class SmallCell(NamedTuple):
 
 def count_shapes(study: Study) -> Shapes:
     classes = {CLASS_COUNTS: (len(study.classes),)} if study.classes else {}
-    return {SUM: ValueCounts.shape(study.measured_columns), **classes}
+    return {VALUE_COUNTS: ValueCounts.shape(study.measured_columns), **classes}
 
 
 def counts_of(study: Study, rows: Rows, min_cell: int) -> Tensors:
@@ -34,13 +34,16 @@ def counts_of(study: Study, rows: Rows, min_cell: int) -> Tensors:
     for _, columns in _record_numbers(study, ValueCounts(*counts), min_cell):
         counts[:, columns] = 0  # they would show who the site's patients are
     if not study.classes:
-        return {SUM: counts}
-    return {SUM: counts, CLASS_COUNTS: np.bincount(rows.outcomes, minlength=len(study.classes))}
+        return {VALUE_COUNTS: counts}
+    return {
+        VALUE_COUNTS: counts,
+        CLASS_COUNTS: np.bincount(rows.outcomes, minlength=len(study.classes)),
+    }
 
 
 def own_small_cells(study: Study, rows: Rows, totals: Totals, least: int) -> Iterator[SmallCell]:
-    """Those that the totals cannot show, but the site's own rows do."""
-    own, pooled = ValueCounts.of(rows.measured(study)), ValueCounts(*totals.sums[SUM])
+    """The small groups that the totals cannot show, but the site's own rows do."""
+    own, pooled = ValueCounts.of(rows.measured(study)), ValueCounts(*totals.sums[VALUE_COUNTS])
     for name, _ in _record_numbers(study, own, least):
         why = f"column {quoted(name)} has another category in every row, as record numbers do"
         yield SmallCell(why, "leave the column out")
@@ -54,7 +57,7 @@ def own_small_cells(study: Study, rows: Rows, totals: Totals, least: int) -> Ite
 
 def small_cells(study: Study, totals: Totals, least: int) -> Iterator[SmallCell]:
     """Each group of fewer than `least` pooled rows that a sum of the study would single out."""
-    counts = ValueCounts(*totals.sums[SUM])
+    counts = ValueCounts(*totals.sums[VALUE_COUNTS])
     if study.classes and (few := are_few(totals.sums[CLASS_COUNTS], least)).any():
         names = listed(np.array(study.classes, object)[few])
         yield SmallCell(f"{TOO_FEW} are in a class", f"merge {names} with another class")

@@ -16,7 +16,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression, PoissonRe
 from fedscaffold._contract.checks import listed
 from fedscaffold._contract.manifest import Array
 from fedscaffold._contract.records import Evaluation, Totals
-from fedscaffold._site.value_counts import SUM, ValueCounts
+from fedscaffold._site.summed_rows import VALUE_COUNTS, ValueCounts
 from fedscaffold.errors import InvalidRequest
 from fedscaffold.sklearn._study import CLASS_COUNTS, Study
 
@@ -111,7 +111,7 @@ class Poisson(Family):
 
     @staticmethod
     def check_has_optimum(study: Study, totals: Totals) -> None:
-        if not ValueCounts(*totals.sums[SUM]).nonzero[-1]:
+        if not ValueCounts(*totals.sums[VALUE_COUNTS]).nonzero[-1]:
             raise InvalidRequest("y is 0 in every row, so PoissonRegressor has no optimum")
 
     def in_outcome_units(self, coefficients: Array) -> Array:

@@ -113,8 +113,8 @@ def train(client: Client, X: Any, y: Any, *, test: tuple[Any, Any] | None = None
         raise InvalidRequest("X has no rows")
     if test is not None and not (isinstance(test, tuple | list) and len(test) == 2):
         raise InvalidRequest("test must be a pair, (X_test, y_test)")
-    held_out = None if test is None else Rows.read(study, test[0], test[1], ("X_test", "y_test"))
-    held_out = held_out if held_out and len(held_out.values) else None
+    test_rows = None if test is None else Rows.read(study, test[0], test[1], ("X_test", "y_test"))
+    test_rows = test_rows if test_rows and len(test_rows.values) else None
     hashes = rows.hashes()
     if is_stored:
         totals = _stored.with_counts(_stored.totals_of(client), study)
@@ -128,11 +128,11 @@ def train(client: Client, X: Any, y: Any, *, test: tuple[Any, Any] | None = None
     family_of(study).check_has_optimum(study, totals)
 
     def evaluate(weights: Tensors) -> Evaluation | None:
-        if held_out is None or (objective := _objective(study, totals, weights)) is None:
+        if test_rows is None or (objective := _objective(study, totals, weights)) is None:
             return None
-        return objective.evaluation(weights[COEFFICIENTS], objective.standardised(held_out))
+        return objective.evaluation(weights[COEFFICIENTS], objective.standardised(test_rows))
 
-    for round in rounds_in_totals(client, totals, evaluate if held_out else None):
+    for round in rounds_in_totals(client, totals, evaluate if test_rows else None):
         objective = _objective(study, totals, round.weights)
         if objective is None or (round.number == 1 and not is_stored):
             weights = _scaling.first_update(study, rows, totals)
@@ -174,7 +174,7 @@ def fitted(job: Job, *, timeout: float | None = None) -> Pipeline:
 
 
 def _unless_refused(job: Job, wait: Callable[..., T], deadline: float) -> T:
-    """A site that refuses before it is among the job's fixed members leaves the job waiting."""
+    """Waits, but raises if the job waits for a site that refused before it was a fixed member."""
     while (left := deadline - time.monotonic()) > _STATUS_SECONDS:
         with suppress(TimeoutError):
             return wait(timeout=_STATUS_SECONDS)

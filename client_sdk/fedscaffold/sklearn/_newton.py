@@ -25,7 +25,7 @@ _CONVERGED = 1e-5
 
 
 def initial_weights(shape: tuple[int, int]) -> Tensors:
-    """With no gradient yet, the first round stays at zero and measures."""
+    """The model at zero. With no gradient yet, the next round stays there and measures."""
     size = math.prod(shape)
     return {
         COEFFICIENTS: np.zeros(shape),
@@ -61,7 +61,7 @@ def why_not_converged(weights: Tensors, penalty: Array) -> str | None:
 
 
 def _move(weights: Tensors, penalty: Array) -> tuple[Tensors, bool]:
-    """Also whether the objective has gone flat in a direction in which it was curved at first."""
+    """The next point, and whether the objective has gone flat where it was curved at first."""
     point, origin = weights[COEFFICIENTS], weights["origin"]
     objective = weights["loss"] + (penalty * point**2).sum() / 2
     moved = {name: weights[name] for name in (COEFFICIENTS, "origin", "origin_objective", "rank")}

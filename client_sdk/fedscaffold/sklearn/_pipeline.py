@@ -20,7 +20,7 @@ from fedscaffold.sklearn._study import Study, Value
 
 
 def pipeline_of(objective: Objective, weights: Array) -> Pipeline:
-    """Each step is fitted to stand-in rows, and then gets the pooled rows' values."""
+    """The fitted pipeline. Each step is fitted to stand-ins, and then gets the pooled values."""
     study = objective.study
     encoder = _fitted_encoder(study, objective.mean)
     stand_ins = np.zeros((2 * max(len(study.classes), 1), len(study.terms)))
@@ -66,7 +66,7 @@ def save_coefficients(pipeline: Pipeline, path: str | os.PathLike[str]) -> None:
 
 
 def _fitted_encoder(study: Study, means: Array) -> ColumnTransformer:
-    """It goes by position, which scikit-learn turns into names when it gets a DataFrame."""
+    """The encoder. It goes by position, which scikit-learn turns into a DataFrame's names."""
     position = {name: index for index, name in enumerate(study.features)}
     steps = [("numeric", SimpleImputer(), [position[name] for name in study.numeric])]
     row: dict[str, Any] = {n: [mean] for n, mean in zip(study.numeric, means, strict=False)}
@@ -78,7 +78,7 @@ def _fitted_encoder(study: Study, means: Array) -> ColumnTransformer:
 
 
 def _one_hot(categories: list[Value]) -> Pipeline:
-    """A missing value, be it None, NaN or NA, is in no category. An unknown one is an error."""
+    """An encoder that puts None, NaN and NA in no category, and refuses an unknown value."""
     missing = "" if isinstance(categories[0], str) else -np.inf
     known = np.array([missing, *categories], object)
     return make_pipeline(

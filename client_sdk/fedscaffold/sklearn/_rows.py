@@ -29,7 +29,7 @@ class Rows:
 
     @classmethod
     def read(cls, study: Study, table: Any, outcomes: Any, names: tuple[str, str]) -> Self:
-        """`names` are what the caller calls the table and the outcomes."""
+        """Reads a table and its outcomes. `names` are what the caller calls those two."""
         columns = _columns(table, study.features, names[0])
         where = {name: f"column {quoted(name)} of {names[0]}" for name in columns}
         parts = [_numbers(columns[name], where[name]) for name in study.numeric]
@@ -45,7 +45,7 @@ class Rows:
         return self.values if study.classes else np.column_stack([self.values, self.outcomes])
 
     def hashes(self) -> Array:
-        """64 bits for each row."""
+        """A hash of 64 bits for each row."""
         table = pd.DataFrame(self.values, copy=False).assign(outcome=self.outcomes)
         return np.asarray(pd.util.hash_pandas_object(table, index=False))
 

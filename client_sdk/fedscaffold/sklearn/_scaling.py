@@ -34,7 +34,7 @@ def first_update(study: Study, rows: Rows, totals: Totals) -> Tensors:
 
 
 def moment_buffers(weights: Tensors) -> Tensors:
-    """To submit again in each later round."""
+    """The pooled moments, to submit again in each later round."""
     return {
         name: np.asarray(np.rint(weights[name]))
         for name in (*Moments.shapes(1), _ROWS)
@@ -43,7 +43,7 @@ def moment_buffers(weights: Tensors) -> Tensors:
 
 
 def pooled_moments(totals: Totals, weights: Tensors) -> Moments | None:
-    """None until the first round has closed. A stored study has them in its totals."""
+    """The columns' moments, or None until round 1 has closed. A stored study's are in totals."""
     sums = totals.sums | moment_buffers(weights)
     if sums.get(_ROWS, totals.examples) != totals.examples:
         return None

@@ -15,7 +15,7 @@ from fedscaffold._contract.manifest import Tensors
 from fedscaffold._contract.moments import Moments
 from fedscaffold._contract.records import Totals
 from fedscaffold._site.client import Client
-from fedscaffold._site.value_counts import SUM
+from fedscaffold._site.summed_rows import VALUE_COUNTS
 from fedscaffold.errors import WrongState
 from fedscaffold.sklearn._study import Study
 
@@ -24,7 +24,7 @@ _CHECKSUM_ROUNDING = 1e-12
 
 
 def totals_of(client: Client) -> Totals:
-    """The site gives no sums, since no count has cleared its moments."""
+    """The totals. The site gives no sums, since no count has cleared its moments."""
     with suppress(WrongState):  # the job still needs this site's sums
         if client.name in (totals := client.totals()).members:
             return totals
@@ -35,15 +35,15 @@ def totals_of(client: Client) -> Totals:
 
 
 def with_counts(totals: Totals, study: Study) -> Totals:
-    """Adds those that the moments give. Any quantity that is not all zeros counts as varied."""
-    if SUM in totals.sums:
+    """The totals with counts from their moments. A quantity not all zeros counts as varied."""
+    if VALUE_COUNTS in totals.sums:
         return totals
     moments, numeric, terms = Moments.from_totals(totals), len(study.numeric), len(study.terms)
     varied = moments.count * 1.0
     varied[terms:] *= (moments.mean[terms:] != 0) | (moments.variance[terms:] != 0)
     varied[numeric:terms] = np.rint(moments.mean * moments.count)[numeric:terms]
     counts = np.array([moments.count - varied, varied, varied, varied])
-    return replace(totals, sums=totals.sums | {SUM: counts})
+    return replace(totals, sums=totals.sums | {VALUE_COUNTS: counts})
 
 
 def warn_of_other_rows(job: str, totals: Totals, weights: Tensors) -> None:

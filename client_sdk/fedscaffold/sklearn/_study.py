@@ -109,7 +109,7 @@ class Study(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
 
     @property
     def shape(self) -> tuple[int, int]:
-        """Of the coefficients. Each row ends with its intercept."""
+        """The shape of the coefficients. Each row ends with its intercept."""
         return len(self.classes) if len(self.classes) > 2 else 1, len(self.terms) + 1
 
 

@@ -16,7 +16,6 @@ import torch
 from fedscaffold._contract.checks import finite_metrics, listed, optional_examples, positive_number
 from fedscaffold._contract.records import PrivacySpent, Receipt
 from fedscaffold._site.assignment import Assignment, assignment_of
-from fedscaffold._site.budget_rule import BudgetTerms
 from fedscaffold._site.update import Update
 from fedscaffold.errors import InvalidRequest, InvalidUpdate, WrongState
 from fedscaffold.torch._arrays import to_tensor
@@ -38,7 +37,7 @@ from fedscaffold.torch._processes import Processes
 from fedscaffold.torch._shared_rounds import processes_of
 
 if TYPE_CHECKING:
-    from fedscaffold.opacus import Budget
+    from fedscaffold.opacus._budget import Account, Budget
     from fedscaffold.opacus._private_steps import PrivateSteps
 
 _log = logging.getLogger("fedscaffold")
@@ -169,7 +168,8 @@ class Training:
         given: Sequence[Any],
         options: BlockOptions,
     ) -> Iterator[None]:
-        assignment.begin(_terms_of(options.privacy))
+        account = _account_of(options.privacy)
+        assignment.begin(None if account is None else account.terms)
         # Opacus overwrites the gradients in its own step, and then steps the optimizer it wraps.
         optimizers = [getattr(optimizer, "original_optimizer", optimizer) for optimizer in given]
         bound = BoundModel(model, assignment)
@@ -177,7 +177,7 @@ class Training:
         _check_processes(model, given, processes)
         if any(optimizer in _hooked for optimizer in optimizers):
             raise WrongState("this optimizer is in another train block already")
-        private = _private_steps(given, model, options.privacy, processes)
+        private = _private_steps(given, model, account, processes)
         self._examples = None if private is None else private.examples
         state = _restored_state(assignment, processes, model, bound, optimizers, options)
         bound.load()
@@ -220,7 +220,7 @@ class Training:
                 return
             spent = private.release(bound.changed(bound.buffers), outside.names())
             # A loop that counts its rows would give away the sizes of its secret batches.
-            if options.privacy is not None and "metrics" not in options.privacy._terms.unprotected:
+            if account is not None and "metrics" not in account.terms.unprotected:
                 self._examples = private.examples
         _check_unstepped(bound, changes)
         _warn_of_the_loop(outside.names() if changes.steps else [], early_clipping)
@@ -264,18 +264,18 @@ def _restored_state(
     return state
 
 
-def _terms_of(budget: "Budget | None") -> BudgetTerms | None:
+def _account_of(budget: "Budget | None") -> "Account | None":
     if budget is None:
         return None
-    from fedscaffold.opacus._private_steps import checked_budget
+    from fedscaffold.opacus._budget import account_of
 
-    return checked_budget(budget)._terms
+    return account_of(budget)
 
 
 def _private_steps(
-    given: Sequence[Any], model: torch.nn.Module, budget: "Budget | None", processes: Processes
+    given: Sequence[Any], model: torch.nn.Module, account: "Account | None", processes: Processes
 ) -> "PrivateSteps | None":
-    if budget is None and not any(hasattr(optimizer, "original_optimizer") for optimizer in given):
+    if account is None and not any(hasattr(optimizer, "original_optimizer") for optimizer in given):
         return None
     if len(given) > 1 or processes.count > 1:
         raise InvalidRequest(
@@ -284,7 +284,7 @@ def _private_steps(
         )
     from fedscaffold.opacus._private_steps import PrivateSteps
 
-    return PrivateSteps(given[0], model, budget)
+    return PrivateSteps(given[0], model, account)
 
 
 def _record(

@@ -12,19 +12,21 @@ from fedscaffold._contract.manifest import Array, Tensors
 from fedscaffold._contract.records import Totals
 from fedscaffold._contract.sums import Shapes
 from fedscaffold._site.client import Client, parts_of
-from fedscaffold._site.summed_rows import join_totals
-from fedscaffold._site.value_counts import SUM, ValueCounts, are_few
+from fedscaffold._site.summed_rows import VALUE_COUNTS, ValueCounts, are_few, join_totals
 from fedscaffold.torch._arrays import to_array
 
 _TARGET_COUNTS = "target_counts"
 # It swamps the other sites' part of an entry too. The gradients show the whole of it, so that part
 # alone would give this site's away.
-_BLOT = 1e200
+_MASKED = 1e200
 
 
 def sum_shapes(layer: torch.nn.Linear) -> Shapes:
     size = layer.in_features
-    counts = {SUM: ValueCounts.shape(size), _TARGET_COUNTS: ValueCounts.shape(layer.out_features)}
+    counts = {
+        VALUE_COUNTS: ValueCounts.shape(size),
+        _TARGET_COUNTS: ValueCounts.shape(layer.out_features),
+    }
     return {"feature_sum": (size,), "gram": (size, size), **counts}
 
 
@@ -35,7 +37,10 @@ def join_without_rare_rows(
     least, values = client.policy.min_cell, features.numpy()
     own = ValueCounts.of(values)
     sums = _sums(values, are_few(own.unusual, least) | are_few(own.nonzero, least))
-    sums |= {SUM: np.array(own), _TARGET_COUNTS: np.array(_target_counts(targets, outputs))}
+    sums |= {
+        VALUE_COUNTS: np.array(own),
+        _TARGET_COUNTS: np.array(_target_counts(targets, outputs)),
+    }
     totals, outlet = join_totals(client, sums, len(values), rows_hash), parts_of(client).outlet
     if client.name not in totals.members:
         return totals
@@ -45,31 +50,34 @@ def join_without_rare_rows(
             "too few of the pooled rows are in a class, or differ from the rest in a target",
             f"; merge or drop the rows of output {listed(np.flatnonzero(few).tolist())}",
         )
-    if (rare := are_few(ValueCounts(*totals.sums[SUM]).unusual, least)).any():
+    if (rare := are_few(ValueCounts(*totals.sums[VALUE_COUNTS]).unusual, least)).any():
         values[:, rare] = totals.sums["feature_sum"][rare] / totals.examples
         outlet.withhold("min_cell", "the refit leaves out features that few rows have")
     return totals
 
 
 def pooled_gram(totals: Totals) -> tuple[Array, bool]:
-    """The matrix, with the bias last, and whether it is whole. A blot counts as no correlation."""
-    gram, total = totals.sums["gram"], np.append(totals.sums["feature_sum"], totals.examples)
-    result = np.outer(total, total) / totals.examples
-    np.copyto(result[:-1, :-1], gram, where=(is_known := gram < _BLOT / 2))
+    """The matrix, with the bias last, and whether it is whole. A masked entry is no correlation."""
+    gram, feature_sum = totals.sums["gram"], np.append(totals.sums["feature_sum"], totals.examples)
+    result = np.outer(feature_sum, feature_sum) / totals.examples
+    np.copyto(result[:-1, :-1], gram, where=(is_known := gram < _MASKED / 2))
     return result, bool(is_known.all())
 
 
 def _sums(values: Array, rare: Array) -> Tensors:
-    """Without the features that are `rare` at this site, which only slows the search."""
-    total = torch.zeros(values.shape[1], dtype=torch.float64)
-    gram, levelled = total.outer(total), _levelled(values[:, rare])
+    """The site's sums without its `rare` features, whose lack only slows the search."""
+    feature_sum = torch.zeros(values.shape[1], dtype=torch.float64)
+    gram, levelled = feature_sum.outer(feature_sum), _levelled(values[:, rare])
     for start in range(0, len(values), 4096):
         rows = values[start : start + 4096].astype(np.float64)
         rows[:, rare] = levelled[start : start + 4096]
         wide = torch.from_numpy(rows)
-        gram, total = gram.addmm_(wide.T, wide), total + wide.sum(0)
-    is_blotted = (rare | rare[:, None]) & ~np.eye(len(rare), dtype=bool)
-    return {"feature_sum": to_array(total), "gram": np.where(is_blotted, _BLOT, to_array(gram))}
+        gram, feature_sum = gram.addmm_(wide.T, wide), feature_sum + wide.sum(0)
+    is_masked = (rare | rare[:, None]) & ~np.eye(len(rare), dtype=bool)
+    return {
+        "feature_sum": to_array(feature_sum),
+        "gram": np.where(is_masked, _MASKED, to_array(gram)),
+    }
 
 
 def _levelled(columns: Array) -> Array:
@@ -82,7 +90,7 @@ def _levelled(columns: Array) -> Array:
 
 
 def _target_counts(targets: torch.Tensor, outputs: int) -> ValueCounts:
-    """Class numbers count as a column of zeros and ones for each class."""
+    """The targets' counts. Class numbers count as a column of zeros and ones for each class."""
     values = targets.double().numpy()
     if values.shape[1] == outputs:
         return ValueCounts.of(values)

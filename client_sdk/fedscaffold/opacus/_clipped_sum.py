@@ -55,7 +55,7 @@ class ClippedSum:
         return taken
 
     def ghost_backward(self, loss: Any, backward: Callable[[Any], None]) -> None:
-        """Ghost clipping clips in the loss, and its optimizer would noise whatever it finds."""
+        """Runs and notes ghost clipping's backward pass. Its optimizer would noise any gradient."""
         self._ghost, parameters = None, self._optimizer.params
         is_measured = not _bypasses_layers(loss.loss_per_sample, parameters)
         backward(loss)
