@@ -13,7 +13,7 @@ from fedscaffold_service.algorithms.algorithm import algorithm_of
 from fedscaffold_service.jobs import reading
 from fedscaffold_service.jobs.job import RunningJob
 from fedscaffold_service.jobs.registry import NewJob, Registry
-from fedscaffold_service.jobs.uncancellable import in_thread
+from fedscaffold_service.jobs.tasks import in_thread
 from fedscaffold_service.rules import membership, steering
 from fedscaffold_service.rules.ranking import KeptModels
 from fedscaffold_service.rules.records import Blob

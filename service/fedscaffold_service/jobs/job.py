@@ -17,9 +17,9 @@ from fedscaffold_service.algorithms.arrays import MODEL
 from fedscaffold_service.jobs import journal
 from fedscaffold_service.jobs.best_model import BestModel
 from fedscaffold_service.jobs.runtime import Runtime
+from fedscaffold_service.jobs.tasks import in_thread
 from fedscaffold_service.jobs.transactions import Transactions
 from fedscaffold_service.jobs.transfers import Transfers
-from fedscaffold_service.jobs.uncancellable import in_thread
 from fedscaffold_service.rules import closing, ending, presence, totals
 from fedscaffold_service.rules.ending import Publishing
 from fedscaffold_service.rules.ranking import KeptModels

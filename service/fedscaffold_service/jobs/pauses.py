@@ -22,24 +22,18 @@ class PauseDetector:
 
     def __init__(self) -> None:
         self.clock: Callable[[], float] = lambda: 0.0
-        """Until the detector runs it stands still, and so nothing is a pause."""
+        """Until `start` it stands still, and so nothing is a pause."""
         self.due_at = 0.0
         self.jobs: WeakSet[PauseMeter] = WeakSet()
         self.waiting_jobs: set[PauseMeter] = set()
 
-    @contextmanager
-    def running(self, clock: Callable[[], float]) -> Iterator[None]:
-        async def beat() -> None:
-            while True:
-                await asyncio.sleep(_TICK)
-                self.tick()
-
+    def start(self, clock: Callable[[], float]) -> None:
         self.clock, self.due_at = clock, clock() + _TICK
-        task = asyncio.create_task(beat())
-        try:
-            yield
-        finally:
-            task.cancel()
+
+    async def keep_ticking(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK)
+            self.tick()
 
     def tick(self) -> None:
         now = self.clock()

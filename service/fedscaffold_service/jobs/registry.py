@@ -13,8 +13,8 @@ from fedscaffold_service.algorithms.algorithm import algorithm_of
 from fedscaffold_service.jobs import journal
 from fedscaffold_service.jobs.job import RunningJob
 from fedscaffold_service.jobs.runtime import Runtime
+from fedscaffold_service.jobs.tasks import uncancellable
 from fedscaffold_service.jobs.transfers import Source, Transfers
-from fedscaffold_service.jobs.uncancellable import uncancellable
 from fedscaffold_service.rules.records import JobRecord, KeptModel, Member
 from fedscaffold_service.rules.state import Event, JobState, option_fields
 from fedscaffold_service.store.interface import StoredJob

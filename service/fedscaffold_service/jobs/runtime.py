@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from fedscaffold_service.jobs.capacity import Capacity
 from fedscaffold_service.jobs.pauses import PauseDetector
-from fedscaffold_service.jobs.uncancellable import in_thread
+from fedscaffold_service.jobs.tasks import in_thread
 from fedscaffold_service.limits import CORES, Limits
 from fedscaffold_service.machine import started_threads
 from fedscaffold_service.store.interface import Store
@@ -52,9 +52,6 @@ class Runtime:
     @asynccontextmanager
     async def turn_to_close(self, instance: str) -> AsyncIterator[None]:
         """Spares replicas from all computing one close. Only one would commit it in any case."""
-        if not self.store.is_shared:
-            yield
-            return
         try:
             pause = _FIRST_CLAIM_PAUSE
             while not await self.query(lambda: self.store.claim_close(instance)):

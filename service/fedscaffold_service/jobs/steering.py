@@ -1,14 +1,18 @@
-"""What the coordinator asks of a job."""
+"""What the coordinator asks of a job, or of all jobs when it gives or ends a site's identity."""
 
+import asyncio
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from fedscaffold.errors import ModelNotFound, WrongState
+from fedscaffold.errors import JobNotFound, ModelNotFound, WrongState
 from fedscaffold_service.jobs.job import RunningJob
 from fedscaffold_service.jobs.reading import check_model_exists
+from fedscaffold_service.jobs.registry import Registry
 from fedscaffold_service.jobs.transactions import Operation
 from fedscaffold_service.rules import ending, manual, membership, steering
-from fedscaffold_service.rules.records import StoredRoundSummary
+from fedscaffold_service.rules.records import Identity, StoredRoundSummary
 from fedscaffold_service.rules.state import Answer, JobState
 
 
@@ -35,14 +39,16 @@ async def evict(job: RunningJob, name: str, request_id: str) -> None:
 async def set_token_hash(job: RunningJob, name: str, token_hash: str) -> None:
     limits = job.runtime.limits
     await job.transactions.run(
-        lambda state, _: membership.set_token_hash(state, name, token_hash, limits)
+        lambda state, _: membership.give_access(state, name, limits, token_hash=token_hash)
     )
 
 
 async def add_site(job: RunningJob, name: str, identity: str | None, request_id: str) -> None:
     limits = job.runtime.limits
     await _once(
-        job, request_id, lambda state, _: membership.add_site(state, name, identity, limits)
+        job,
+        request_id,
+        lambda state, _: membership.give_access(state, name, limits, identity=identity),
     )
 
 
@@ -120,3 +126,42 @@ async def _ended_attempt(job: RunningJob, number: int, attempt: int) -> StoredRo
     if ended is None:
         raise WrongState(f"job {job.name!r} has not opened attempt {attempt} at round {number}")
     return ended
+
+
+async def issue_identity(registry: Registry, name: str, token_hash: str) -> None:
+    runtime = registry.runtime
+    identities, now = runtime.store.identities, runtime.clock()
+    await _tell_jobs(registry, await runtime.query(lambda: identities.issue(name, token_hash, now)))
+
+
+async def revoke_identity(registry: Registry, name: str) -> None:
+    runtime = registry.runtime
+    await _tell_jobs(registry, await runtime.query(lambda: runtime.store.identities.revoke(name)))
+
+
+async def identities_with_jobs(registry: Registry) -> list[tuple[Identity, list[str]]]:
+    """Each identity, and the names of the jobs that admit it."""
+    known = await registry.runtime.query(registry.runtime.store.identities.all)
+
+    def admitted(state: JobState, now: float) -> list[str]:
+        return [name for name, identity in known.items() if membership.admits(state, identity)]
+
+    jobs = defaultdict(list)
+    for job in await registry.all():
+        with suppress(JobNotFound):
+            for name in await job.transactions.run(admitted):
+                jobs[name].append(job.name)
+    return [(identity, jobs[name]) for name, identity in known.items()]
+
+
+async def _tell_jobs(registry: Registry, identity: Identity) -> None:
+    """Stops the old token's calls that are under way. The store already refuses its new ones."""
+
+    async def tell(job: RunningJob) -> None:
+        with suppress(JobNotFound):
+            await job.transactions.run(
+                lambda state, _: membership.end_identity_token(state, identity)
+            )
+
+    if identity.ended_hash is not None:
+        await asyncio.gather(*map(tell, await registry.all()))

@@ -16,7 +16,7 @@ from fedscaffold_service.jobs import journal
 from fedscaffold_service.jobs.open_calls import OpenCalls, Waiters, is_woken_in_time
 from fedscaffold_service.jobs.pauses import PauseMeter
 from fedscaffold_service.jobs.runtime import Runtime
-from fedscaffold_service.jobs.uncancellable import UncancellableFuture
+from fedscaffold_service.jobs.tasks import UncancellableFuture
 from fedscaffold_service.rules import closing, presence, schedule, totals
 from fedscaffold_service.rules.records import JobRecord, StoredRoundSummary
 from fedscaffold_service.rules.state import Event, JobState

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from fedscaffold._contract.wire import CHUNK_BYTES, chunk_message, to_chunks
 from fedscaffold_service.jobs.runtime import Runtime
-from fedscaffold_service.jobs.uncancellable import in_thread
+from fedscaffold_service.jobs.tasks import in_thread
 from fedscaffold_service.limits import CORES
 from fedscaffold_service.machine import keep_freed_blocks
 from fedscaffold_service.tensors.download import Download

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from fedscaffold._contract.files import sync_directory, sync_file
 from fedscaffold.errors import StorageError
-from fedscaffold_service.jobs.uncancellable import uncancellable
+from fedscaffold_service.jobs.tasks import uncancellable
 
 T = TypeVar("T")
 

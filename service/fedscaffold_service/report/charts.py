@@ -55,6 +55,7 @@ class Chart:
     title: str
     lines: Mapping[str, Points]
     logarithmic: bool = False
+    """In a picture. A web page has only linear axes."""
     sites: Mapping[str, Points] = field(default_factory=dict)
     """Thin lines behind `lines`. Colours go by position, and those past the last are grey."""
     named_sites: int = len(COLOURS)

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from fedscaffold import JobStatus
 from fedscaffold_service.report.amounts import byte_unit
 from fedscaffold_service.report.charts import Chart, Points
-from fedscaffold_service.report.comparison import comparison_page
 from fedscaffold_service.report.metrics import (
     Meaning,
     Result,
@@ -16,7 +15,7 @@ from fedscaffold_service.report.metrics import (
     meaning_of,
     overall_results,
 )
-from fedscaffold_service.report.page import Page
+from fedscaffold_service.report.page import Page, comparison_page
 from fedscaffold_service.report.series import Series, thinned
 from fedscaffold_service.report.sites import MOST_DRAWN_SITES, SiteCharts, meanings_of, standings
 from fedscaffold_service.report.timeline import Timeline

@@ -2,7 +2,7 @@
 
 import functools
 from base64 import b64encode
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -17,17 +17,18 @@ from fedscaffold import InvalidRequest
 from fedscaffold._contract.extras import needs_extra
 from fedscaffold._contract.files import replacing
 from fedscaffold_service.report import amounts
-from fedscaffold_service.report.charts import Chart, Line, Spans
+from fedscaffold_service.report.charts import Chart, Line, Points, Spans
 
 if TYPE_CHECKING:
     from jinja2 import Environment
+Curves = Mapping[str, Mapping[str, Points]]
+"""For each metric, each setting's value at each round."""
 
 
 @dataclass(frozen=True)
 class Drawing:
     """What the browser needs to draw a chart, beyond its caption and legend."""
 
-    logarithmic: bool
     lines: list[Line]
     undone: Spans
 
@@ -51,7 +52,7 @@ class Page:
             title, lines = chart.drawable()
             if lines:
                 key = f"{section}-{index}"
-                self.drawings[key] = Drawing(chart.logarithmic, lines, chart.undone)
+                self.drawings[key] = Drawing(lines, chart.undone)
                 figures.append({"key": key, "title": title, "chart": chart, "lines": lines})
         if figures:
             values = {"heading": heading, "intro": intro, "figures": figures}
@@ -121,3 +122,23 @@ def _environment() -> "Environment":
         "utc": lambda seconds: datetime.fromtimestamp(int(seconds), UTC),
     }
     return environment
+
+
+def comparison_page(
+    title: str,
+    columns: Sequence[str],
+    rows: Iterable[Sequence[object]],
+    curves: Curves,
+    note: str = "",
+) -> Page:
+    """Several jobs or settings side by side: a table, and one chart for each metric."""
+    page = Page(title)
+    page.add("comparison", title=title, note=note, columns=columns, rows=rows)
+    # A setting keeps its position, and so its colour, in a chart that lacks some of the others.
+    settings = dict.fromkeys(name for lines in curves.values() for name in lines)
+    charts = [
+        Chart(metric, {name: lines.get(name, {}) for name in settings})
+        for metric, lines in curves.items()
+    ]
+    page.add_charts("curves", "Round by round", charts)
+    return page

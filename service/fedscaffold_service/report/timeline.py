@@ -1,18 +1,17 @@
-"""What a job has done so far, kept compactly and brought up to date by reading what is new."""
+"""A job's results so far, read as they come: as one stream, or into a compact `Timeline`."""
 
 import math
 import time
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedscaffold import Job, ModelEvaluation, RoundSummary
+from fedscaffold import Job, JobStatus, ModelEvaluation, RoundSummary
 from fedscaffold._tooling import evaluations_from, history_after
-from fedscaffold_service.report.following import evaluation_of_average
 from fedscaffold_service.report.metrics import Source, importance, overall_results, site_result
 from fedscaffold_service.report.series import Series, SiteNumbers
 
@@ -21,6 +20,7 @@ MOST_METRICS = 12
 _UNSETTLED_MODELS = 2
 # Reading old evaluations again may take one part in this many of the time.
 _REST_PER_READ = 20
+_READ_SECONDS = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -193,3 +193,41 @@ class Timeline:
             for metric in ranked if self._wanted else ranked[: MOST_METRICS - len(kept)]:
                 kept[metric] = Series(self.site_numbers)
         return [metric for metric in kept if metric in metrics]
+
+
+def results_of(job: Job) -> Iterator[RoundSummary | ModelEvaluation]:
+    """Each round and evaluation, from the start until the job finishes. Raises JobFailed.
+
+    Sites evaluate a model during the next round, so its evaluation comes when that has closed.
+    """
+    evaluations = _SettledEvaluations(job)
+    for summary in job.watch():
+        yield from evaluations.before(summary.number)
+        yield summary
+    yield from evaluations.before(math.inf)
+
+
+def evaluation_of_average(job: Job, status: JobStatus) -> ModelEvaluation | None:
+    """The average's evaluation from the end of a job, unless the job has since gone on."""
+    found = job.evaluations(average=True) if status.options.averaging else []
+    return found[-1] if found and found[-1].model == status.model else None
+
+
+class _SettledEvaluations:
+    """Reads ahead through a job's past, which would otherwise take a call for each round."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._ready: deque[ModelEvaluation] = deque()
+        self._unread: float = 0
+
+    def before(self, model: float) -> Iterator[ModelEvaluation]:
+        while True:
+            while self._ready and self._ready[0].model < model:
+                yield self._ready.popleft()
+            if self._unread >= model:
+                return
+            settled = max(self._job.status().model, model)
+            found, finished = evaluations_from(self._job, int(self._unread), _READ_SECONDS)
+            self._ready += (each for each in found if each.model < settled)
+            self._unread = settled if finished else min(found[-1].model + 1, settled)

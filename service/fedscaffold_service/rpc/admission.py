@@ -112,22 +112,12 @@ class Admission:
                 holders = [each for each in self._calls if each and each.member == site.member]
         await self._end_refused(each for key in holders for each in self._calls.get(key, ()))
 
-    @asynccontextmanager
-    async def reviewing_transfers(self) -> AsyncIterator[None]:
+    async def review_transfers(self) -> None:
         """Rechecks transfers, which run no transaction and so miss another replica's revocation."""
-
-        async def keep_reviewing() -> None:
-            while True:
-                await asyncio.sleep(_REVIEW_SECONDS)
-                calls = (each for site, calls in self._calls.items() if site for each in calls)
-                await self._end_refused(c for c in calls if c.call.sent or c.call.received)
-
-        reviewing = asyncio.create_task(keep_reviewing())
-        try:
-            yield
-        finally:
-            reviewing.cancel()
-            await asyncio.wait([reviewing])
+        while True:
+            await asyncio.sleep(_REVIEW_SECONDS)
+            calls = (each for site, calls in self._calls.items() if site for each in calls)
+            await self._end_refused(c for c in calls if c.call.sent or c.call.received)
 
     async def _end_refused(self, calls: Iterable[_OpenCall]) -> None:
         callers = {opened: opened.call.caller for opened in calls}

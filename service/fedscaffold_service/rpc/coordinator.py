@@ -12,10 +12,10 @@ from fedscaffold._contract.manifest import FLOAT64, Manifest
 from fedscaffold._contract.tokens import NO_JOB, MemberRef
 from fedscaffold.errors import InvalidRequest, JobNotFound, PermissionDenied
 from fedscaffold.v1 import coordinator_pb2 as pb
-from fedscaffold_service.jobs import branching, identities, reading, steering
+from fedscaffold_service.jobs import branching, reading, steering
 from fedscaffold_service.jobs.job import RunningJob
 from fedscaffold_service.jobs.registry import NewJob, Registry
-from fedscaffold_service.jobs.uncancellable import uncancellable
+from fedscaffold_service.jobs.tasks import uncancellable
 from fedscaffold_service.monitoring.audit import AuditTrail
 from fedscaffold_service.rpc import replies, requests
 from fedscaffold_service.rpc.admission import Admission
@@ -157,7 +157,7 @@ class CoordinatorService:
     async def IssueIdentity(self, call: Call[pb.IssueIdentityRequest]) -> pb.IssueIdentityResponse:
         name = self._limits.name(call.request.site, "site")
         token = tokens.new_site_token(MemberRef(NO_JOB, name))
-        change = identities.issue(self._registry, name, tokens.hash_of(token))
+        change = steering.issue_identity(self._registry, name, tokens.hash_of(token))
         await self._change_access(call, None, name, change, "identity_issued")
         self._warn_if_open()
         return pb.IssueIdentityResponse(token=token)
@@ -166,12 +166,12 @@ class CoordinatorService:
         self, call: Call[pb.RevokeIdentityRequest]
     ) -> pb.RevokeIdentityResponse:
         name = self._limits.name(call.request.site, "site")
-        change = identities.revoke(self._registry, name)
+        change = steering.revoke_identity(self._registry, name)
         await self._change_access(call, None, name, change, "identity_revoked")
         return pb.RevokeIdentityResponse()
 
     async def ListIdentities(self, call: Call[pb.ListIdentitiesRequest]) -> None:
-        for each, jobs in await identities.with_their_jobs(self._registry):
+        for each, jobs in await steering.identities_with_jobs(self._registry):
             revoked = each.token_hash is None
             await call.send(
                 pb.ListIdentitiesResponse(

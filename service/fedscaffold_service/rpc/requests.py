@@ -179,8 +179,6 @@ def evaluation(
 def metrics(
     values: Mapping[str, float], limits: Limits, refusal: Refusal = InvalidRequest
 ) -> dict[str, float]:
-    if not values:
-        return {}
     limits.check_metrics(values)
     for name, value in values.items():
         if not math.isfinite(value):

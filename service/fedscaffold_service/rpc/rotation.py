@@ -2,15 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
 from concurrent.futures import Executor
-from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
 
 from fedscaffold.errors import InvalidRequest
-from fedscaffold_service.jobs.uncancellable import in_thread
+from fedscaffold_service.jobs.tasks import in_thread
 from fedscaffold_service.monitoring.audit import AuditTrail
-from fedscaffold_service.monitoring.metrics import Metrics
 from fedscaffold_service.rpc.admission import Admission
 from fedscaffold_service.security.server_tls import ServerTLS
 from fedscaffold_service.security.tokens import RoleToken
@@ -36,29 +33,15 @@ class Credentials:
             self.tls = ServerTLS(certificate, key, protection.client_ca)
         self._warn_at = datetime.now(UTC)
 
-    @asynccontextmanager
-    async def followed(
-        self, admission: Admission, audit: AuditTrail, metrics: Metrics, threads: Executor
-    ) -> AsyncIterator[None]:
-        if tls := self.tls:
-            name, text = "certificate_expiry_timestamp_seconds", "When the certificate ends."
-            metrics.gauge(name, text, lambda: tls.expires.timestamp())
-        following = asyncio.create_task(self._follow(admission, audit, threads))
-        try:
-            yield
-        finally:
-            following.cancel()
-            await asyncio.wait([following])
-
-    async def _follow(self, admission: Admission, audit: AuditTrail, threads: Executor) -> None:
+    async def follow(self, admission: Admission, audit: AuditTrail, threads: Executor) -> None:
         while self.admin or self.tls:
             try:
-                await self._look(admission, audit, threads)
+                await self._reload(admission, audit, threads)
             except Exception:
                 _log.exception("cannot reread the credentials")
             await asyncio.sleep(_PAUSE_SECONDS)
 
-    async def _look(self, admission: Admission, audit: AuditTrail, threads: Executor) -> None:
+    async def _reload(self, admission: Admission, audit: AuditTrail, threads: Executor) -> None:
         for token in filter(None, (self.admin, self.viewer)):
             if await in_thread(threads, token.reload):
                 await admission.review(None)

@@ -14,6 +14,7 @@ from fedscaffold.v1 import aggregation_pb2, coordinator_pb2
 from fedscaffold_service.backends import open_reducer, open_store
 from fedscaffold_service.jobs.registry import Registry
 from fedscaffold_service.jobs.runtime import Runtime
+from fedscaffold_service.jobs.tasks import in_background
 from fedscaffold_service.machine import started_threads
 from fedscaffold_service.monitoring.audit import AuditTrail
 from fedscaffold_service.monitoring.metrics import Metrics
@@ -76,19 +77,22 @@ async def running_service(
         reducer = stack.enter_context(open_reducer(store, settings.dask))
         runtime = Runtime(store, reducer, limits, clock or store.now, settings.capacity)
         if clock is None:  # a given clock may leap, and that is no pause
-            stack.enter_context(runtime.pause_detector.running(store.now))
+            runtime.pause_detector.start(store.now)
+            await stack.enter_async_context(in_background(runtime.pause_detector.keep_ticking()))
         registry = Registry(stack.enter_context(closing(runtime)))
         stack.push_async_callback(registry.close)
         mutual_tls = settings.protection.client_ca is not None
         gate = Gate(registry, credentials.admin, credentials.viewer)
         admission = Admission(gate, limits, mutual_tls=mutual_tls)
         if settings.database:
-            await stack.enter_async_context(admission.reviewing_transfers())
+            await stack.enter_async_context(in_background(admission.review_transfers()))
         metrics = Metrics(registry)
         metrics.gauge("open_calls", "Calls that hold a slot.", lambda: admission.open_calls)
-        await stack.enter_async_context(
-            credentials.followed(admission, audit, metrics, file_threads)
-        )
+        if tls := credentials.tls:
+            name, text = "certificate_expiry_timestamp_seconds", "When the certificate ends."
+            metrics.gauge(name, text, lambda: tls.expires.timestamp())
+        following = credentials.follow(admission, audit, file_threads)
+        await stack.enter_async_context(in_background(following))
         metrics_address = None
         if settings.metrics_listen is not None:
             metrics_address = stack.enter_context(metrics.served_at(settings.metrics_listen))

@@ -118,7 +118,8 @@ def _variates_after(
     """Each holder's weight, variate and its magnitude, once the round has closed."""
     after = {
         member.name: (state.weight_of(member), member.variate, member.variate_magnitude)
-        for member in membership.members_with_variates(state)
+        for member in state.members.values()
+        if member.variate is not None
     }
     for each in counted:
         after[each.member] = (each.weight, each.update.variate, each.update.variate_magnitude)

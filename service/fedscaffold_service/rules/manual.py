@@ -38,7 +38,8 @@ def open_round(
 
 def seal_round(state: JobState, number: int, attempt: int) -> bool:
     """Asks for the attempt to close. False if it is not open."""
-    opened = _named_attempt(state, number, attempt)
+    _check_manual(state)
+    opened = rounds.open_attempt(state, number, attempt)
     if opened is None:
         return False
     ending.check_not_failed(state)
@@ -53,14 +54,9 @@ def seal_round(state: JobState, number: int, attempt: int) -> bool:
 
 
 def abort_round(state: JobState, number: int, attempt: int, now: float) -> None:
-    if _named_attempt(state, number, attempt) is not None:
-        rounds.discard_round(state, "the coordinator aborted it", now)
-
-
-def _named_attempt(state: JobState, number: int, attempt: int) -> OpenRound | None:
     _check_manual(state)
-    opened = state.record.round
-    return opened if opened and (opened.number, opened.attempt) == (number, attempt) else None
+    if rounds.open_attempt(state, number, attempt) is not None:
+        rounds.discard_round(state, "the coordinator aborted it", now)
 
 
 def _check_manual(state: JobState) -> None:

@@ -107,14 +107,6 @@ def depart(state: JobState, name: str, standing: Literal["retired", "evicted"], 
     state.note(standing, f"member {name!r} is out: {why}", name)
 
 
-def set_token_hash(state: JobState, name: str, token_hash: str, limits: Limits) -> None:
-    _give_access(state, name, limits, token_hash=token_hash)
-
-
-def add_site(state: JobState, name: str, identity: str | None, limits: Limits) -> None:
-    _give_access(state, name, limits, identity=identity)
-
-
 def end_access(state: JobState, name: str) -> None:
     """Ends a member's access, by token and by identity alike. It keeps its variate."""
     known_member(state, name)
@@ -133,7 +125,7 @@ def end_identity_token(state: JobState, identity: Identity) -> None:
         state.woken.add(identity.name)
 
 
-def _give_access(state: JobState, name: str, limits: Limits, **credential: str | None) -> None:
+def give_access(state: JobState, name: str, limits: Limits, **credential: str | None) -> None:
     """Sets a member's token or identity. It enrols nobody: `c` moves only when the site comes."""
     if name in state.members:
         check_not_evicted(state, name)
@@ -159,11 +151,6 @@ def carried_over(state: JobState) -> tuple[Member, ...]:
         )
         for member in state.members.values()
     )
-
-
-def members_with_variates(state: JobState) -> list[Member]:
-    """The members with a variate of their own. A departure takes it away."""
-    return [member for member in state.members.values() if member.variate is not None]
 
 
 def total_weight(state: JobState) -> int:

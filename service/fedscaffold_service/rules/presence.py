@@ -25,7 +25,8 @@ def touch(state: JobState, name: str, now: float) -> None:
     if not member.present:
         state.change_member(name, present=True, seen_at=now)
         state.next_absence = min(state.next_absence, now + _absence_timeout(state))
-        if name in state.seats.group("absent") and not _is_sealed(state):
+        opened = state.record.round
+        if name in state.seats.group("absent") and not (opened and opened.sealed):
             state.change_seat(name, status="pending", reason="")
             state.woken.add(name)
     elif now - member.seen_at > _CLOCK_GRAIN * state.options.presence_timeout:
@@ -93,7 +94,3 @@ def renew_round_timeout(state: JobState, names: Iterable[str], now: float) -> No
 
 def _absence_timeout(state: JobState) -> float:
     return state.options.presence_timeout * (1 + _CLOCK_GRAIN)
-
-
-def _is_sealed(state: JobState) -> bool:
-    return state.record.round is not None and state.record.round.sealed

@@ -1,6 +1,5 @@
 """Opening a round, sampling its members, and ending it with an entry in the history."""
 
-import heapq
 from collections.abc import Callable, Iterable, Mapping
 
 from msgspec.structs import replace
@@ -32,6 +31,12 @@ def next_attempt(state: JobState) -> tuple[int, int]:
     record = state.record
     warming = state.options.warm_start and not record.warmed
     return 0 if warming else record.model + 1, record.attempts + 1
+
+
+def open_attempt(state: JobState, number: int, attempt: int) -> OpenRound | None:
+    """The open round, if it is that attempt."""
+    opened = state.record.round
+    return opened if opened and (opened.number, opened.attempt) == (number, attempt) else None
 
 
 def has_all_rounds(state: JobState) -> bool:
@@ -138,14 +143,7 @@ def _participant(seat: Seat, discarded: str | None, drift: float | None) -> Stor
     )
 
 
-Rank = Callable[[str], int]
-
-
-def ranking(seed: int, number: int, attempt: int) -> Rank:
+def ranking(seed: int, number: int, attempt: int) -> Callable[[str], int]:
     """The order in which an attempt at a round asks members."""
     salt = xxh3_64_intdigest(f"{number}/{attempt}".encode(), seed)
     return lambda name: xxh3_64_intdigest(name.encode(), salt)
-
-
-def first_ranked(names: Iterable[str], count: int, rank: Rank) -> list[str]:
-    return heapq.nsmallest(count, names, key=rank)

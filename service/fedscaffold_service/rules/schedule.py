@@ -1,11 +1,12 @@
 """When an automatic job opens, tops up, seals or discards a round."""
 
+import heapq
 import math
 
 from fedscaffold_service.rules import ending, presence, rounds, totals
 from fedscaffold_service.rules.quorum import available, members_needed, share_of, updates_needed
 from fedscaffold_service.rules.records import OpenRound, Seat
-from fedscaffold_service.rules.rounds import first_ranked, ranking
+from fedscaffold_service.rules.rounds import ranking
 from fedscaffold_service.rules.state import JobState
 
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.25, 30.0
@@ -50,7 +51,7 @@ def _open_if_ready(state: JobState, now: float) -> None:
     asked, last_rank = list(present), None
     if number > 0 and count < len(present):
         rank = ranking(options.seed, number, attempt)
-        asked = first_ranked(present, count, rank)
+        asked = heapq.nsmallest(count, present, key=rank)
         last_rank = rank(asked[-1])
     rounds.open_round(state, asked, now, config_json=state.record.config_json, last_rank=last_rank)
 
@@ -87,7 +88,7 @@ def _top_up(state: JobState, opened: OpenRound, lacking: int, now: float) -> flo
     rank = ranking(state.options.seed, opened.number, opened.attempt)
     others = (present - seats.keys()) | (present & seats.group("dropped"))
     retries = {n: _retry_time(seats[n]) for n in present & seats.group("failed")}
-    chosen = first_ranked(others, lacking, rank)
+    chosen = heapq.nsmallest(lacking, others, key=rank)
     ready = sorted((at, name) for name, at in retries.items() if at <= now)
     chosen += [name for _, name in ready[: lacking - len(chosen)]]
     for name in chosen:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from fedscaffold._contract.records import ReceiptStatus
 from fedscaffold.errors import InvalidUpdate
 from fedscaffold_service.rules import rounds, weighting
-from fedscaffold_service.rules.records import OpenRound, Report, StoredRoundSummary, StoredUpdate
+from fedscaffold_service.rules.records import Report, StoredRoundSummary, StoredUpdate
 from fedscaffold_service.rules.state import JobState
 
 Verdict = Literal["wanted", "duplicate", "stale", "ended"]
@@ -38,7 +38,7 @@ def judge(state: JobState, name: str, ticket: Ticket) -> Verdict:
         raise InvalidUpdate(f"the ticket is not for member {name!r}")
     if (ticket.round, ticket.attempt) < rounds.next_attempt(state):
         return "ended"
-    opened, seat = _round_of(state, ticket), state.seats.get(name)
+    opened, seat = rounds.open_attempt(state, ticket.round, ticket.attempt), state.seats.get(name)
     if opened is None or seat is None or not 0 < ticket.enrollment <= seat.enrollment:
         raise _never_issued(ticket)
     if ticket.enrollment < seat.enrollment or seat.status == "dropped":
@@ -86,12 +86,6 @@ def record_failure(state: JobState, name: str, ticket: Ticket, reason: str, now:
         state.change_seat(name, status="failed", reason=reason, answered_at=now)
         state.change_seat(name, failures=failures, last_failure=reason)
         state.note("failure", f"member {name!r} failed round {ticket.round}: {reason}", name)
-
-
-def _round_of(state: JobState, ticket: Ticket) -> OpenRound | None:
-    opened = state.record.round
-    is_open = opened and (opened.number, opened.attempt) == (ticket.round, ticket.attempt)
-    return opened if is_open else None
 
 
 def _never_issued(ticket: Ticket) -> InvalidUpdate:

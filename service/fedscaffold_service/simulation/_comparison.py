@@ -72,12 +72,13 @@ class Comparison:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the table and the plot as one .html file."""
-        from fedscaffold_service.report.comparison import save_comparison
+        from fedscaffold_service.report.page import comparison_page, page_saved_to
 
         rows, remarks = self.table(), [f"{remark}." for remark in self._remarks()]
         note = " ".join(["The mean over the seeds, with the range in brackets.", *remarks])
         cells = [list(row.values()) for row in rows]
-        save_comparison(Path(path), _TITLE, list(rows[0]), cells, self._curves(), note=note)
+        with page_saved_to(Path(path)) as save:
+            save(comparison_page(_TITLE, list(rows[0]), cells, self._curves(), note))
 
     def __repr__(self) -> str:
         table = self.table()

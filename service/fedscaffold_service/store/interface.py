@@ -1,10 +1,10 @@
 """What the service needs of a store. `embedded` and `cluster` each provide it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Set
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Set
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import Protocol
 
 import sqlalchemy as sa
 
@@ -52,41 +52,42 @@ class StoredJob:
 
 
 class Store(ABC):
+    """A service's jobs. The defaults are for one writer, with nobody to follow or to wait for."""
+
     database: Database
     blobs: BlobStore
     keeper: BlobKeeper
-    is_shared: ClassVar[bool] = False
-    """Whether other processes may be serving its jobs too."""
 
     @abstractmethod
     def now(self) -> float:
         """The time that all of the store's users go by."""
 
-    @abstractmethod
     def is_reachable(self) -> bool:
         """Whether the database answered when it was last asked."""
+        return True
 
-    @abstractmethod
-    def follow(self, on_change: Callable[[str], None]) -> None:
+    def follow(self, on_change: Callable[[str], None]) -> None:  # noqa: B027
         """Starts to serve. From a thread, it names each job that another process has changed."""
 
-    @abstractmethod
     def claim_close(self, instance: str) -> bool:
         """Claims a job's close. False while another process is computing it."""
+        return True
 
-    @abstractmethod
-    def release_close(self, instance: str) -> None:
+    def release_close(self, instance: str) -> None:  # noqa: B027
         """Ends a claim, even one that failed. It never raises."""
 
-    @abstractmethod
-    def snapshot_of(self, job: StoredJob) -> AbstractContextManager[tuple[JobState, BlobStore]]:
+    @contextmanager
+    def snapshot_of(self, job: StoredJob) -> Iterator[tuple[JobState, BlobStore]]:
         """The job as one commit left it, whose blobs stay readable while a service moves on."""
+        with self.keeper.lease() as lease:
+            with job.rows.transaction() as state:
+                lease.add(blobs_of(state.records()))
+            yield state, self.blobs
 
     @abstractmethod
     def _rows_of(self, name: str, instance: str) -> JobRows: ...
 
-    @abstractmethod
-    def _lock_catalogue(self, connection: sa.Connection) -> None:
+    def _lock_catalogue(self, connection: sa.Connection) -> None:  # noqa: B027
         """Keeps other writers from adding a job or writing an identity during this transaction."""
 
     @property

@@ -8,15 +8,14 @@ from typing import ClassVar
 
 import sqlalchemy as sa
 
-from fedscaffold.errors import JobNotFound
 from fedscaffold_service.rules.records import Blob
 from fedscaffold_service.rules.state import JobState
 from fedscaffold_service.store import schema
-from fedscaffold_service.store.blobs import BlobStore, BlobWriter
+from fedscaffold_service.store.blobs import BlobWriter
 from fedscaffold_service.store.database import Database
-from fedscaffold_service.store.interface import JobRows, Store, StoredJob
+from fedscaffold_service.store.interface import JobRows, Store
 from fedscaffold_service.store.leases import BlobKeeper
-from fedscaffold_service.store.rows import load_state, save_changes, save_history
+from fedscaffold_service.store.rows import read_state, save_changes, save_history
 
 
 class MemoryStore(Store):
@@ -28,28 +27,8 @@ class MemoryStore(Store):
     def now(self) -> float:
         return self._clock()
 
-    def is_reachable(self) -> bool:
-        return True
-
-    def follow(self, on_change: Callable[[str], None]) -> None: ...
-
-    def claim_close(self, instance: str) -> bool:
-        return True
-
-    def release_close(self, instance: str) -> None: ...
-
-    @contextmanager
-    def snapshot_of(self, job: StoredJob) -> Iterator[tuple[JobState, BlobStore]]:
-        with job.rows.transaction() as state:
-            yield state, self.blobs
-
     def _rows_of(self, name: str, instance: str) -> JobRows:
-        with self.database.reading() as connection:
-            if (state := load_state(connection, instance)) is None:
-                raise JobNotFound(f"job {name!r} was deleted")
-        return _Rows(self, state)
-
-    def _lock_catalogue(self, connection: sa.Connection) -> None: ...
+        return _Rows(self, read_state(self.database, name, instance))
 
 
 class _Rows:

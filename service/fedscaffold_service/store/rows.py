@@ -4,11 +4,12 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from fedscaffold.errors import JobNotFound
 from fedscaffold_service.rules.records import JobRecord, KeptModel, Member, Seat
 from fedscaffold_service.rules.state import JobState
 from fedscaffold_service.rules.table import Table
 from fedscaffold_service.store import schema
-from fedscaffold_service.store.database import decode, encode
+from fedscaffold_service.store.database import Database, decode, encode
 
 
 class _Rows:
@@ -75,3 +76,11 @@ def save_history(connection: sa.Connection, state: JobState) -> None:
     for each in state.new_history:
         keys = {"key": each.sequence, "number": each.number, "attempt": each.attempt}
         connection.execute(_ADD_HISTORY, {"job": instance, "record": encode(each), **keys})
+
+
+def read_state(database: Database, name: str, instance: str) -> JobState:
+    with database.reading() as connection:
+        state = load_state(connection, instance)
+    if state is None:
+        raise JobNotFound(f"job {name!r} was deleted")
+    return state

@@ -1,6 +1,6 @@
 import pytest
 
-from fedscaffold_service.report import following, timeline
+from fedscaffold_service.report import timeline
 from fedscaffold_service.report.job_pages import job_page, jobs_compared
 from fedscaffold_service.report.metrics import Source
 from fedscaffold_service.report.timeline import Timeline
@@ -55,9 +55,9 @@ def test_a_result_filed_under_an_old_model_is_found_on_a_revisit(study, monkeypa
 
 
 def test_following_in_pieces_gives_each_evaluation_once(study, monkeypatch):
-    monkeypatch.setattr(following, "_READ_SECONDS", 0)
+    monkeypatch.setattr(timeline, "_READ_SECONDS", 0)
     study.job.finish()
-    results = list(following.results_of(study.job))
+    results = list(timeline.results_of(study.job))
     assert [each.model for each in results[::2]] == list(range(ROUNDS))
     assert [each.number for each in results[1::2]] == list(range(1, ROUNDS + 1))
 

@@ -53,7 +53,7 @@ def test_a_weighted_job_needs_a_weight_that_stays_put_until_the_member_departs()
 
 def test_a_token_enrolls_nobody_and_outlasts_a_retirement_but_not_an_eviction():
     job = Scenario()
-    membership.set_token_hash(job.state, "a", "hash", Limits())
+    membership.give_access(job.state, "a", Limits(), token_hash="hash")
     assert membership.total_weight(job.state) == 0
     with pytest.raises(MemberNotFound, match="is invited, not enrolled"):
         membership.enrolled_member(job.state, "a")
@@ -63,7 +63,7 @@ def test_a_token_enrolls_nobody_and_outlasts_a_retirement_but_not_an_eviction():
     job.evict("a")
     assert job.state.members["a"].token_hash is None
     with pytest.raises(MemberEvicted):
-        membership.set_token_hash(job.state, "a", "another", Limits())
+        membership.give_access(job.state, "a", Limits(), token_hash="another")
 
 
 def test_the_limit_on_members_stops_only_newcomers():

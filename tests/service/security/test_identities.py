@@ -16,7 +16,7 @@ from fedscaffold import (
     Unauthenticated,
 )
 from fedscaffold.v1 import aggregation_pb2 as pb
-from fedscaffold_service.jobs import identities
+from fedscaffold_service.jobs import steering
 from tests.support.deployment import WEIGHTS, Deployment, bearer, on_loop
 from tests.support.serving import files_in
 from tests.support.uploads import Upload
@@ -104,7 +104,7 @@ def test_an_upload_does_not_count_once_another_replica_has_revoked_the_identity(
     upload = Upload(deployment, job, site, token)
     upload.send(np.ones(3).tobytes())
     eventually(lambda: deployment.metric("open_calls") == 1)
-    on_loop(identities.revoke(deployment.running.registry, site))
+    on_loop(steering.revoke_identity(deployment.running.registry, site))
     upload.close()
     assert upload.call.exception(60).code() == grpc.StatusCode.UNAUTHENTICATED
     assert job.status().submitted == 0

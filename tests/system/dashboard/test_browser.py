@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from fedscaffold import Coordinator
-from fedscaffold_service.report.comparison import save_comparison
+from fedscaffold_service.report.page import comparison_page, page_saved_to
 from testbed.service import ServiceProcess
 from tests.support.dashboard import PASSWORD, running_dashboard
 from tests.support.federation import Federation, filled
@@ -170,6 +170,7 @@ def test_a_report_draws_from_its_one_file(tab, cli, federate, tmp_path):
 def test_a_saved_comparison_draws_from_its_one_file(tab, tmp_path):
     curves = {"distance": {"FedAvg": {1: 1, 2: 0.4}, "</script>": {1: 1, 2: 0.001}}}
     path = tmp_path / "comparison.html"
-    save_comparison(path, "title", ["setting"], [["FedAvg"]], curves, logarithmic=["distance"])
+    with page_saved_to(path) as save:
+        save(comparison_page("title", ["setting"], [["FedAvg"]], curves))
     tab.goto(path.as_uri())
     assert drawn(tab, "curves-0", 2) == list(curves["distance"].values())

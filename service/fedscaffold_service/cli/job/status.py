@@ -4,10 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 
-from fedscaffold import (
-    JobNotFound,
-    JobStatus,
-)
+from fedscaffold import JobNotFound, JobStatus
 from fedscaffold._contract.checks import ranges
 from fedscaffold._contract.options import changed_options
 from fedscaffold_service.cli.connecting import Connected, NamedJob

@@ -17,8 +17,8 @@ from fedscaffold_service.cli.connecting import NamedJob
 from fedscaffold_service.cli.job.history import not_counted, round_as_json
 from fedscaffold_service.cli.job.status import rounds_done, state_line
 from fedscaffold_service.cli.output import AsJson, cell, counted, print_json, say
-from fedscaffold_service.report.following import evaluation_of_average, results_of
 from fedscaffold_service.report.metrics import Source, overall_results
+from fedscaffold_service.report.timeline import evaluation_of_average, results_of
 from fedscaffold_service.report.trackers import Tracker, mlflow_tracker, tensorboard_tracker
 
 _POLL_SECONDS = 1.0

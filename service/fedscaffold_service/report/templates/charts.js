@@ -30,7 +30,7 @@ function shade([first, last]) {
   return { ...box, type: "rect", layer: "below", fillcolor: "#fbe7b5", line: { width: 0 } };
 }
 
-function draw(id, { logarithmic, lines, undone }) {
+function draw(id, { lines, undone }) {
   const traces = (role) => lines.filter((line) => line.role === role).map(traceOf);
   const unnamed = traces("unnamed");
   const last = Math.max(...lines.map((line) => line.rounds.at(-1)));
@@ -47,7 +47,7 @@ function draw(id, { logarithmic, lines, undone }) {
       margin: { l: 40, r: 8, t: 8, b: 36 },
       font: { family: "system-ui, sans-serif", color: "#566170" },
       xaxis: { ...axis, title: { text: "round", standoff: 4 }, ...(last < 8 && { dtick: 1 }) },
-      yaxis: { ...axis, type: logarithmic ? "log" : "linear", exponentformat: "e" },
+      yaxis: { ...axis, type: "linear", exponentformat: "e" },
     },
     { displayModeBar: false, responsive: true },
   );

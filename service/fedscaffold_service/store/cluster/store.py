@@ -5,8 +5,6 @@ from contextlib import ExitStack, closing, contextmanager
 
 import sqlalchemy as sa
 
-from fedscaffold_service.rules.state import JobState, blobs_of
-from fedscaffold_service.store.blobs import BlobStore
 from fedscaffold_service.store.cluster import schema, timing
 from fedscaffold_service.store.cluster.blobs import BucketBlobs
 from fedscaffold_service.store.cluster.bucket import Bucket
@@ -16,21 +14,22 @@ from fedscaffold_service.store.cluster.keeper import ClusterKeeper
 from fedscaffold_service.store.cluster.postgres import PostgresDatabase, database_errors, lock_key
 from fedscaffold_service.store.cluster.session import Session
 from fedscaffold_service.store.cluster.trial import checked_bucket
-from fedscaffold_service.store.interface import JobRows, Store, StoredJob, named_blobs
+from fedscaffold_service.store.interface import JobRows, Store, named_blobs
 from fedscaffold_service.store.schema import FORMAT_VERSION
 
 
 class ClusterStore(Store):
     database: PostgresDatabase
     keeper: ClusterKeeper
-    is_shared = True
 
     def __init__(
         self, database: PostgresDatabase, bucket: Bucket, store_id: str, identity: str
     ) -> None:
         self.session = Session(database, identity)
         self.database, self.blobs = database, BucketBlobs(bucket)
-        self.keeper = ClusterKeeper(self.blobs, self.named_blobs, database, self.session)
+        self.keeper = ClusterKeeper(
+            self.blobs, lambda: named_blobs(database), database, self.session
+        )
         self._id, self._channel = store_id, f"fedscaffold_{store_id}"
         self._running = ExitStack()
         self._running.callback(database.close)
@@ -52,13 +51,6 @@ class ClusterStore(Store):
 
     def release_close(self, instance: str) -> None:
         self.session.unlock(lock_key(self._id, "close", instance))
-
-    @contextmanager
-    def snapshot_of(self, job: StoredJob) -> Iterator[tuple[JobState, BlobStore]]:
-        with self.keeper.lease() as lease:
-            with job.rows.transaction() as state:
-                lease.add(blobs_of(state.records()))
-            yield state, self.blobs
 
     def _lock_catalogue(self, connection: sa.Connection) -> None:
         key = lock_key(self._id, "catalogue")

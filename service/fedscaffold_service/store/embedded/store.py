@@ -7,9 +7,7 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-import sqlalchemy as sa
-
-from fedscaffold.errors import JobNotFound, StorageError
+from fedscaffold.errors import StorageError
 from fedscaffold_service.machine import started_threads
 from fedscaffold_service.rules.records import Blob
 from fedscaffold_service.rules.state import JobState, blobs_of
@@ -19,7 +17,7 @@ from fedscaffold_service.store.embedded.files import FileBlobs, OpenFiles, allow
 from fedscaffold_service.store.embedded.sqlite import SqliteDatabase
 from fedscaffold_service.store.interface import JobRows, Store, StoredJob
 from fedscaffold_service.store.leases import BlobKeeper
-from fedscaffold_service.store.rows import load_state, save_changes
+from fedscaffold_service.store.rows import read_state, save_changes
 
 _log = logging.getLogger("fedscaffold.service")
 DATABASE_FILE = "state.sqlite"
@@ -76,16 +74,6 @@ class EmbeddedStore(Store):
     def now(self) -> float:
         return time.time()
 
-    def is_reachable(self) -> bool:
-        return True
-
-    def follow(self, on_change: Callable[[str], None]) -> None: ...
-
-    def claim_close(self, instance: str) -> bool:
-        return True
-
-    def release_close(self, instance: str) -> None: ...
-
     @contextmanager
     def snapshot_of(self, job: StoredJob) -> Iterator[tuple[JobState, BlobStore]]:
         """Opens every blob, since the leases are in the service's memory, out of reach.
@@ -96,7 +84,7 @@ class EmbeddedStore(Store):
         missing: set[Blob] = set()
         with closing(OpenFiles(self._directory, self._syncer)) as files:
             while True:
-                state = _load(self.database, job.name, job.instance)
+                state = read_state(self.database, job.name, job.instance)
                 keys = blobs_of(state.records())
                 allow_open_files(len(keys), job.name)
                 missed_before, missing = missing, files.keep_open(keys)
@@ -112,8 +100,6 @@ class EmbeddedStore(Store):
     def _rows_of(self, name: str, instance: str) -> JobRows:
         return _EmbeddedRows(self.database, self.keeper, name, instance)
 
-    def _lock_catalogue(self, connection: sa.Connection) -> None: ...
-
 
 class _EmbeddedRows:
     """A job's rows, whose copy in memory stays current, since no other process writes them."""
@@ -123,7 +109,7 @@ class _EmbeddedRows:
 
     def __init__(self, database: Database, keeper: BlobKeeper, name: str, instance: str) -> None:
         self._database, self._keeper = database, keeper
-        self._load = partial(_load, database, name, instance)
+        self._load = partial(read_state, database, name, instance)
         self._state: JobState | None = None
 
     @property
@@ -147,11 +133,3 @@ class _EmbeddedRows:
             save_changes(connection, state)
             if state.deleted:
                 self._database.erase_deleted()
-
-
-def _load(database: Database, name: str, instance: str) -> JobState:
-    with database.reading() as connection:
-        state = load_state(connection, instance)
-    if state is None:
-        raise JobNotFound(f"job {name!r} was deleted")
-    return state

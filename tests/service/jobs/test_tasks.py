@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fedscaffold_service.jobs.uncancellable import in_thread
+from fedscaffold_service.jobs.tasks import in_thread
 
 
 @pytest.mark.parametrize("fails", [False, True])

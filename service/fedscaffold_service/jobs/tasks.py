@@ -1,8 +1,9 @@
-"""Waits for work that cannot be stopped, even when the caller is cancelled."""
+"""Ties work on threads and in tasks to its caller, so that none outlives a cancelled call."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import Executor
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -34,3 +35,14 @@ def uncancellable(work: asyncio.Future[T]) -> asyncio.Future[T]:
     outcome: UncancellableFuture[T] = UncancellableFuture()
     work.add_done_callback(outcome.follow)
     return outcome
+
+
+@asynccontextmanager
+async def in_background(work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    """Runs `work` meanwhile, and then cancels it and waits for it."""
+    task = asyncio.create_task(work)
+    try:
+        yield
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
