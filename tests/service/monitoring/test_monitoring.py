@@ -117,8 +117,8 @@ def test_metrics_count_what_happened(tmp_path):
         eventually(lambda: metric("calls_total", method="CheckAccess", code="UNAUTHENTICATED") == 1)
         eventually(lambda: metric("refusals_total") == 1)
         assert [metric("updates_total", receipt=r) for r in ("accepted", "duplicate")] == [1, 1]
-        # The initial model, and the update twice, since one so small travels in its header.
-        assert metric("received_bytes_total") == 3 * 24
+        # The initial model, and the update once, since a duplicate is answered unread.
+        assert metric("received_bytes_total") == 2 * 24
         assert metric("job_model", job_name=name) == 1
         assert metric("job_state", job_name=name, state="running") == 1
         assert metric("job_members", job_name=name, presence="absent") == 1

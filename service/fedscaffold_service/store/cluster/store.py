@@ -27,9 +27,7 @@ class ClusterStore(Store):
     ) -> None:
         self.session = Session(database, identity)
         self.database, self.blobs = database, BucketBlobs(bucket)
-        self.keeper = ClusterKeeper(
-            self.blobs, lambda: named_blobs(database), database, self.session
-        )
+        self.keeper = ClusterKeeper(self.blobs, self.named_blobs, database, self.session)
         self._id, self._channel = store_id, f"fedscaffold_{store_id}"
         self._running = ExitStack()
         self._running.callback(database.close)
