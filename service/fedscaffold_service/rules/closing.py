@@ -116,7 +116,7 @@ def _variates_after(
     state: JobState, counted: tuple[Contribution, ...]
 ) -> dict[str, tuple[int, Blob | None, float]]:
     """Each holder's weight, variate and its magnitude, once the round has closed."""
-    after = {
+    after: dict[str, tuple[int, Blob | None, float]] = {
         member.name: (state.weight_of(member), member.variate, member.variate_magnitude)
         for member in state.members.values()
         if member.variate is not None

@@ -126,7 +126,7 @@ class JobMachine(stateful.RuleBasedStateMachine):
         starts_unweighed = late_update and options["weighting"] == "auto"
         for name, examples in first.items():
             given = None if starts_unweighed else examples
-            self.site_enrols(name, given or self._examples_required(name))
+            self.site_enrolls(name, given or self._examples_required(name))
         if starts_unweighed:
             self._train_without_weights()
             self.sites_train({max(self.sites): late_update})
@@ -144,7 +144,7 @@ class JobMachine(stateful.RuleBasedStateMachine):
         self.observer.compare(self.job, self.status)
 
     @rule(name=names, examples=counts)
-    def site_enrols(self, name, examples):
+    def site_enrolls(self, name, examples):
         """As a new process, which displaces the one before it."""
         if self.reference.standing(name) == "evicted":
             readmit = partial(self._change, "EnrollMember", member=name, examples=examples)
@@ -153,6 +153,11 @@ class JobMachine(stateful.RuleBasedStateMachine):
             self._follow()
         site = Puppet(self.channel, self.job_name, name)
         site.addressing["job"].process = uuid.uuid4().hex
+        if self.reference.takes_for_mistyped(name):
+            self._refused(partial(site.enroll, examples), "MemberNotFound")
+            self._change("AddSite", member=name)
+            self.reference.invite(name)
+            self._follow()
         if self._succeeds(partial(site.enroll, examples), self.reference.enroll(name, examples)):
             self.displaced += [self.sites[name]] if name in self.sites else []
             self.sites[name] = site
@@ -187,7 +192,7 @@ class JobMachine(stateful.RuleBasedStateMachine):
         self.reference.depart(name, how)
         self._follow()
         if returns:
-            self.site_enrols(name, None)
+            self.site_enrolls(name, None)
 
     @precondition(lambda self: self.changes)
     @rule(age=st.integers(0, 5))
@@ -241,11 +246,11 @@ class JobMachine(stateful.RuleBasedStateMachine):
         """Without it, a job that needs everyone would seldom close a round."""
         for name, member in list(self.reference.members.items()):
             if member.standing != "evicted" and name not in self.sites:
-                self.site_enrols(name, self._examples_required(name))
+                self.site_enrolls(name, self._examples_required(name))
         self.time_passes(1, set(NAMES))
         self.sites_train(batch)
         for name, examples in restarts.items():
-            self.site_enrols(name, examples)
+            self.site_enrolls(name, examples)
 
     @precondition(lambda self: self.tickets)
     @rule(age=st.integers(0, 5), update=updates)
@@ -285,13 +290,13 @@ class JobMachine(stateful.RuleBasedStateMachine):
             self.sites[name].fail(ticket)
             self._follow()
 
-    @rule(seconds=st.sampled_from([1, 25, 45, 80]), running=st.sets(names))
-    def time_passes(self, seconds, running):
+    @rule(seconds=st.sampled_from([1, 25, 45, 80]), beating=st.sets(names))
+    def time_passes(self, seconds, beating):
         for _ in range(2):
             self.clock.now += seconds / 2
             self.job.status()  # the timeouts run after this call's answer is made
             self._follow()
-            for name in sorted(running & self.reference.enrolled().keys() & self.sites.keys()):
+            for name in sorted(beating & self.reference.enrolled().keys() & self.sites.keys()):
                 self.sites[name].heartbeat()
                 self._heard(name)
 
@@ -373,7 +378,7 @@ class JobMachine(stateful.RuleBasedStateMachine):
                 break
             for name in live:
                 if reference.standing(name) != "enrolled" or name not in self.sites:
-                    self.site_enrols(name, self._examples_required(name))
+                    self.site_enrolls(name, self._examples_required(name))
             self.sites_train(dict.fromkeys(live, Sent(np.ones(2), 1, "lr_sum", 0.5, examples=3)))
             if self.options["manual"] and reference.round:
                 self.coordinator_ends_round(abort=not reference.round.updates)
