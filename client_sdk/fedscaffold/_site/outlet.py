@@ -56,8 +56,8 @@ class Outlet:
             self.refuse("min_sites", f"a round could close with fewer than {least} sites")
 
     def begin_block(self, terms: BudgetTerms | None) -> None:
-        if terms is None and self.budget.has_trained_privately:
-            self.refuse("budget", "its epsilon would not cover a block without its Budget")
+        if terms is None:
+            self._check_has_spent_nothing()
         self.budget.note_block(terms)
         if terms and (spent := self.budget.spent) and not terms.has_spent(spent):
             self.refuse(
@@ -74,11 +74,13 @@ class Outlet:
             )
         if self._min_sum_sites < (least := self._policy.min_sites):
             self.refuse(
-                "min_sites", f"min_sum_sites would show a total of fewer than {least} sites"
+                "min_sites", f"a total could cover fewer than {least} sites; raise min_sum_sites"
             )
 
     def update(self, update: Update) -> Update:
         """The update, less what may not leave."""
+        if update.privacy is None:
+            self._check_has_spent_nothing()
         self.budget.note_update()
         self.send_held()
         if self.budget.has_trained_privately and isinstance(update.privacy, PrivacySpent):
@@ -86,8 +88,9 @@ class Outlet:
         if update.metrics and not self._budget_allows("metrics"):
             return replace(update, metrics=None)
         rows = optional_examples(update.examples, 0, InvalidUpdate) or self.rows
-        if update.metrics and rows is not None and rows < self._min_rows:
-            self.withhold("min_rows", "its training metrics cover too few rows to be sent")
+        if update.metrics and (rows or 1) < self._min_rows:
+            why = "cover too few rows" if rows else "need `examples`, the number of its rows,"
+            self.withhold("min_rows", f"its training metrics {why} to be sent")
             return replace(update, metrics=None)
         return update
 
@@ -135,6 +138,12 @@ class Outlet:
     @property
     def _job(self) -> str:
         return self._calls.job.name
+
+    def _check_has_spent_nothing(self) -> None:
+        """For training without privacy, after which the epsilon that the job shows is false."""
+        if self.budget.has_trained_privately or self.budget.spent is not None:
+            why = "its epsilon would not cover a round without its Budget"
+            self.refuse("budget", why, "; go on with the Budget, or train in a new job")
 
     def _budget_allows(self, kind: str) -> bool:
         if not (is_allowed := self.budget.allows(kind)):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fedscaffold import Evaluation, InvalidRequest, Policy, PolicyRefusal, WrongState
+from fedscaffold import Evaluation, InvalidRequest, Policy, PolicyRefusal, PrivacySpent, WrongState
 from tests.support.federation import filled, returning
 
 TOML = 'min_cell = 10\nmin_rows = 20  # ours\ncolumns = ["age", "größe"]\nmin_sites = 3\n'
@@ -96,7 +96,7 @@ def test_a_manual_round_does_not_close_with_too_few_sites(federate):
 
 def test_sums_stay_where_their_total_could_cover_too_few_sites(federate):
     sites = federate(sums={"n": ()}, min_clients=4).join("a", policy=Policy(min_sites=4))
-    with pytest.raises(PolicyRefusal, match="min_sum_sites would show"):
+    with pytest.raises(PolicyRefusal, match="raise min_sum_sites"):
         sites["a"].submit_sums({"n": 1}, examples=1)
     assert sites.job.status().waiting_for == ("a",)
 
@@ -110,3 +110,19 @@ def test_so_do_the_sums_of_an_evaluation(federate):
     sites.job.close_round()
     assert sites.job.totals(0).members == ("b",)
     assert sites.job.evaluations()[0].metric_sites == {"loss": 2}
+
+
+def test_metrics_of_an_unknown_number_of_rows_stay(federate):
+    sites = federate().join("a", policy=Policy(min_rows=10))
+    sites.invite("a").submit(filled(1), lr_sum=1, metrics={"loss": 1})
+    assert sites.job.close_round().metrics == {}
+    assert "training metrics need `examples`" in sites.job.status().detail
+
+
+def test_a_site_that_has_reported_an_epsilon_does_not_restart_without_privacy(federate):
+    sites = federate()
+    sites.invite("a").submit(filled(1), lr_sum=1, privacy=PrivacySpent(epsilon=1, delta=1e-5))
+    sites.job.close_round()
+    with pytest.raises(PolicyRefusal, match="would not cover a round without its Budget"):
+        returning(2)(sites.join("a").invite("a"))
+    assert sites.job.status().submitted == 0
