@@ -7,14 +7,25 @@ import numpy as np
 
 from fedscaffold._contract.checks import listed, quoted
 from fedscaffold._contract.manifest import Array, Tensors
+from fedscaffold._contract.moments import Moments
 from fedscaffold._contract.records import Totals
 from fedscaffold._contract.sums import Shapes
+from fedscaffold._site.isolated_rows import (
+    OUTLIER_SUMS,
+    are_dominated,
+    exceptions_matrix,
+    have_outliers,
+    outlier_sums,
+    rare_relations,
+)
 from fedscaffold._site.value_counts import SUM, ValueCounts, are_few
 from fedscaffold.errors import InvalidRequest
 from fedscaffold.sklearn._rows import Rows
 from fedscaffold.sklearn._study import Study
 
 CLASS_COUNTS = "class_counts"
+_SITE_COUNTS = "site_counts"
+_EXCEPTIONS, _OUTLIERS = "exceptions", "outliers"
 TOO_FEW = "too few of the pooled rows"
 _FEWEST_RECORD_NUMBERS = 50
 
@@ -27,7 +38,8 @@ class SmallCell(NamedTuple):
 
 def count_shapes(study: Study) -> Shapes:
     classes = {CLASS_COUNTS: (len(study.classes),)} if study.classes else {}
-    return {SUM: ValueCounts.shape(study.measured_columns), **classes}
+    cells = len(study.classes) + len(study.categories) + 4 * study.measured_columns
+    return {SUM: ValueCounts.shape(study.measured_columns), _SITE_COUNTS: (cells,), **classes}
 
 
 def counts_of(study: Study, rows: Rows, min_cell: int) -> Tensors:
@@ -35,23 +47,81 @@ def counts_of(study: Study, rows: Rows, min_cell: int) -> Tensors:
     counts[2:, len(study.numeric) : len(study.terms)] = 0  # a category needs its size alone
     for _, columns in _record_numbers(study, ValueCounts(*counts), min_cell):
         counts[:, columns] = 0  # they would show who the site's patients are
-    if not study.classes:
-        return {SUM: counts}
-    return {SUM: counts, CLASS_COUNTS: np.bincount(rows.outcomes, minlength=len(study.classes))}
+    sums = {SUM: counts}
+    if study.classes:
+        sums[CLASS_COUNTS] = np.bincount(rows.outcomes, minlength=len(study.classes))
+    return sums | {_SITE_COUNTS: (_cell_sizes(study, sums, len(rows.values)) > 0) * 1.0}
 
 
-def own_small_cells(study: Study, rows: Rows, totals: Totals, least: int) -> Iterator[SmallCell]:
-    """Those that the totals cannot show, but the site's own rows do."""
-    own, pooled = ValueCounts.of(rows.measured(study)), ValueCounts(*totals.sums[SUM])
-    for name, _ in _record_numbers(study, own, least):
-        why = f"column {quoted(name)} has another category in every row, as record numbers do"
-        yield SmallCell(why, "leave the column out")
+def own_small_cells(study: Study, rows: Rows, totals: Totals, least: int) -> Iterator[str]:
+    """Those that the totals cannot show, but the site's own rows do, each with its remedy."""
+    for name, _ in _record_numbers(study, ValueCounts.of(rows.measured(study)), least):
+        yield (
+            f"column {quoted(name)} has another category in nearly every row, as record numbers "
+            "do; leave the column out"
+        )
+
+
+def shared_small_cells(study: Study, rows: Rows, totals: Totals, least: int) -> Iterator[str]:
+    """Those that one other site would be left with, once it had subtracted its own rows."""
+    if _SITE_COUNTS not in totals.sums:  # a stored study
+        return
+    sizes = _cell_sizes(study, counts_of(study, rows, least), len(rows.values))
+    is_exposed = are_few(sizes, least) & (totals.sums[_SITE_COUNTS] == 2)
+    counts = ValueCounts(*totals.sums[SUM])
+    # Among many values, no sum singles out the zeros or the gaps.
+    is_flag, always = counts.beyond_two < least, np.ones(study.measured_columns, bool)
+    # Where several sites have zeros, those counts say better than `beyond_one` which value is rare.
+    lacks_zeros = totals.sums[_SITE_COUNTS][2 * len(always) : 3 * len(always)] < 2
+    is_exposed[: 4 * len(always)] &= np.concatenate([always, lacks_zeros, is_flag, is_flag])
+    names = _column_names(study)
+    cells = names[: len(always)] * 4 + [f"column {quoted(name)}" for name in study.categories]
+    for number in np.flatnonzero(is_exposed):
+        name = cells[number] if number < len(cells) else "the outcome"
+        yield (
+            f"only two sites have some value or gap in {name}, and one has too few such rows; "
+            "merge that value with another, or drop those rows"
+        )
+
+
+def isolation_shapes(study: Study) -> Shapes:
+    flags = 1 + study.measured_columns + len(study.classes)
+    return {_EXCEPTIONS: (flags, flags), _OUTLIERS: (OUTLIER_SUMS, study.measured_columns)}
+
+
+def isolation_sums(study: Study, rows: Rows, min_cell: int) -> Tensors:
+    """The classes count as flags, since the gradient is a sum of products with them."""
+    values, classes = rows.measured(study), rows.outcomes[:, None] == np.arange(len(study.classes))
+    exceptions = exceptions_matrix(np.column_stack([values, classes]), min_cell)
+    return {_EXCEPTIONS: exceptions, _OUTLIERS: outlier_sums(values, min_cell)}
+
+
+def isolated_cells(
+    study: Study, rows: Rows, totals: Totals, moments: Moments, weights: Tensors, least: int
+) -> Iterator[str]:
+    """Those that the first round's result shows, each with its remedy."""
+    if not np.any(weights.get(_EXCEPTIONS, 0)):  # every site has passed them, in the second round
+        return
+    values, pooled = rows.measured(study), ValueCounts(*totals.sums[SUM])
+    varies = moments.variance > 0
     # Each site has a single value then, and this one's may differ from all the others'.
-    stands_out = (pooled.unusual == 0) & are_few(own.nonzero, least)
+    stands_out = varies & (pooled.unusual == 0) & are_few(ValueCounts.of(values).nonzero, least)
+    is_outlying = are_dominated(values, moments.count, moments.mean, moments.variance, least)
+    is_outlying |= have_outliers(weights[_OUTLIERS], least)
     for name, number in _quantities(study):
         if stands_out[number]:
-            why = f"{name} is constant at each site, and one has too few values of it"
-            yield SmallCell(why, "leave the column out")
+            yield f"{name} is constant at each site, and one has too few values; do without it"
+        elif is_outlying[number]:
+            yield (
+                f"a few outlying values make nearly all the spread of {name}; give a code for "
+                "'missing' as NaN, cap the values, or take their logarithm"
+            )
+    for relation in rare_relations(weights[_EXCEPTIONS], least)[0]:
+        names = list(dict.fromkeys(np.array(_column_names(study))[relation]))
+        yield (
+            f"too few rows break a relation, as in a rare reference category, of "
+            f"{', '.join(names[:4])}; leave one of those columns out, or merge the category"
+        )
 
 
 def small_cells(study: Study, totals: Totals, least: int) -> Iterator[SmallCell]:
@@ -74,7 +144,8 @@ def small_cells(study: Study, totals: Totals, least: int) -> Iterator[SmallCell]
         if are_few(counts.present[number], least):
             yield SmallCell(f"{TOO_FEW} have {name}", f"do without {name}")
         elif are_few(counts.unusual[number], least):
-            yield SmallCell(f"{TOO_FEW} differ from the rest in {name}", f"do without {name}")
+            where = f"{name} at their site" if counts.beyond_one[number] else name
+            yield SmallCell(f"{TOO_FEW} differ from the rest in {where}", f"do without {name}")
         elif is_lacking[number]:
             yield SmallCell(f"{TOO_FEW} lack {name}", f"fill in {name}, or drop those rows")
 
@@ -88,6 +159,22 @@ def check_has_optimum(study: Study, totals: Totals) -> None:
         )
     if study.estimator == "PoissonRegressor" and not ValueCounts(*totals.sums[SUM]).nonzero[-1]:
         raise InvalidRequest("y is 0 in every row, so PoissonRegressor has no optimum")
+
+
+def _cell_sizes(study: Study, sums: Tensors, examples: int) -> Array:
+    """A site's rows in each group that a sum can single out, in the order of `_SITE_COUNTS`."""
+    counts = ValueCounts(*sums[SUM])
+    gaps = [examples - counts.nonzero[columns].sum() for _, columns in _categories(study)]
+    by_column = counts.nonzero, counts.beyond_one, counts.zero, examples - counts.present
+    return np.concatenate([*by_column, gaps, sums.get(CLASS_COUNTS, [])])
+
+
+def _column_names(study: Study) -> list[str]:
+    """Of the measured columns and then the classes. They hold no category."""
+    names = [*study.numeric, *(name for name, each in study.categories.items() for _ in each)]
+    return [f"column {quoted(name)}" for name in names] + ["the outcome"] * (
+        len(study.classes) or 1
+    )
 
 
 def _quantities(study: Study) -> Iterator[tuple[str, int]]:
@@ -105,5 +192,6 @@ def _categories(study: Study) -> Iterator[tuple[str, slice]]:
 def _record_numbers(study: Study, own: ValueCounts, least: int) -> Iterator[tuple[str, slice]]:
     for name, columns in _categories(study):
         sizes: Array = own.nonzero[columns]
-        if sizes.max() == 1 < least and sizes.sum() >= _FEWEST_RECORD_NUMBERS:
+        small = sizes[are_few(sizes, least)]
+        if len(small) >= _FEWEST_RECORD_NUMBERS and small.sum() > sizes.sum() / 2:
             yield name, columns

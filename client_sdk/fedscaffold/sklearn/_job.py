@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
@@ -114,16 +113,22 @@ def train(client: Client, X: Any, y: Any, *, test: tuple[Any, Any] | None = None
         raise InvalidRequest("test must be a pair, (X_test, y_test)")
     held_out = None if test is None else Rows.read(study, test[0], test[1], ("X_test", "y_test"))
     held_out = held_out if held_out and len(held_out.values) else None
-    hashes = rows.hashes()
+    hashes, least = rows.hashes(), policy.min_cell
     if is_stored:
         totals = _stored.with_counts(_stored.totals_of(client), study)
     else:
-        counts = _cells.counts_of(study, rows, policy.min_cell)
+        counts = _cells.counts_of(study, rows, least)
         totals = join_totals(client, counts, len(hashes), int(hashes.sum()))
+
+    def refuse(reasons: Iterable[str]) -> None:
+        for why in reasons:
+            outlet_of(client).refuse("min_cell", why)
+
     if client.name in totals.members:
-        own = _cells.own_small_cells(study, rows, totals, policy.min_cell)
-        for cell in chain(own, _cells.small_cells(study, totals, policy.min_cell)):
+        refuse(_cells.own_small_cells(study, rows, totals, least))
+        for cell in _cells.small_cells(study, totals, least):
             outlet_of(client).refuse("min_cell", cell.why, f"; {cell.remedy}")
+        refuse(_cells.shared_small_cells(study, rows, totals, least))
     _cells.check_has_optimum(study, totals)
 
     def evaluate(weights: Tensors) -> Evaluation | None:
@@ -134,11 +139,13 @@ def train(client: Client, X: Any, y: Any, *, test: tuple[Any, Any] | None = None
     for round in rounds_in_totals(client, totals, evaluate if held_out else None):
         objective = _objective(study, totals, round.weights)
         if objective is None or (round.number == 1 and not is_stored):
-            weights = _scaling.first_update(study, rows, totals)
+            weights = _scaling.first_update(study, rows, totals, least)
         else:
+            moments = objective.moments
+            refuse(_cells.isolated_cells(study, rows, totals, moments, round.weights, least))
             derivatives = partial(objective.derivatives, rows=objective.standardised(rows))
             weights = _newton.next_weights(round.weights, objective.penalty, derivatives)
-            weights |= _scaling.moment_buffers(round.weights)
+            weights |= _scaling.later_buffers(study, round.weights)
         if is_stored:
             weights[_stored.CHECKSUM] = np.array((hashes / 2.0**64).mean())
         round.submit(weights, lr_sum=1, examples=len(hashes))

@@ -20,7 +20,7 @@ _ROUNDING = 4 * np.finfo(np.float64).eps
 
 class Objective:
     def __init__(self, study: Study, totals: Totals, moments: Moments) -> None:
-        self.study, self.examples = study, totals.examples
+        self.study, self.examples, self.moments = study, totals.examples, moments
         terms, mean = len(study.terms), np.nan_to_num(moments.mean)
         # A missing value becomes the mean, which adds a row and no spread.
         variance = np.nan_to_num(moments.variance) * moments.count / totals.examples

@@ -12,11 +12,19 @@ from fedscaffold._contract.manifest import Array, Tensors
 from fedscaffold._contract.records import Totals
 from fedscaffold._contract.sums import Shapes
 from fedscaffold._site.client import Client, outlet_of
+from fedscaffold._site.isolated_rows import (
+    OUTLIER_SUMS,
+    exceptions_matrix,
+    have_outliers,
+    outlier_sums,
+    rare_relations,
+)
 from fedscaffold._site.summed_rows import join_totals
 from fedscaffold._site.value_counts import SUM, ValueCounts, are_few
 from fedscaffold.torch._arrays import to_array
 
 _TARGET_COUNTS = "target_counts"
+_OUTLIERS, _TARGET_OUTLIERS, _BREACHES = "outliers", "target_outliers", "breaches"
 # It swamps the other sites' part of an entry too. The gradients show the whole of it, so that part
 # alone would give this site's away.
 _BLOT = 1e200
@@ -25,16 +33,26 @@ _BLOT = 1e200
 def sum_shapes(layer: torch.nn.Linear) -> Shapes:
     size = layer.in_features
     counts = {SUM: ValueCounts.shape(size), _TARGET_COUNTS: ValueCounts.shape(layer.out_features)}
-    return {"feature_sum": (size,), "gram": (size, size), **counts}
+    outliers = {
+        _OUTLIERS: (OUTLIER_SUMS, size),
+        _TARGET_OUTLIERS: (OUTLIER_SUMS, layer.out_features),
+    }
+    return {"feature_sum": (size,), "gram": (size, size), _BREACHES: (size,), **counts, **outliers}
 
 
 def join_without_rare_rows(
     client: Client, features: torch.Tensor, targets: torch.Tensor, outputs: int, rows_hash: int
 ) -> Totals:
-    """Gives the site's sums, and then levels in place the features that few pooled rows have."""
+    """Gives the site's sums, and then levels in place the features that single out a few rows."""
     least, values = client.policy.min_cell, features.numpy()
-    own = ValueCounts.of(values)
-    sums = _sums(values, are_few(own.unusual, least) | are_few(own.nonzero, least))
+    own, outliers = ValueCounts.of(values), outlier_sums(values, least)
+    relations, breaches = rare_relations(exceptions_matrix(values, least), least)
+    isolating = relations.any(0) | have_outliers(outliers, least)
+    sums = _sums(values, are_few(own.unusual, least) | are_few(own.nonzero, least), isolating)
+    sums |= {_OUTLIERS: outliers, _BREACHES: breaches}
+    sums[_TARGET_OUTLIERS] = np.zeros((OUTLIER_SUMS, outputs))
+    if targets.shape[1] == outputs:  # class numbers have none
+        sums[_TARGET_OUTLIERS] = outlier_sums(targets.double().numpy(), least)
     sums |= {SUM: np.array(own), _TARGET_COUNTS: np.array(_target_counts(targets, outputs))}
     totals, outlet = join_totals(client, sums, len(values), rows_hash), outlet_of(client)
     if client.name not in totals.members:
@@ -45,9 +63,19 @@ def join_without_rare_rows(
             "too few of the pooled rows are in a class, or differ from the rest in a target",
             f"; merge or drop the rows of output {listed(np.flatnonzero(few).tolist())}",
         )
-    if (rare := are_few(ValueCounts(*totals.sums[SUM]).unusual, least)).any():
+    if (far := have_outliers(totals.sums[_TARGET_OUTLIERS], least)).any():
+        outlet.refuse(
+            "min_cell",
+            "a few outlying values make nearly all the spread of the target of output "
+            f"{listed(np.flatnonzero(far).tolist())}; drop those rows, or cap the values",
+        )
+    rare = are_few(ValueCounts(*totals.sums[SUM]).unusual, least)
+    rare |= are_few(totals.sums[_BREACHES], least) | have_outliers(totals.sums[_OUTLIERS], least)
+    if rare.any():
         values[:, rare] = totals.sums["feature_sum"][rare] / totals.examples
-        outlet.withhold("min_cell", "the refit leaves out features that few rows have")
+        outlet.withhold(
+            "min_cell", "the refit leaves out features that few rows have or stand out in"
+        )
     return totals
 
 
@@ -59,8 +87,11 @@ def pooled_gram(totals: Totals) -> tuple[Array, bool]:
     return result, bool(is_known.all())
 
 
-def _sums(values: Array, rare: Array) -> Tensors:
-    """Without the features that are `rare` at this site, which only slows the search."""
+def _sums(values: Array, rare: Array, isolating: Array) -> Tensors:
+    """Without the features that are `rare` at this site, which only slows the search.
+
+    It also lacks the products of those that are `isolating` a few of the site's rows.
+    """
     total = torch.zeros(values.shape[1], dtype=torch.float64)
     gram, levelled = total.outer(total), _levelled(values[:, rare])
     for start in range(0, len(values), 4096):
@@ -68,7 +99,8 @@ def _sums(values: Array, rare: Array) -> Tensors:
         rows[:, rare] = levelled[start : start + 4096]
         wide = torch.from_numpy(rows)
         gram, total = gram.addmm_(wide.T, wide), total + wide.sum(0)
-    is_blotted = (rare | rare[:, None]) & ~np.eye(len(rare), dtype=bool)
+    hidden = rare | isolating
+    is_blotted = (hidden | hidden[:, None]) & ~np.eye(len(rare), dtype=bool)
     return {"feature_sum": to_array(total), "gram": np.where(is_blotted, _BLOT, to_array(gram))}
 
 

@@ -75,14 +75,13 @@ def test_a_small_group_stops_the_study_before_any_moment(study, x, options, why,
     status = job.status()
     assert status.model == 0
     assert not re.search(r"\d|icu", status.detail.replace(job.name, ""))
-    assert set(job.totals().sums) <= {"value_counts", "class_counts"}
+    assert set(job.totals().sums) <= {"value_counts", "class_counts", "site_counts"}
 
 
 def test_a_small_site_that_differs_from_constant_ones_stops_the_study(study):
-    job, errors = study(column(7, 8), site_of=np.where(ROWS, ROWS % 2, 2))
-    assert [type(error) for error in errors] == [JobFailed, JobFailed, PolicyRefusal]
-    with pytest.raises(JobFailed, match="column 'x' is constant at each site"):
-        fitted(job)
+    job, errors = study(column(70, 80), site_of=np.where(ROWS, ROWS % 2, 2))
+    assert "column 'x' is constant at each site" in str(errors[2])
+    assert not job.weights()["hessian"].any()
 
 
 @pytest.mark.parametrize(
@@ -91,11 +90,20 @@ def test_a_small_site_that_differs_from_constant_ones_stops_the_study(study):
         (column(0, 1, 2, 3, 4, 5), (5, 5, 5)),
         (column(7, 8, 8, 8, 8, 8), (5, 5, 5)),
         (column(ROWS + 1, 0, NAN), (5, 5, 5)),
-        (np.where(ROWS % 3, 0, 1) + (ROWS == 1), (5, 5, 5)),
+        (np.where(ROWS % 3, 0, 1) + np.isin(ROWS, [1, 2]), (5, 5, 5)),
         (np.where(ROWS % 3, 0, 1), (1, 20, 5)),
         (column(7, 8), (1, 1, 1)),
+        (np.random.default_rng(0).lognormal(2, 1.3, 60), (5, 5, 5)),
     ],
-    ids=["five", "five eights", "one zero, one gap", "rare at one site", "mixed", "allowed"],
+    ids=[
+        "five",
+        "five eights",
+        "one zero, one gap",
+        "rare at two sites",
+        "mixed",
+        "allowed",
+        "skew",
+    ],
 )
 def test_a_study_with_no_small_group_gives_the_pooled_model(study, x, cells):
     job, errors = study(x, cells=cells)
@@ -103,6 +111,12 @@ def test_a_study_with_no_small_group_gives_the_pooled_model(study, x, cells):
     X = pd.DataFrame({"age": AGES, "x": x})
     pooled = make_pipeline(StandardScaler(), Ridge()).fit(X.fillna(X.mean()), OUTCOMES)
     np.testing.assert_allclose(fitted(job)[-1].coef_, pooled[-1].coef_, atol=1e-9)
+
+
+def test_a_site_of_three_takes_part_with_a_column_that_is_the_same_everywhere(study):
+    job, errors = study(column(0.1), site_of=np.where(ROWS < 3, 2, ROWS % 2))
+    assert errors == [None] * 3
+    assert fitted(job)[-1].coef_[1] == pytest.approx(0, abs=1e-9)
 
 
 def test_the_strictest_site_decides(study):

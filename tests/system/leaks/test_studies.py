@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, Ridge
 
 import fedscaffold.sklearn
 import fedscaffold.torch
@@ -58,11 +58,11 @@ class Sites:
 
 @pytest.fixture
 def study(service, coordinator, job_name):
-    def create(X, y, **options):
+    def create(X, y, estimator=LogisticRegression, **options):
         job = fedscaffold.sklearn.create_job(
             coordinator,
             job_name,
-            LogisticRegression(),
+            estimator(),
             features=X.columns,
             min_clients=3,
             **options,
@@ -120,11 +120,91 @@ def test_no_site_reads_the_one_patient_in_a_category(study, usual, odd, categori
 def test_record_numbers_as_a_category_give_neither_the_rows_nor_who_is_a_patient(study):
     (X, y), known = patients(240, 1), list(range(1000, 1300))
     records = np.random.default_rng(0).permutation(known)[:240]
+    records[1::80] = records[::80]  # each site has a readmission
     sites = study(X.assign(record=records), y, categories={"record": known}).run(thirds(240))
     rows, _ = rows_read(sites, np.array(records) - 999, 1)
     assert count_found(rows, X) == 0
-    assert not sites.job.totals().sums["value_counts"][:, 1:].any()
-    assert "column 'record' has another category in every row" in sites.job.status().detail
+    sums = sites.job.totals().sums
+    assert not sums["value_counts"][:, 1:].any()
+    assert not sums["site_counts"][1:301].any()
+    assert "column 'record' has another category in nearly every row" in sites.job.status().detail
+
+
+def products_seen(sites):
+    """The sums of each column times each column and one, from the first Hessian that "a" gets."""
+    for model in sites.models:
+        if (hessian := model["hessian"]).any():
+            moments, terms = moments_of(sites), len(hessian) - 1
+            raw = np.diag([*np.sqrt(moments.variance[:terms]), 1])
+            raw[:-1, -1] = moments.mean[:terms]
+            yield raw @ hessian @ raw.T * sites.job.totals().examples / hessian[-1, -1]
+            return
+
+
+def isolating_columns(kind, count=90):
+    """Columns, and the weights on them and on one that are about zero in all rows but the last."""
+    wards = np.eye(3)[np.arange(count) % 3]
+    if kind == "outlier":
+        return np.append(np.arange(count - 1) % 4, 9999.0)[:, None], [1, -1.5]
+    if kind == "reference":
+        wards[-1] = 0
+        return wards, [-1, -1, -1, 1]
+    flags = wards[:, [2, 2]] + (kind == "ones and twos")
+    flags[-1, 1] -= 1
+    return flags, [1, -1, 0]
+
+
+def reads_last_row(products, weights, X):
+    isolated = np.array(weights) @ products[-len(weights) :]
+    return np.allclose(isolated[:4] / isolated[-1], np.array(X)[-1, :4], atol=0.5, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["reference", "nested", "ones and twos", "outlier"])
+def test_no_site_reads_a_row_that_a_weighted_sum_of_columns_isolates(study, kind):
+    (X, y), (columns, weights) = patients(90), isolating_columns(kind)
+    X = X.join(pd.DataFrame(columns).add_prefix("c"))
+    sites = study(X, y).run(thirds(90))
+    assert not any(reads_last_row(each, weights, X) for each in products_seen(sites))
+    with pytest.raises(FedScaffoldError, match=r"min_cell.*column 'c0'.*; (leave one|give a code)"):
+        fedscaffold.sklearn.fitted(sites.job)
+
+
+def test_the_check_of_a_reference_category_does_not_show_its_patients_other_flags(study):
+    flags = np.random.default_rng(0).integers(2, size=(300, 4))
+    flags[-1] = 1
+    columns, weights = isolating_columns("reference", 300)
+    X = pd.DataFrame(np.column_stack([flags, columns])).add_prefix("c")
+    matrix = study(X, patients(300)[1]).run(thirds(300)).job.weights()["exceptions"]
+    np.testing.assert_allclose(matrix[1:5, [5, 6, 7, 0]] @ weights, 0, atol=1e-6)
+
+
+def test_no_site_reads_the_row_of_an_outlying_outcome(study):
+    X, y = patients(90)
+    sites = study(X, np.append(y[:-1], 99999), Ridge).run(thirds(90))
+    moments = moments_of(sites)
+    steps = np.array([model["gradient"][0, :4] for model in sites.models]) * -np.sqrt(89)
+    guesses = moments.mean[:4] + np.sqrt(moments.variance[:4]) * steps
+    assert not np.isclose(guesses, X.iloc[-1], atol=0.5, rtol=0).all(1).any()
+    assert "nearly all the spread of the outcome" in sites.job.status().detail
+
+
+def test_no_site_reads_an_outlying_row_by_subtracting_its_own_one(study):
+    (X, y), (columns, weights) = patients(90), isolating_columns("outlier")
+    columns[0] = 9999
+    X["score"] = columns
+    sites, own = study(X, y).run(thirds(90)), X[:30].assign(one=1).to_numpy()
+    assert not any(reads_last_row(each - own.T @ own, weights, X) for each in products_seen(sites))
+    assert "nearly all the spread of column 'score'" in sites.job.status().detail
+
+
+@pytest.mark.parametrize(("usual", "odd"), [(0, 1), (1, 0), (1, 2)])
+def test_a_site_with_all_but_one_of_a_groups_patients_does_not_read_that_one(study, usual, odd):
+    X, y = patients(90)
+    X["burns"] = [odd] * 20 + [usual] * 69 + [odd]
+    sites, own = study(X, y).run(thirds(90)), X[:30].assign(one=1).to_numpy()
+    seen = [each - own.T @ own for each in products_seen(sites)]
+    assert not any(reads_last_row(each, [1, -usual], X) for each in seen)
+    assert "only two sites have some value or gap in column 'burns'" in sites.job.status().detail
 
 
 def test_the_export_of_a_study_holds_the_coefficients_alone(study, tmp_path):
@@ -212,6 +292,36 @@ def sparse_codes():
 def test_the_gram_matrix_of_sparse_codes_holds_no_row(refit):
     X, y = sparse_codes()
     assert count_found(refit(X, y, rounds=1).job.totals().sums["gram"], X) == 0
+
+
+@pytest.mark.parametrize("kind", ["reference", "nested", "outlier"])
+def test_the_gram_matrix_holds_no_row_that_a_weighted_sum_of_features_isolates(refit, kind):
+    (X, y), (columns, weights) = patients(90), isolating_columns(kind)
+    X = np.column_stack([X, columns])
+    sums = refit(X, y, rounds=1).job.totals().sums
+    total = np.append(sums["feature_sum"], 90)
+    products = np.vstack([np.column_stack([sums["gram"], total[:-1]]), total])
+    with np.errstate(all="ignore"):
+        assert not reads_last_row(products, weights, X)
+
+
+@pytest.mark.parametrize("kind", ["reference", "nested", "outlier"])
+def test_a_refits_model_does_not_follow_the_outcome_of_an_isolated_row(refit, kind):
+    (X, y), (columns, _) = patients(90), isolating_columns(kind)
+    X = np.column_stack([X / 10 - 6, columns])
+    job = refit(X, y, penalty=0.1).job
+    # With the last column, the fit would move towards that one patient's outcome.
+    others, weights = LogisticRegression(C=10, tol=1e-8).fit(X[:, :-1], y), job.weights()["weight"]
+    np.testing.assert_allclose(weights[1] - weights[0], [*others.coef_[0], 0], atol=5e-3)
+    assert "the refit leaves out features" in job.status().detail
+
+
+def test_a_refit_does_not_show_the_row_of_an_outlying_target(refit):
+    X, y = np.random.default_rng(0).normal(size=(300, 30)), np.append(np.arange(299) % 7, 99999.0)
+    sites = refit(X, y[:, None], 1, loss="squared_error", rounds=3)
+    # The weights would point from the others to that patient.
+    assert (X @ sites.job.weights()["weight"][0]).argmax() != 299
+    assert "nearly all the spread of the target" in sites.job.status().detail
 
 
 def test_a_refit_does_not_show_the_outcome_of_the_one_patient_with_a_code(refit):

@@ -1,0 +1,119 @@
+"""Finds the few rows that a sum of products gives away although no column's count is small.
+
+A weighted sum of columns that is zero, or nearly, in all rows but one picks that row out of a
+Hessian or a Gram matrix. An outlying value makes one. So does a relation among flags that one row
+breaks, such as that the 0/1 columns of a category add up to one.
+"""
+
+import numpy as np
+
+from fedscaffold._contract.manifest import Array
+
+# How many times the squared deviation of all the other rows an outlier has. Its row is then read to
+# within 1 / sqrt(16), a quarter, of each other column's standard deviation.
+_DOMINANCE = 16
+_ROUNDING = 1e-6
+OUTLIER_SUMS = 7
+_LARGEST_FLAG = 9
+# Counts for more rows than any policy asks.
+_MANY = 1e4
+_RIDGE, _INDEPENDENT = 1e-6, 1e-2
+
+
+def are_dominated(rows: Array, count: Array, mean: Array, variance: Array, min_cell: int) -> Array:
+    """Whether fewer than `min_cell` of `rows` hold nearly all of each column's spread.
+
+    The moments are of a table that includes `rows`.
+    """
+    result = np.zeros(rows.shape[1], bool)
+    for number in np.flatnonzero(variance > (_ROUNDING * mean) ** 2):
+        far = rows[~np.isnan(rows[:, number]), number] - mean[number]
+        # The rest must be enough rows to have a spread of their own.
+        far = far[np.argsort(-np.abs(far))[: max(min(min_cell - 1, int(count[number]) // 2), 0)]]
+        taken = np.arange(1, len(far) + 1)
+        held = (far**2).cumsum() + far.cumsum() ** 2 / (count[number] - taken)
+        result[number] = (
+            held / taken > _DOMINANCE * (variance[number] * count[number] - held)
+        ).any()
+    return result
+
+
+def outlier_sums(rows: Array, min_cell: int) -> Array:
+    """Each column's powers 0 to 2, the same without its few outliers, and 1 if it has any."""
+    sums = np.zeros((OUTLIER_SUMS, rows.shape[1]))
+    for number, column in enumerate(rows.T):
+        known = core = column[~np.isnan(column)].astype(np.float64)
+        if len(known) < min_cell:
+            core = known[:0]
+        elif (squares := (known - np.median(known)) ** 2).any():
+            order = np.argsort(-squares)
+            held = squares[order].cumsum()
+            few = 1 + (held <= _DOMINANCE * (held[-1] - held)).sum()
+            core = known[order[few:]] if few < min_cell else known
+        powers = [(len(each), each.sum(), each @ each) for each in (known, core)]
+        sums[:, number] = *powers[0], *powers[1], len(core) < len(known)
+    return sums
+
+
+def have_outliers(sums: Array, min_cell: int) -> Array:
+    """Whether few rows make nearly all of a column's spread, once a site subtracts its own."""
+    count, total, squares = sums[:6].reshape(2, 3, -1).transpose(1, 0, 2)
+    whole, core = squares - total**2 / np.maximum(count, 1)
+    taken = np.rint(count[0] - count[1])
+    is_dominated = (whole - core > _DOMINANCE * taken * core) & (whole > _ROUNDING**2 * squares[0])
+    are_few = (taken > 0) & ((taken < min_cell) | (np.rint(sums[6]) <= 2))
+    return np.asarray(is_dominated & are_few & (count[1] >= min_cell) & (min_cell > 1))
+
+
+def exceptions_matrix(rows: Array, min_cell: int) -> Array:
+    """A matrix M that adds up over sites, and counts the rows that break a relation among flags.
+
+    A flag is a column of at most two small whole numbers, and M's first column is the intercept.
+    For whole numbers v, v'Mv is the sum of (v·row)² if that is below `min_cell`, and otherwise at
+    least as much. Unlike the Gram matrix, it lacks the part of a row that the common rows span.
+    """
+    low, high = np.fmin.reduce(rows), np.fmax.reduce(rows)
+    is_small = np.isin([low, high], np.arange(-_LARGEST_FLAG, _LARGEST_FLAG + 1)).all(0)
+    is_flag = np.append(True, is_small & ~((rows > low) & (rows < high)).any(0))
+    flags = np.column_stack([np.ones(len(rows)), rows[:, is_flag[1:]]])
+    # Flags that are missing together keep their relations, as their imputed means do.
+    typical = flags[np.nan_to_num(np.abs(flags - np.nanmean(flags, 0)), nan=_MANY).sum(1).argmin()]
+    flags = np.nan_to_num(np.where(np.isnan(flags), typical, flags))
+    # Each of k rows that alone break a relation has a leverage of at least 1 / k.
+    sizes, directions = _span(flags)
+    is_rare = ((flags @ directions) ** 2 / sizes).sum(1) > 1 / min_cell
+    _, common = _span(flags[~is_rare])
+    beyond = flags[is_rare] - flags[is_rare] @ common @ common.T
+    many = _MANY * len(is_flag)
+    matrix = many * np.eye(len(is_flag))
+    matrix[np.ix_(is_flag, is_flag)] = many * common @ common.T + beyond.T @ beyond
+    return matrix
+
+
+def rare_relations(matrix: Array, min_cell: int) -> tuple[Array, Array]:
+    """From an `exceptions_matrix`, a mask of the columns of each relation that few rows break.
+
+    Also, for each column, how many rows break a relation of it with earlier ones, if few do.
+    """
+    pivots = np.linalg.cholesky(matrix + _RIDGE * np.eye(len(matrix))).diagonal()
+    is_kept = pivots**2 > _INDEPENDENT
+    matrix = matrix[np.ix_(is_kept, is_kept)]
+    # Each column's regression on the others, in whole numbers.
+    inverse = np.linalg.inv(matrix)
+    relations = np.rint(inverse / inverse.diagonal()[:, None])
+    breaches = np.rint(((relations @ matrix) * relations).sum(1))
+    masks = np.zeros((len(matrix), len(pivots)), bool)
+    masks[:, is_kept] = relations != 0
+    is_rare = (breaches < min_cell) & masks[:, 1:].any(1)
+    masks, by_column = masks[is_rare, 1:], is_kept[1:] * _MANY
+    for mask, count in zip(masks, breaches[is_rare], strict=True):
+        # A column on its own is for `ValueCounts` to judge.
+        by_column[np.flatnonzero(mask)[-1]] = count * (mask.sum() > 1)
+    return masks, by_column
+
+
+def _span(rows: Array) -> tuple[Array, Array]:
+    """The eigenvalues and eigenvectors of the rows' Gram matrix, without those of zero."""
+    sizes, directions = np.linalg.eigh(rows.T @ rows)
+    is_spanned = sizes > 1e-11 * sizes[-1]
+    return sizes[is_spanned], directions[:, is_spanned]
