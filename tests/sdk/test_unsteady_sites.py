@@ -13,7 +13,7 @@ from sklearn.preprocessing import StandardScaler
 
 import fedscaffold.sklearn
 import fedscaffold.torch
-from fedscaffold import Client, JobNotFound, WrongState
+from fedscaffold import Client, JobNotFound, Policy, WrongState
 from tests.support.waiting import eventually
 
 pytestmark = [
@@ -98,7 +98,9 @@ def run_site(kind, address, job, name, table, faults):
         until_awaited()
     with suppress(JobNotFound):
         while True:
-            with closing(Client(address, job=job.name, name=name)) as client:
+            # A site of two rows may share a class with just one other site.
+            policy = Policy(min_cell=1)
+            with closing(Client(address, job=job.name, name=name, policy=policy)) as client:
                 client.rounds = lambda rounds=client.rounds, **given: faulty(rounds(**given))
                 try:
                     return kind.fit(client, *table)

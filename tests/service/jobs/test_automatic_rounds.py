@@ -106,7 +106,7 @@ def test_without_accept_failures_a_job_fails_names_the_site_and_can_resume(autom
 
 @pytest.mark.slow
 def test_a_site_that_never_comes_back_is_retired_and_the_rest_reach_their_optimum(automatic):
-    sites = automatic("abc", presence_timeout=PRESENCE, retire_after_rounds=3, rounds=40)
+    sites = automatic("abc", quorum=2, presence_timeout=PRESENCE, retire_after_rounds=3, rounds=40)
     shapes = {"a": (1, 2), "b": (3, -2), "c": (2, 50)}
     trainers = {n: descending(lambda w, k=k, m=m: k * (w - m), 5) for n, (k, m) in shapes.items()}
     trainers["c"](sites.fetch("c"))

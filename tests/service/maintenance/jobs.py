@@ -80,7 +80,8 @@ def tensors_of(job):
     status = job.status()
     found = {("model", number): job.weights(number) for number in status.kept_models}
     found |= {"average": job.weights("average")} if status.options.averaging else {}
-    found |= {("variate", name): job.variates(name) for name in [None, *status.members]}
+    enrolled = [name for name, member in status.members.items() if member.state == "enrolled"]
+    found |= {("variate", name): job.variates(name) for name in [None, *enrolled]}
     return {key: {n: a.tobytes() for n, a in tensors.items()} for key, tensors in found.items()}
 
 

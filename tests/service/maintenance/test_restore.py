@@ -93,7 +93,8 @@ def test_an_update_from_after_the_backup_does_not_count_in_the_restored_job(cli,
 
                 with pytest.raises(JobNotFound):
                     outdated.submit({"w": np.float64(101)}, lr_sum=1)
-                before._calls.job.instance = ""  # as a client in another language may leave it
+                # A client in another language may leave both empty.
+                before._calls.job.instance = before._calls.job.process = ""
                 with pytest.raises(InvalidUpdate, match="not from this instance"):
                     outdated.submit({"w": np.float64(101)}, lr_sum=1)
                 assert job.status().submitted == 0

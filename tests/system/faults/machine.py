@@ -153,6 +153,11 @@ class JobMachine(stateful.RuleBasedStateMachine):
             self._follow()
         site = Puppet(self.channel, self.job_name, name)
         site.addressing["job"].process = uuid.uuid4().hex
+        if self.reference.takes_for_mistyped(name):
+            self._refused(partial(site.enrol, examples), "MemberNotFound")
+            self._change("AddSite", member=name)
+            self.reference.invite(name)
+            self._follow()
         if self._succeeds(partial(site.enrol, examples), self.reference.enrol(name, examples)):
             self.displaced += [self.sites[name]] if name in self.sites else []
             self.sites[name] = site

@@ -86,6 +86,13 @@ class Reference:
         majority = int(self.options["fraction"] * members) // 2 + 1
         return self.options["quorum"] or (max(majority, 3) if members >= 3 else majority)
 
+    def takes_for_mistyped(self, name):
+        awaits_some = "invited" in map(self.standing, self.members)
+        return awaits_some and name not in self.members and not self.options["manual"]
+
+    def invite(self, name):
+        self.members[name] = Member(self.c0)
+
     def enrol(self, name, examples=None):
         member = self.members.get(name) or Member(self.c0)
         examples, is_in = examples or member.examples, member.standing == "enrolled"
