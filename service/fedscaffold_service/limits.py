@@ -23,18 +23,20 @@ class Limit:
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    max_model_bytes: Annotated[int, Limit("SIZE", "Of a job's tensors.")] = 64 << 30
-    max_tensors: Annotated[int, Limit("N", "In a job.")] = 50_000
+    max_model_bytes: Annotated[int, Limit("SIZE", "The size of a job's tensors.")] = 64 << 30
+    max_tensors: Annotated[int, Limit("N", "Tensors in a job.")] = 50_000
     max_name_length: Annotated[int, Limit("N", "Characters in any name.", most=MAX_NAME_LENGTH)] = (
         256
     )
-    max_metrics_bytes: Annotated[int, Limit("SIZE", "Of one set of metrics.")] = 8192
-    max_members: Annotated[int, Limit("N", "In a job.")] = 100_000
-    max_jobs: Annotated[int, Limit("N", "In the service.")] = 1000
+    max_metrics_bytes: Annotated[int, Limit("SIZE", "The size of one set of metrics.")] = 8192
+    max_members: Annotated[int, Limit("N", "Members in a job.")] = 100_000
+    max_jobs: Annotated[int, Limit("N", "Jobs, including finished ones.")] = 1000
     max_streams: Annotated[int, Limit("N", "Calls open at once.")] = 10_000
     max_site_streams: Annotated[int, Limit("N", "Calls that one site has open.", least=2)] = 16
     max_lanes: Annotated[int, Limit("N", "Extra connections for far sites' uploads.", least=0)] = 32
-    stall_timeout: Annotated[float, Limit("SECONDS", "For one message.")] = 120.0
+    stall_timeout: Annotated[float, Limit("SECONDS", "The wait for one message of a transfer.")] = (
+        120.0
+    )
 
     def check(self, limit: str, amount: int, what: str) -> None:
         if amount > (most := getattr(self, limit)):

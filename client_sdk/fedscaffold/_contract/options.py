@@ -151,35 +151,46 @@ class JobOptions:
     """The options of a job, as `JobStatus.options` reports them. The docs explain each."""
 
     algorithm: Literal["scaffold", "fedavg"] = _option(
-        "scaffold", _one_of("scaffold", "fedavg"), "FedAvg keeps no variates.", fixed=True
+        "scaffold",
+        _one_of("scaffold", "fedavg"),
+        "How to train. FedAvg keeps no variates.",
+        fixed=True,
     )
     weighting: Literal["auto", "examples", "uniform"] = _option(
         "auto",
         _one_of("auto", "examples", "uniform"),
-        "How members weigh in means. With auto, by their examples if they give any.",
+        "How members are weighted. Auto uses their examples if they give any.",
         fixed=True,
     )
     manual: bool = _option(False, _SWITCH, "A coordinator opens and closes each round.", fixed=True)
-    warm_start: bool = _option(False, _SWITCH, "Set the variates in a round 0.", fixed=True)
+    warm_start: bool = _option(
+        False, _SWITCH, "Add a round 0 that only sets the variates.", fixed=True
+    )
     seed: int = _option(0, _count(0, 2**64 - 1), "Seeds the sampling of members.", fixed=True)
-    rounds: int | None = _option(None, _count(), "Without it, the job runs until it is finished.")
+    rounds: int | None = _option(
+        None, _count(), "How many to run. Unset, until you finish the job."
+    )
     server_learning_rate: float = _option(1.0, _positive("RATE"), "Scales the mean update.")
     min_clients: int | None = _option(
-        None, _count(), "Members present to start. Without it, all that it knows, and two at least."
+        None, _count(), "Members needed to start. Unset, all known members, and two at least."
     )
     fraction: float = _option(1.0, _SHARE, "The share of present members that a round asks.")
     quorum: int | None = _option(
-        None, _count(), "Updates a round needs. Without it, all; a majority if sampled or timed."
+        None,
+        _count(),
+        "Updates a round needs. Unset, all, or a majority in a sampled or timed round.",
     )
     round_timeout: float | None = _option(
         None, _positive("SECONDS"), "When a round with a quorum stops waiting for the rest."
     )
     accept_failures: bool = _option(True, _SWITCH, "Whether a round with a failure counts.")
-    max_attempts: int = _option(5, _count(), "Discarded attempts at a round until the job fails.")
+    max_attempts: int = _option(5, _count(), "Failed tries at one round before the job fails.")
     presence_timeout: float = _option(
-        60.0, _positive("SECONDS"), "Silence until a member is absent."
+        60.0, _positive("SECONDS"), "How long a member may be silent before it is absent."
     )
-    retire_after_rounds: int = _option(10, _count(), "Missed rounds until a member is retired.")
+    retire_after_rounds: int = _option(
+        10, _count(), "Retire a member that misses this many in a row."
+    )
     weighted_eval_losses: bool = _option(True, _SWITCH, "Average evaluations by example count.")
     keep_models: int = _option(3, _count(1, _MOST_KEPT_MODELS), "How many recent models to keep.")
     keep_best: tuple[str, Literal["min", "max"]] | None = _option(
@@ -188,12 +199,12 @@ class JobOptions:
         "Also keep the best evaluated model, as in auc:max.",
     )
     max_update_norm: float | None = _option(
-        None, _positive("NORM"), "Refuse an update that moves the weights further."
+        None, _positive("NORM"), "Refuse an update whose change has a larger norm."
     )
     max_variate_norm: float | None = _option(
-        None, _positive("NORM"), "Refuse an update with a larger variate."
+        None, _positive("NORM"), "Refuse an update whose variate has a larger norm."
     )
-    config: dict[str, Any] = _option({}, _JSON, "An object that each round hands to the sites.")
+    config: dict[str, Any] = _option({}, _JSON, "A JSON object that sites read as round.config.")
     corrected: tuple[str, ...] | None = _option(
         None,
         Values(list[str], "PATTERN", _patterns, _typed_patterns),
@@ -226,7 +237,7 @@ class JobOptions:
         None, _positive("CHANGE"), "End the job once no weight changes by more in a round."
     )
     fixed_members: bool = _option(
-        False, _SWITCH, "Every round has just the members in the totals of the sums.", fixed=True
+        False, _SWITCH, "Only members in the totals train, and rounds need them all.", fixed=True
     )
 
 

@@ -45,7 +45,7 @@ class WebOptions:
     ] = None
     password_file: Annotated[
         Path | None,
-        _option("password-file", "FILE", "Or put it in FEDSCAFFOLD_DASHBOARD_PASSWORD."),
+        _option("password-file", "FILE", "Holds it; or set FEDSCAFFOLD_DASHBOARD_PASSWORD."),
     ] = None
     tls_cert: Annotated[
         Path | None, _option("tls-cert", "FILE", "The certificate chain that browsers see.")

@@ -76,7 +76,7 @@ def create(
     initial_variates: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Where c and each c_i start. Default: 0.")
     ] = None,
-    site: Annotated[Texts, repeatable("NAME", "A site from `site invite` to admit.")] = None,
+    site: Annotated[Texts, repeatable("NAME", "A site that the job waits for.")] = None,
     exist_ok: Annotated[
         bool, typer.Option("--exist-ok", help="Succeed if a job with these tensors exists.")
     ] = False,

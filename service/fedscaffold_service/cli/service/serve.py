@@ -45,10 +45,10 @@ class SecurityOptions:
         None
     )
     admin_token_file: Annotated[
-        Path | None, _security("FILE", "Or put the token in FEDSCAFFOLD_ADMIN_TOKEN.")
+        Path | None, _security("FILE", "Holds the admin token; or set FEDSCAFFOLD_ADMIN_TOKEN.")
     ] = None
     viewer_token_file: Annotated[
-        Path | None, _security("FILE", "Or put the token in FEDSCAFFOLD_VIEWER_TOKEN.")
+        Path | None, _security("FILE", "Holds the viewer token; or set FEDSCAFFOLD_VIEWER_TOKEN.")
     ] = None
     insecure: Annotated[
         bool, _security(None, "Serve other users and machines, even without TLS or tokens.")
@@ -142,7 +142,7 @@ def serve(
         Path | None, Setting("FILE", "By default, audit.jsonl in --state-dir.")
     ] = None,
     log_format: Annotated[
-        LogFormat, Setting(None, "Of the log.", case_sensitive=False)
+        LogFormat, Setting(None, "The log's format.", case_sensitive=False)
     ] = LogFormat.TEXT,
     log_level: Annotated[
         LogLevel, Setting(None, "The least that is logged.", case_sensitive=False)
