@@ -182,5 +182,5 @@ def test_the_budget_of_another_thread_stops_no_sums(federate, ledger, name):
 def test_a_block_without_the_budget_is_refused_after_one_with(federate, ledger, name):
     sites, site = federate(network()), PrivateSite()
     site.round(sites, site.budget(ledger), member=name)
-    with pytest.raises(PolicyRefusal, match="a block without its Budget"):
+    with pytest.raises(PolicyRefusal, match="a round without its Budget"):
         site.round(sites, None, member=name)
