@@ -11,6 +11,7 @@ from fedscaffold._contract.options import JobOptions
 from fedscaffold._contract.scores import summarise
 
 ModelChoice = int | Literal["best", "average"] | None
+Outcome = Literal["counted", "late", "failed", "absent", "dropped"]
 ReceiptStatus = Literal["accepted", "duplicate", "stale"]
 
 
@@ -119,10 +120,10 @@ class JobStatus:
 
 @dataclass(frozen=True, kw_only=True)
 class Participant:
-    """What became of one member's seat in a round."""
+    """What became of one member's seat in a round. The service's history stores it as it is."""
 
     name: str
-    outcome: Literal["counted", "late", "failed", "absent", "dropped"]
+    outcome: Outcome
     reason: str
     examples: int | None
     metrics: dict[str, float]

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from fedscaffold._contract.options import JobOptions
 from fedscaffold._contract.own_statistics import shared_are_much_worse
-from fedscaffold._contract.records import ReceiptStatus
+from fedscaffold._contract.records import PrivacySpent, ReceiptStatus
 from fedscaffold._contract.sums import Shapes, SparseSum, check_same_shapes
 from fedscaffold.errors import CorruptData, InvalidRequest, InvalidUpdate, StorageError
 from fedscaffold_service.algorithms.algorithm import AVERAGE
@@ -32,7 +32,6 @@ from fedscaffold_service.rules.records import (
     OpenRound,
     Report,
     StoredEvaluation,
-    StoredPrivacy,
     StoredSums,
 )
 from fedscaffold_service.rules.state import JobState
@@ -52,7 +51,7 @@ Guard = Callable[[JobState], None]
 class Enrollment(Struct, frozen=True):
     heartbeat_seconds: float
     options: JobOptions
-    privacy: StoredPrivacy | None
+    privacy: PrivacySpent | None
     rows_digest: str
 
 

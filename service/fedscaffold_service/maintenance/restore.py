@@ -101,7 +101,7 @@ class Backup:
 
             def fill(connection: sa.Connection) -> None:
                 store.identities.add_missing(connection, entry.identities)
-                _copy_results(archive, instance, connection)
+                _copy_results(archive, self._contents.store_format, instance, connection)
                 if self._contents.store_format < schema.FORMAT_VERSION:
                     # An upgrade needs the history, which comes after the records in a backup.
                     history = connection.scalars(_HISTORY, {"job": instance})
@@ -147,9 +147,12 @@ def _put_records(
             table.put(key, row.with_blobs(keys))
 
 
-def _copy_results(archive: ArchiveReader, instance: str, connection: sa.Connection) -> None:
-    for table, rows in ((schema.history, _attempts), (schema.evaluations, _evaluations)):
-        remaining = (row | {"job": instance} for row in rows(archive))
+def _copy_results(
+    archive: ArchiveReader, store_format: int, instance: str, connection: sa.Connection
+) -> None:
+    attempts = _attempts(archive, store_format)
+    for table, rows in ((schema.history, attempts), (schema.evaluations, _evaluations(archive))):
+        remaining = (row | {"job": instance} for row in rows)
         while batch := list(islice(remaining, _ROWS_AT_ONCE)):
             connection.execute(table.insert(), batch)
     for kind, table in SUMS_TABLES.items():
@@ -159,9 +162,11 @@ def _copy_results(archive: ArchiveReader, instance: str, connection: sa.Connecti
     archive.read(EntryKind.END)
 
 
-def _attempts(archive: ArchiveReader) -> Iterator[dict[str, Any]]:
+def _attempts(archive: ArchiveReader, store_format: int) -> Iterator[dict[str, Any]]:
     while archive.next_kind() is EntryKind.ROUND_SUMMARY:
         text = archive.read(EntryKind.ROUND_SUMMARY).decode()
+        if store_format < 3:
+            text = v3_old_defaults.upgraded_attempt(text)
         each = decode(text, StoredRoundSummary)
         yield {"key": each.sequence, "number": each.number, "attempt": each.attempt, "record": text}
 

@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fedscaffold import Job, JobStatus, ModelEvaluation, RoundSummary
+from fedscaffold import Job, JobStatus, ModelEvaluation, Participant, RoundSummary
 from fedscaffold._tooling import evaluations_from, history_after
 from fedscaffold_service.report.metrics import Source, importance, overall_results, site_result
 from fedscaffold_service.report.series import Series, SiteNumbers
@@ -24,13 +24,6 @@ _READ_SECONDS = 1.0
 
 
 @dataclass(frozen=True, slots=True)
-class Absence:
-    name: str
-    outcome: str
-    reason: str
-
-
-@dataclass(frozen=True, slots=True)
 class Attempt:
     number: int
     discarded: str | None
@@ -39,7 +32,7 @@ class Attempt:
     closed_at: float
     bytes_moved: int
     counted: NDArray[np.int32]
-    absences: tuple[Absence, ...]
+    absences: tuple[Participant, ...]
 
     @property
     def was_trained(self) -> bool:
@@ -163,7 +156,7 @@ class Timeline:
                 counts.counted += 1
                 counts.seconds += part.seconds or 0
             elif closed or part.outcome != "dropped":  # a discarded attempt drops every update
-                absences.append(Absence(part.name, part.outcome, part.reason))
+                absences.append(part)
         self.attempts.append(
             Attempt(
                 summary.number,

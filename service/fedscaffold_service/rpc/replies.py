@@ -5,9 +5,9 @@ from typing import TypeVar, get_args
 
 from google.protobuf.message import Message
 from msgspec import to_builtins
-from msgspec.structs import asdict
 
 from fedscaffold._contract.options import options_to_proto
+from fedscaffold._contract.records import PrivacySpent
 from fedscaffold._contract.sums import shapes_to_proto
 from fedscaffold.v1 import aggregation_pb2, coordinator_pb2
 from fedscaffold_service.jobs.reading import Status
@@ -17,8 +17,6 @@ from fedscaffold_service.rules.holdings import Changes
 from fedscaffold_service.rules.metrics import ModelResults
 from fedscaffold_service.rules.records import (
     Member,
-    StoredParticipant,
-    StoredPrivacy,
     StoredRoundSummary,
 )
 from fedscaffold_service.rules.waiting import Waiting
@@ -99,7 +97,7 @@ def member_pages(model: int, members: list[Member]) -> Iterator[list[coordinator
 
 def round_summaries(attempt: StoredRoundSummary) -> Iterator[coordinator_pb2.RoundSummary]:
     left = len(attempt.participants)
-    for page in _pages(map(_participant, attempt.participants)):
+    for page in _pages(to_message(coordinator_pb2.Participant, p) for p in attempt.participants):
         left -= len(page)
         yield coordinator_pb2.RoundSummary(
             sequence=attempt.sequence,
@@ -149,24 +147,19 @@ def _changes(changes: Changes) -> aggregation_pb2.Changes:
     return message
 
 
-def _participant(each: StoredParticipant) -> coordinator_pb2.Participant:
-    return coordinator_pb2.Participant(
-        name=each.name,
-        outcome=each.outcome,
-        reason=each.reason,
-        examples=each.report.examples,
-        metrics=each.report.metrics or None,  # an empty map is slow
-        update_norm=each.update_norm,
-        drift=each.drift,
-        bytes_down=each.bytes_down,
-        bytes_up=each.bytes_up,
-        seconds=each.seconds,
-        privacy=privacy(each.report.privacy),
+def to_message(kind: type[Item], record: object) -> Item:
+    """The message whose fields have the record's values. The SDK reverses this by name too."""
+    return kind(
+        **{
+            name: vars(value) if isinstance(value, PrivacySpent) else value
+            for name, value in vars(record).items()
+            if value != {}  # an empty map is slow
+        }
     )
 
 
-def privacy(spent: StoredPrivacy | None) -> aggregation_pb2.PrivacySpent | None:
-    return None if spent is None else aggregation_pb2.PrivacySpent(**asdict(spent))
+def privacy(spent: PrivacySpent | None) -> aggregation_pb2.PrivacySpent | None:
+    return spent and to_message(aggregation_pb2.PrivacySpent, spent)
 
 
 def _pages(items: Iterable[Item]) -> Iterator[list[Item]]:

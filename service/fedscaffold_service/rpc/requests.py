@@ -23,14 +23,14 @@ from fedscaffold._contract.options import (
     proto_field,
     with_options,
 )
-from fedscaffold._contract.records import ModelChoice
+from fedscaffold._contract.records import ModelChoice, PrivacySpent
 from fedscaffold._contract.wire import unknown_fields
 from fedscaffold.errors import InvalidOption, InvalidRequest, InvalidUpdate
 from fedscaffold.v1 import aggregation_pb2, coordinator_pb2
 from fedscaffold_service.jobs.registry import NewJob
 from fedscaffold_service.limits import Limits
 from fedscaffold_service.rules.holdings import HeldDigests
-from fedscaffold_service.rules.records import Member, Report, StoredEvaluation, StoredPrivacy
+from fedscaffold_service.rules.records import Member, Report, StoredEvaluation
 from fedscaffold_service.rules.tickets import Ticket
 from fedscaffold_service.tensors.intake import Encoding
 
@@ -158,7 +158,7 @@ def encoding(header: aggregation_pb2.UpdateHeader, manifest: Manifest) -> Encodi
 def report(header: aggregation_pb2.UpdateHeader, limits: Limits) -> Report:
     privacy = None
     if header.HasField("privacy"):
-        privacy = StoredPrivacy(epsilon=header.privacy.epsilon, delta=header.privacy.delta)
+        privacy = PrivacySpent(epsilon=header.privacy.epsilon, delta=header.privacy.delta)
         if not (0 <= privacy.epsilon < math.inf and 0 <= privacy.delta <= 1):
             raise InvalidUpdate("privacy needs a finite epsilon of at least 0, and delta in [0, 1]")
     checked = metrics(header.metrics, limits, InvalidUpdate)

@@ -8,11 +8,12 @@ from typing import Any, ClassVar, Literal, Self
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from fedscaffold._contract.records import Participant, PrivacySpent
+
 Blob = str
 """The key of a blob."""
 Phase = Literal["waiting", "running", "evaluating", "finished", "failed"]
 Standing = Literal["invited", "enrolled", "retired", "evicted"]
-Outcome = Literal["counted", "late", "failed", "absent", "dropped"]
 
 
 class Record(Struct, frozen=True, omit_defaults=True):
@@ -41,11 +42,6 @@ class Record(Struct, frozen=True, omit_defaults=True):
         return replace(self, **{name: renamed(getattr(self, name)) for name in self.blob_fields})
 
 
-class StoredPrivacy(Record, frozen=True):
-    epsilon: float
-    delta: float
-
-
 class StoredSums(Record, frozen=True):
     """The arrays that the job's `sums` option names: one member's, or their totals."""
 
@@ -70,7 +66,7 @@ class Member(Record, frozen=True):
     variate_digest: bytes = b""
     """Of `variate`, in a job with `download_compression`."""
     variate_round: int | None = None
-    privacy: StoredPrivacy | None = None
+    privacy: PrivacySpent | None = None
     final_evaluation: tuple[int, Literal["begun", "settled"]] | None = None
     token_hash: str | None = None
     sums: StoredSums | None = None
@@ -142,7 +138,7 @@ class Report(Record, frozen=True):
 
     examples: int | None = None
     metrics: dict[str, float] = {}
-    privacy: StoredPrivacy | None = None
+    privacy: PrivacySpent | None = None
 
 
 class Seat(Record, frozen=True):
@@ -284,19 +280,6 @@ class JobRecord(Record, frozen=True):
     blob_fields = ("frozen", "initial_variates", "variate_sum", "arrays", "round", "totals")
 
 
-class StoredParticipant(Record, frozen=True):
-    name: str
-    outcome: Outcome
-    enrollment: int = field(default=1, name="enrolment")
-    reason: str = ""
-    report: Report = Report()
-    update_norm: float | None = None
-    drift: float | None = None
-    bytes_down: int = 0
-    bytes_up: int = 0
-    seconds: float | None = None
-
-
 class StoredRoundSummary(Record, frozen=True):
     """An entry in the history."""
 
@@ -307,8 +290,10 @@ class StoredRoundSummary(Record, frozen=True):
     closed_at: float
     discarded: str | None
     metrics: dict[str, float]
-    participants: list[StoredParticipant]
+    participants: list[Participant]
     rolled_back_to: int | None = None
+    enrollments: dict[str, int] = {}
+    """That of each participant whose ticket was not from its first."""
 
 
 class StoredEvaluation(Record, frozen=True):

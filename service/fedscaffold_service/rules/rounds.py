@@ -2,17 +2,16 @@
 
 from collections.abc import Callable, Iterable, Mapping
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 from xxhash import xxh3_64_intdigest
 
+from fedscaffold._contract.records import Outcome, Participant
 from fedscaffold_service.rules.convergence import has_stopped
 from fedscaffold_service.rules.membership import server_variate
 from fedscaffold_service.rules.metrics import mean_metrics
 from fedscaffold_service.rules.records import (
     OpenRound,
-    Outcome,
     Seat,
-    StoredParticipant,
     StoredRoundSummary,
 )
 from fedscaffold_service.rules.state import JobState
@@ -102,7 +101,7 @@ def end_round(
     participants = [
         _participant(state.seats[name], discarded, drifts.get(name)) for name in sorted(state.seats)
     ]
-    reports = [each.report for each in participants if each.outcome == "counted"]
+    counted = (each for each in participants if each.outcome == "counted")
     summary = StoredRoundSummary(
         sequence=state.record.sequence + 1,
         number=opened.number,
@@ -110,8 +109,9 @@ def end_round(
         opened_at=opened.opened_at,
         closed_at=now,
         discarded=discarded,
-        metrics=mean_metrics((report.examples, report.metrics) for report in reports),
+        metrics=mean_metrics((each.examples, each.metrics) for each in counted),
         participants=participants,
+        enrollments={name: n for name, seat in state.seats.items() if (n := seat.enrollment) > 1},
     )
     state.new_history.append(summary)
     for each in participants:
@@ -120,7 +120,7 @@ def end_round(
     return summary
 
 
-def _participant(seat: Seat, discarded: str | None, drift: float | None) -> StoredParticipant:
+def _participant(seat: Seat, discarded: str | None, drift: float | None) -> Participant:
     outcome, reason = _OUTCOMES[seat.status], seat.reason
     if discarded is not None and outcome in ("counted", "late"):
         outcome, reason = "dropped", "the round was discarded"
@@ -129,12 +129,11 @@ def _participant(seat: Seat, discarded: str | None, drift: float | None) -> Stor
     elif outcome == "counted" and seat.update is not None and seat.update.took_no_step:
         reason = "it took no step"
     update, answered_at = seat.update, seat.answered_at
-    return StoredParticipant(
+    return Participant(
         name=seat.member,
-        enrollment=seat.enrollment,
         outcome=outcome,
         reason=reason,
-        report=seat.report,
+        **asdict(seat.report),
         update_norm=update.norm if update else None,
         drift=drift,
         bytes_down=seat.bytes_down,

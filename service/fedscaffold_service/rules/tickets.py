@@ -49,9 +49,10 @@ def judge(state: JobState, name: str, ticket: Ticket) -> Verdict:
 
 
 def judge_by_history(ticket: Ticket, attempt: StoredRoundSummary | None) -> ReceiptStatus:
+    enrollment = attempt.enrollments.get(ticket.member, 1) if attempt else 0
     for each in attempt.participants if attempt else ():
-        if each.name == ticket.member and 0 < ticket.enrollment <= each.enrollment:
-            was_counted = (each.outcome, each.enrollment) == ("counted", ticket.enrollment)
+        if each.name == ticket.member and 0 < ticket.enrollment <= enrollment:
+            was_counted = (each.outcome, enrollment) == ("counted", ticket.enrollment)
             return "duplicate" if was_counted else "stale"
     raise _never_issued(ticket)
 

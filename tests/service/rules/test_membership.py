@@ -1,9 +1,10 @@
 import pytest
 
 from fedscaffold import InvalidRequest, LimitExceeded, MemberEvicted, MemberNotFound
+from fedscaffold._contract.records import PrivacySpent
 from fedscaffold_service.limits import Limits
 from fedscaffold_service.rules import membership
-from fedscaffold_service.rules.records import ServerVariate, StoredPrivacy
+from fedscaffold_service.rules.records import ServerVariate
 from tests.service.rules.scenario import Scenario
 
 
@@ -27,7 +28,7 @@ def test_only_the_departure_of_a_member_with_a_variate_makes_the_total_stale():
 
 
 def test_a_member_rejoins_without_its_variate_and_with_the_privacy_that_it_spent():
-    job, spent = Scenario("ab"), StoredPrivacy(2, 1e-5)
+    job, spent = Scenario("ab"), PrivacySpent(epsilon=2, delta=1e-5)
     job.run_round(privacy=spent)
     job.evict("b")
     with pytest.raises(MemberEvicted, match="'b' was evicted"):

@@ -1,6 +1,10 @@
 """Each released format's state directory opens, and its jobs go on."""
 
+import json
+import sqlite3
 import tarfile
+from contextlib import closing
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -85,3 +89,20 @@ def test_a_finished_job_keeps_its_results_and_takes_more_rounds(opened):
         for round in client.rounds():
             round.submit({"w": round.weights["w"] + 1})
     np.testing.assert_array_equal(job.weights()["w"], 8)
+
+
+@pytest.mark.parametrize("archive", ARCHIVES[:2], ids=lambda path: path.name)
+def test_an_older_history_keeps_every_result_of_every_site(archive, tmp_path):
+    with tarfile.open(archive) as tar:
+        tar.extractall(tmp_path, filter="data")
+    with closing(sqlite3.connect(tmp_path / "state.sqlite")) as database:
+        query = "SELECT history.record FROM history JOIN jobs ON job = instance WHERE name = 'open'"
+        stored = [json.loads(text) for (text,) in database.execute(f"{query} ORDER BY key")]
+    with LocalService(tmp_path) as service, Coordinator(service.address) as coordinator:
+        history = coordinator.job("open").history(discarded=True)
+    for attempt, summary in zip(stored, history, strict=True):
+        for each in attempt["participants"]:
+            each.pop("enrolment", None)
+            each |= each.pop("report", {})
+            assert each.items() <= asdict(summary.participants[each["name"]]).items()
+    assert history[-1].participants["variate"].privacy.epsilon == 2

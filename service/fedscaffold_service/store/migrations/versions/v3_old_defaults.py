@@ -1,4 +1,7 @@
-"""Writes down the defaults that each job was created with, and counts its rounds."""
+"""Writes down the defaults that each job was created with, and counts its rounds.
+
+It also gives each participant in the history the fields that the SDK shows.
+"""
 
 import math
 from collections import Counter
@@ -21,6 +24,13 @@ Json = dict[str, Any]
 
 _OLD_DEFAULTS = {"weighting": "uniform", "min_clients": 2}
 _HISTORY = sa.text("SELECT record FROM history WHERE job = :job").execution_options(yield_per=16)
+_PAGE = sa.text(
+    "SELECT key, record FROM history WHERE job = :job AND key > :key ORDER BY key LIMIT 16"
+)
+_NO_RESULT: Json = {
+    **dict.fromkeys(["examples", "privacy", "update_norm", "drift", "seconds"]),
+    **{"reason": "", "metrics": {}, "bytes_down": 0, "bytes_up": 0},
+}
 
 
 class _Participant(msgspec.Struct):
@@ -54,6 +64,29 @@ def upgrade() -> None:
         if rows := [of_job | {"key": each["name"], "record": encode(each)} for each in members]:
             update = sa.text("UPDATE members SET record = :record WHERE job = :job AND key = :key")
             connection.execute(update, rows)
+        _upgrade_history(connection, job)
+
+
+def _upgrade_history(connection: sa.Connection, job: str) -> None:
+    update, last = sa.text("UPDATE history SET record = :record WHERE job = :job AND key = :key"), 0
+    while page := connection.execute(_PAGE, {"job": job, "key": last}).all():
+        rows = [{"job": job, "key": key, "record": upgraded_attempt(text)} for key, text in page]
+        connection.execute(update, rows)
+        last = page[-1].key
+
+
+def upgraded_attempt(text: str) -> str:
+    """An entry of the history. A damaged one stays as it is, for `check` to report."""
+    with suppress(CorruptData, LookupError, TypeError, AttributeError):
+        attempt = decode(text, Json)
+        attempt["enrollments"] = {}
+        for each in attempt["participants"]:
+            if (enrollment := each.pop("enrolment", 1)) > 1:
+                attempt["enrollments"][each["name"]] = enrollment
+            report = each.pop("report", {})
+            each.update(_NO_RESULT | each | report)
+        text = encode(attempt)
+    return text
 
 
 def upgrade_job(record: Json, members: list[Json], history: Iterable[str]) -> None:
