@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any, Literal
@@ -90,6 +90,19 @@ class TensorSpec:
         return cls(spec.name, _DTYPES[spec.dtype], tuple(spec.shape), kind, spec.digest)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Kinds:
+    """The names of a model's tensors that are not plainly trainable, as `create_job` takes them."""
+
+    buffers: Collection[str] = ()
+    frozen: Collection[str] = ()
+    tied: Mapping[str, str] = field(default_factory=dict)
+    local: Sequence[str] = ()
+
+    def as_arguments(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(Kinds)}
+
+
 @dataclass(frozen=True)
 class Manifest:
     """The description of a job's model, without its values."""
@@ -99,6 +112,15 @@ class Manifest:
     local: tuple[str, ...] = ()
     uncorrected: frozenset[str] = frozenset()
     """The trainable tensors that have no variate."""
+
+    @cached_property
+    def kinds(self) -> Kinds:
+        return Kinds(
+            buffers=[spec.name for spec in self.tensors if spec.kind == "buffer"],
+            frozen=[spec.name for spec in self.frozen],
+            tied=dict(self.tied),
+            local=self.local,
+        )
 
     @cached_property
     def frozen(self) -> tuple[TensorSpec, ...]:

@@ -1,10 +1,10 @@
 """What a training block needs of its round, whether that came through gRPC or Flower."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from functools import singledispatch
 
-from fedscaffold._contract.manifest import Tensors
+from fedscaffold._contract.manifest import Kinds, Tensors
 from fedscaffold._contract.records import JobInstance, Receipt
 from fedscaffold._site.budget_rule import BudgetTerms
 from fedscaffold._site.own_statistics import OwnStatistics
@@ -13,7 +13,9 @@ from fedscaffold.errors import InvalidRequest
 
 
 @dataclass(frozen=True, kw_only=True)
-class Assignment:
+class Assignment(Kinds):
+    """A round as a training block sees it."""
+
     weights: Tensors
     """A frozen tensor that is left out stays as the model has it."""
     correction: Tensors
@@ -23,9 +25,6 @@ class Assignment:
     leave: Callable[[], None]
     begin: Callable[[BudgetTerms | None], None] = lambda terms: None
     """The block first says which privacy budget it has. It may be refused."""
-    frozen: Collection[str] = ()
-    tied: Mapping[str, str] = field(default_factory=dict)
-    local: Sequence[str] = ()
     corrected: bool = True
     """False in a FedAvg job, whose updates have no variate."""
     uncorrected: Collection[str] = ()

@@ -285,10 +285,7 @@ class Bridge:
         self.job = self._coordinator.create_job(
             self._settings.name,
             weights,
-            buffers=self.layout.buffers,
-            frozen=self.layout.frozen,
-            tied=self.layout.tied,
-            local=self.layout.local,
+            **self.layout.as_arguments(),
             initial_variates=variates,
             exist_ok=True,
             manual=True,

@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 from fedscaffold._contract.arrays import describe as describe_arrays
 from fedscaffold._contract.checks import listed, quoted, whole_number
-from fedscaffold._contract.manifest import FLOATS, Array, Tensors
+from fedscaffold._contract.manifest import FLOATS, Array, Kinds, Tensors
 from fedscaffold.errors import InvalidRequest, InvalidUpdate
 from fedscaffold_flower._messages.contents import LAYOUT
 
@@ -16,14 +16,11 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MessageLayout:
+class MessageLayout(Kinds):
     names: Sequence[str]
     """Every weight, aliases included, in the order of a packed list."""
     trainable: Sequence[str]
     """In the order of their variates in a packed list."""
-    frozen: Sequence[str] = ()
-    tied: Mapping[str, str] = field(default_factory=dict)
-    local: Sequence[str] = ()
     uncorrected: Sequence[str] = ()
     """The trainable weights that have no variate."""
 
@@ -31,11 +28,6 @@ class MessageLayout:
     def corrected(self) -> list[str]:
         uncorrected = set(self.uncorrected)
         return [name for name in self.trainable if name not in uncorrected]
-
-    @property
-    def buffers(self) -> list[str]:
-        others = {*self.trainable, *self.frozen, *self.tied}
-        return [name for name in self.names if name not in others]
 
     def list_weights(self, weights: Tensors) -> list[Array]:
         return [weights[name] for name in self.names]
@@ -78,11 +70,7 @@ def layout_of_model(model: "nn.Module", **patterns: Iterable[str]) -> tuple[Mess
 
     found = describe(model, **patterns)
     layout = MessageLayout(
-        names=list(found.weights),
-        trainable=list(found.trainable),
-        frozen=list(found.frozen),
-        tied=dict(found.tied),
-        local=list(found.local),
+        names=list(found.weights), trainable=found.trainable, **found.as_arguments()
     )
     return layout, dict(found.weights)
 
@@ -104,8 +92,7 @@ def layout_of_names(
         return MessageLayout(
             names=list(dict.fromkeys([*weights, *manifest.tied])),
             trainable=[spec.name for spec in manifest.trainable],
-            frozen=[spec.name for spec in manifest.frozen],
-            tied=manifest.tied,
+            **manifest.kinds.as_arguments(),
         ), weights
     if tied:
         raise InvalidRequest("the model says which tensors are tied; leave tied out")
@@ -166,7 +153,9 @@ def checked_indices(trainable: Iterable[int], weights: Sequence[Array]) -> list[
 
 def _by_position(weights: Sequence[Array], trainable: Sequence[int]) -> MessageLayout:
     return MessageLayout(
-        names=list(map(str, range(len(weights)))), trainable=list(map(str, trainable))
+        names=list(map(str, range(len(weights)))),
+        trainable=list(map(str, trainable)),
+        buffers=[str(index) for index in sorted({*range(len(weights))}.difference(trainable))],
     )
 
 

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from fedscaffold._contract.checks import checked_patterns, listed, quoted
 from fedscaffold._contract.corrected import default_corrected, notice_of
-from fedscaffold._contract.manifest import Tensors
+from fedscaffold._contract.manifest import Kinds, Tensors
 from fedscaffold._coordinator.coordinator import Coordinator
 from fedscaffold._coordinator.job import Job, manifest_of
 from fedscaffold.errors import InvalidRequest
@@ -22,7 +22,7 @@ _log = logging.getLogger("fedscaffold.corrected")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Description:
+class Description(Kinds):
     """A model's tensors, sorted by what a job does with each."""
 
     weights: Tensors
@@ -30,10 +30,6 @@ class Description:
     shapes: dict[str, tuple[int, ...]]
     """Of the parameters in the same order, with the local ones."""
     trainable: list[str]
-    buffers: list[str]
-    frozen: list[str]
-    tied: dict[str, str]
-    local: tuple[str, ...]
 
 
 def create_job(
@@ -70,10 +66,7 @@ def create_job(
     job = coordinator.create_job(
         name,
         found.weights,
-        buffers=found.buffers,
-        frozen=found.frozen,
-        tied=found.tied,
-        local=found.local,
+        **found.as_arguments(),
         initial_variates=initial_variates,
         exist_ok=exist_ok,
         **options,
@@ -119,31 +112,28 @@ def describe(
         for name, tensor in tensors.items()
         if can_be_trained(tensor) and not torch.nn.parameter.is_lazy(tensor)
     }
-    found = Description(
-        weights={}, shapes=shapes, trainable=[], buffers=[], frozen=[], tied=tied, local=local
-    )
-    for name, tensor in shared.items():
-        if name in tied:
-            continue
-        if tensor.requires_grad:
-            found.trainable.append(name)
-        elif name in fixed or (name not in averaged and _looks_constant(tensor)):
-            found.frozen.append(name)
-        else:
-            found.buffers.append(name)
-    if unset := [name for name in found.buffers if _is_unset(name, shared[name])]:
+    distinct = {name: tensor for name, tensor in shared.items() if name not in tied}
+    untrained = {name: tensor for name, tensor in distinct.items() if not tensor.requires_grad}
+    fixed |= {n for n, t in untrained.items() if n not in averaged and _looks_constant(t)}
+    changing = [name for name in untrained if name not in fixed]
+    if unset := [name for name in changing if _is_unset(name, shared[name])]:
         raise InvalidRequest(
             f"NaN, infinity or no value is in {listed(unset)}; if the first batch "
             "sets these buffers, as it does a quantization observer's, run one through the model "
             "first; otherwise list them in frozen= if they never change, or in local="
         )
     # After the refusal, since that batch could not resize a tensor that NumPy has seen.
-    arrays = {name: to_array(tensor) for name, tensor in shared.items() if name not in tied}
-    found.weights.update({name: arrays[tied.get(name, name)] for name in shared})
-    for name, fingerprint in fingerprints(state.opaque, local).items():
-        found.weights[name] = fingerprint
-        found.frozen.append(name)
-    return found
+    arrays = {name: to_array(tensor) for name, tensor in distinct.items()}
+    opaque = fingerprints(state.opaque, local)
+    return Description(
+        weights={name: arrays[tied.get(name, name)] for name in shared} | opaque,
+        shapes=shapes,
+        trainable=[name for name in distinct if name not in untrained],
+        buffers=changing,
+        frozen=[*(name for name in untrained if name in fixed), *opaque],
+        tied=tied,
+        local=local,
+    )
 
 
 def aliases(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:

@@ -14,7 +14,6 @@ from fedscaffold._contract.records import ModelChoice
 from fedscaffold._tooling import manifest_of
 from fedscaffold_service.cli.connecting import NamedJob
 from fedscaffold_service.cli.job.model_files import open_model, pretrained, writer_of
-from fedscaffold_service.cli.job.model_files.model import Kinds
 from fedscaffold_service.cli.output import byte_size, counted, say, warn
 
 _COEFFICIENTS = "coefficients"
@@ -42,7 +41,7 @@ def export(
         tensors = job.weights(choice)
         if chosen:
             tensors = {saved: tensors[name] for saved, name in chosen.items()}
-        write(tensors, None if chosen else Kinds.of(manifest), draft)
+        write(tensors, None if chosen else manifest.kinds, draft)
     if is_folder and manifest.local:
         warn(f"{file} lacks {listed(manifest.local)}, which stay on each site")
     status = job.status()

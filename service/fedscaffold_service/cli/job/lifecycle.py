@@ -13,6 +13,7 @@ import typer
 from fedscaffold import Coordinator, InvalidOption, InvalidRequest, JobOptions, LimitExceeded
 from fedscaffold._contract.checks import listed, quoted
 from fedscaffold._contract.corrected import notice_of
+from fedscaffold._contract.manifest import Kinds
 from fedscaffold._contract.module_names import is_extra_state, is_running_statistic
 from fedscaffold._contract.options import FIXED_OPTIONS, OPTIONS
 from fedscaffold._tooling import manifest_of, max_model_bytes
@@ -22,7 +23,10 @@ from fedscaffold_service.cli.exits import FAILED
 from fedscaffold_service.cli.job.export import model_choice
 from fedscaffold_service.cli.job.model_files import open_model, read_model
 from fedscaffold_service.cli.job.model_files.layers import corrected_in_file
-from fedscaffold_service.cli.job.model_files.model import Kinds, Model, ModelFile
+from fedscaffold_service.cli.job.model_files.model import (
+    Model,
+    ModelFile,
+)
 from fedscaffold_service.cli.job.status import state_line
 from fedscaffold_service.cli.output import counted, say, warn
 from fedscaffold_service.cli.parameters import MadeBy, Texts, flag_of, keyword, repeatable
@@ -119,7 +123,7 @@ def create(
         buffers=buffers,
         frozen=fixed,
         tied={alias: target for alias, target in aliases.items() if alias not in staying},
-        local=known.local + [glob.escape(each) if each in names else each for each in local],
+        local=[*known.local, *(glob.escape(each) if each in names else each for each in local)],
         initial_variates=variates,
         sites=site or (),
         exist_ok=exist_ok,
@@ -218,7 +222,7 @@ def _check_size(file: ModelFile, unsent: Collection[str], coordinator: Coordinat
 def _usual_kinds(model: Model) -> Kinds:
     """The kinds to assume unless an export records them: PyTorch never trains these buffers."""
     buffers = [name for name in model.tensors if is_running_statistic(name) or is_extra_state(name)]
-    return Kinds(buffers, [], {}, [])
+    return Kinds(buffers=buffers)
 
 
 def _matching(flag: str, patterns: Iterable[str], names: Collection[str]) -> set[str]:

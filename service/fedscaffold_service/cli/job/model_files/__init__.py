@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from fedscaffold._contract.manifest import Tensors
+from fedscaffold._contract.manifest import Kinds, Tensors
 from fedscaffold._contract.module_names import name_clash, without_wrappers
 from fedscaffold.errors import InvalidRequest
 from fedscaffold_service.cli.job.model_files import (
@@ -13,7 +13,10 @@ from fedscaffold_service.cli.job.model_files import (
     pytorch,
     safetensors_file,
 )
-from fedscaffold_service.cli.job.model_files.model import Kinds, Model, ModelFile
+from fedscaffold_service.cli.job.model_files.model import (
+    Model,
+    ModelFile,
+)
 
 _STATE_DICTS, _CHECKPOINTS = (".pt", ".pth", ".bin"), (".ckpt", ".tar")
 

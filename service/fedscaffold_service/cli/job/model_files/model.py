@@ -6,35 +6,22 @@ from pathlib import Path
 
 import msgspec
 
-from fedscaffold._contract.manifest import Manifest, Tensors
+from fedscaffold._contract.manifest import Kinds, Tensors
 from fedscaffold.errors import InvalidRequest
 
 KINDS_KEY = "fedscaffold_kinds"
 
 
-class Kinds(msgspec.Struct, frozen=True):
-    """What `job export` records beside the tensors. Any tensor that it omits is trainable."""
+def read_kinds(text: str | bytes | None, path: Path) -> Kinds | None:
+    """Those that `job export` recorded beside the tensors, if it wrote this file."""
+    try:
+        return msgspec.json.decode(text, type=Kinds) if text else None
+    except (ValueError, TypeError) as error:
+        raise InvalidRequest(f"the kinds of tensor in {path} are damaged: {error}") from None
 
-    buffers: list[str]
-    frozen: list[str]
-    tied: dict[str, str]
-    local: list[str]
 
-    @classmethod
-    def of(cls, manifest: Manifest) -> "Kinds":
-        buffers = [spec.name for spec in manifest.tensors if spec.kind == "buffer"]
-        frozen = [spec.name for spec in manifest.frozen]
-        return cls(buffers, frozen, dict(manifest.tied), list(manifest.local))
-
-    @classmethod
-    def from_json(cls, text: str | bytes | None, path: Path) -> "Kinds | None":
-        try:
-            return msgspec.json.decode(text, type=cls) if text else None
-        except (ValueError, TypeError) as error:
-            raise InvalidRequest(f"the kinds of tensor in {path} are damaged: {error}") from None
-
-    def to_json(self) -> str:
-        return msgspec.json.encode(self).decode()
+def kinds_as_json(kinds: Kinds) -> str:
+    return msgspec.json.encode(kinds).decode()
 
 
 @dataclass(frozen=True)

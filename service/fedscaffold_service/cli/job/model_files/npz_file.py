@@ -12,13 +12,14 @@ import ml_dtypes
 import numpy as np
 
 from fedscaffold._contract.checks import listed, quoted
-from fedscaffold._contract.manifest import Tensors
+from fedscaffold._contract.manifest import Kinds, Tensors
 from fedscaffold.errors import InvalidRequest
 from fedscaffold_service.cli.job.model_files.model import (
     KINDS_KEY,
-    Kinds,
     Model,
     ModelFile,
+    kinds_as_json,
+    read_kinds,
     recorded_ties,
 )
 
@@ -32,7 +33,7 @@ def open_file(path: Path) -> ModelFile:
         entries = archive.infolist()
         sizes = {_name(entry): _array_bytes(archive, entry) for entry in entries}
         is_export = archive.comment == KINDS_KEY.encode()
-    kinds = Kinds.from_json(b"".join(e.comment for e in entries), path) if is_export else None
+    kinds = read_kinds(b"".join(e.comment for e in entries), path) if is_export else None
     tied = recorded_ties(kinds, sizes)
     stored = {name: size for name, size in sizes.items() if name not in tied}
     return ModelFile(stored, lambda: Model(_tensors(path), tied, kinds))
@@ -43,7 +44,7 @@ def write(tensors: Tensors, kinds: Kinds | None, path: Path) -> None:
         raise InvalidRequest(
             f".npz cannot hold bfloat16, the dtype of {listed(names)}; export to .safetensors"
         )
-    record = kinds.to_json().encode() if kinds else b""
+    record = kinds_as_json(kinds).encode() if kinds else b""
     # np.savez takes the names as keywords, and so cannot save a tensor named "file".
     with zipfile.ZipFile(path, "w") as archive:
         archive.comment = KINDS_KEY.encode()

@@ -10,9 +10,12 @@ import msgspec
 
 from fedscaffold._contract.checks import listed, quoted
 from fedscaffold._contract.extras import needs_extra
-from fedscaffold._contract.manifest import Manifest
+from fedscaffold._contract.manifest import Kinds, Manifest
 from fedscaffold.errors import InvalidRequest
-from fedscaffold_service.cli.job.model_files.model import Kinds, Model, ModelFile
+from fedscaffold_service.cli.job.model_files.model import (
+    Model,
+    ModelFile,
+)
 
 ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _CONFIG = "config.json"
@@ -91,7 +94,7 @@ def as_loaded(saved: Model, folder: Path) -> Model:
     if missing := sorted(report["missing_keys"]):
         raise InvalidRequest(f"{folder} lacks {listed(missing)}, which {loader.__name__} needs")
     found = describe(module)
-    kinds = Kinds(found.buffers, found.frozen, found.tied, [])
+    kinds = Kinds(**found.as_arguments())
     return Model(found.weights, found.tied, kinds, sorted(report["unexpected_keys"]))
 
 

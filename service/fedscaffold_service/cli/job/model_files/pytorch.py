@@ -20,10 +20,16 @@ import ml_dtypes
 import numpy as np
 
 from fedscaffold._contract.checks import listed, quoted
-from fedscaffold._contract.manifest import Array, Tensors
+from fedscaffold._contract.manifest import Array, Kinds, Tensors
 from fedscaffold._contract.module_names import is_extra_state
 from fedscaffold.errors import InvalidRequest
-from fedscaffold_service.cli.job.model_files.model import KINDS_KEY, Kinds, Model, ModelFile
+from fedscaffold_service.cli.job.model_files.model import (
+    KINDS_KEY,
+    Model,
+    ModelFile,
+    kinds_as_json,
+    read_kinds,
+)
 
 _OLD_FORMAT_MAGIC = 0x1950A86A20F9469CFC6C
 _DTYPE_OF_STORAGE = {
@@ -230,7 +236,7 @@ def open_file(path: Path, key: str | None = None) -> ModelFile:
         for name, tensor in tensors.items()
         if tensor.nbytes and (original := first.setdefault(tensor, name)) != name
     }
-    kinds = Kinds.from_json(getattr(state, KINDS_KEY, None), path)
+    kinds = read_kinds(getattr(state, KINDS_KEY, None), path)
 
     def read() -> Model:
         with _damage_reported(path):
@@ -245,7 +251,7 @@ def writer(*, checkpoint: bool) -> Callable[[Tensors, Kinds | None, Path], None]
     from fedscaffold.torch._tooling import write_state_dict
 
     def write(tensors: Tensors, kinds: Kinds | None, path: Path) -> None:
-        notes = {KINDS_KEY: kinds.to_json()} if kinds else {}
+        notes = {KINDS_KEY: kinds_as_json(kinds)} if kinds else {}
         write_state_dict(tensors, path, notes, checkpoint=checkpoint)
 
     return write

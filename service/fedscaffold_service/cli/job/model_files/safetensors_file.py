@@ -5,13 +5,14 @@ from pathlib import Path
 import msgspec
 import safetensors.numpy
 
-from fedscaffold._contract.manifest import Tensors
+from fedscaffold._contract.manifest import Kinds, Tensors
 from fedscaffold.errors import FedScaffoldError, InvalidRequest
 from fedscaffold_service.cli.job.model_files.model import (
     KINDS_KEY,
-    Kinds,
     Model,
     ModelFile,
+    kinds_as_json,
+    read_kinds,
     recorded_ties,
 )
 
@@ -24,7 +25,7 @@ class _Entry(msgspec.Struct):
 
 def open_file(path: Path) -> ModelFile:
     sizes, metadata = _header(path)
-    kinds = Kinds.from_json(metadata.get(KINDS_KEY), path)
+    kinds = read_kinds(metadata.get(KINDS_KEY), path)
     # safetensors.torch.save_model notes each alias that it drops, with the name that it keeps.
     tied = recorded_ties(kinds, sizes) | {
         alias: name
@@ -39,7 +40,7 @@ def write(tensors: Tensors, kinds: Kinds | None, path: Path) -> None:
     if "__metadata__" in tensors:
         raise InvalidRequest("safetensors reserves the tensor name '__metadata__'; export to .npz")
     # Hugging Face's loaders want a framework named here. The bytes are the same for any.
-    metadata = {"format": "pt"} | ({KINDS_KEY: kinds.to_json()} if kinds else {})
+    metadata = {"format": "pt"} | ({KINDS_KEY: kinds_as_json(kinds)} if kinds else {})
     try:
         safetensors.numpy.save_file(tensors, path, metadata=metadata)
     except safetensors.SafetensorError as error:
