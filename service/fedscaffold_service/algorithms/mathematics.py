@@ -8,6 +8,7 @@ The equations that a site needs too are in `fedscaffold._contract.equations`.
 
 import math
 from collections.abc import Iterable
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -52,9 +53,9 @@ def step_is_recoverable(
     return bool((cannot_overflow & (lr_sum * scale <= _LOSSY_RECOVERY * max_x)).all())
 
 
-def add_weighted(total: Array, weight: int, values: Array) -> None:
-    """total += weight · values: the one function that writes to an argument."""
-    total += values if weight == 1 else weight * values.astype(np.float64, copy=False)
+def add_weighted(total: Array, weight: int, values: Array, at: Array | EllipsisType = ...) -> None:
+    """total[at] += weight · values: the one function that writes to an argument."""
+    total[at] += values if weight == 1 else weight * values.astype(np.float64, copy=False)
 
 
 def weighted_sum(terms: Terms, shape: int | tuple[int, ...]) -> Array:

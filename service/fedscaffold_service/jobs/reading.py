@@ -58,7 +58,7 @@ async def status(job: RunningJob) -> Status:
 
     found = await job.transactions.run(read)
     with suppress(StorageError):  # a full disk must not hide the status
-        await job.publish(found.kept.publishing)
+        await job.sums.publish(found.kept.publishing)
     return replace(found, best_model=await job.best.of(found.kept))
 
 
@@ -162,11 +162,10 @@ async def evaluations(
     weighted, due = await job.transactions.run(
         lambda state, _: (state.options.weighted_eval_losses, Publishing.of(state))
     )
-    await job.publish(due)
-    keys = await job.runtime.query(partial(job.results.evaluated_models, from_model, average))
-    models = sorted(keys, key=abs)
+    await job.sums.publish(due)
+    models = await job.runtime.query(partial(job.results.evaluated_models, from_model, average))
     for start in range(0, len(models), _MODELS_PER_QUERY):
-        page = partial(job.results.of_models, models[start : start + _MODELS_PER_QUERY])
+        page = partial(job.results.of_models, models[start : start + _MODELS_PER_QUERY], average)
         for results in await job.runtime.query(page):
             yield results, results.means(weighted)
 
@@ -194,7 +193,7 @@ async def _best(job: RunningJob, admit: Operation[None]) -> int:
     kept = await job.transactions.run(kept_models)
     if kept.criterion is None:
         raise ModelNotFound(f"job {job.name!r} has no best model, since keep_best is not set")
-    await job.publish(kept.publishing)
+    await job.sums.publish(kept.publishing)
     if (best := await job.best.of(kept)) is None:
         raise ModelNotFound(
             f"job {job.name!r} has no best model yet: no kept model has the metric "

@@ -1,6 +1,6 @@
 """What one member asks of a job."""
 
-from collections.abc import Awaitable, Callable, Mapping, Set
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Literal, TypeVar, cast
 
@@ -10,8 +10,12 @@ from msgspec.structs import replace
 from fedscaffold._contract.options import JobOptions
 from fedscaffold._contract.own_statistics import shared_are_much_worse
 from fedscaffold._contract.records import PrivacySpent, ReceiptStatus
-from fedscaffold._contract.sums import Shapes, SparseSum, check_same_shapes
+from fedscaffold._contract.sums import Shapes, check_same_shapes
 from fedscaffold.errors import CorruptData, InvalidRequest, InvalidUpdate, StorageError
+from fedscaffold.v1 import aggregation_pb2 as pb
+from fedscaffold.v1.tensor_pb2 import SumValues
+from fedscaffold_service.aggregation import aggregation_of
+from fedscaffold_service.aggregation.interface import RoundDownload, UpdateTerms
 from fedscaffold_service.algorithms.algorithm import AVERAGE
 from fedscaffold_service.jobs.job import RunningJob
 from fedscaffold_service.jobs.reading import check_averages, check_model_exists
@@ -27,7 +31,6 @@ from fedscaffold_service.rules import (
     totals,
 )
 from fedscaffold_service.rules.ending import Publishing
-from fedscaffold_service.rules.holdings import Changes, HeldDigests, changes_for
 from fedscaffold_service.rules.records import (
     OpenRound,
     Report,
@@ -36,13 +39,13 @@ from fedscaffold_service.rules.records import (
 )
 from fedscaffold_service.rules.state import JobState
 from fedscaffold_service.rules.tickets import Ticket, Verdict
+from fedscaffold_service.store.evaluation_sums import PackedSums
 from fedscaffold_service.store.leases import Lease
 from fedscaffold_service.tensors.download import Download
-from fedscaffold_service.tensors.intake import Encoding, Intake, UpdateTerms
 from fedscaffold_service.tensors.stored import StartingPoint
-from fedscaffold_service.tensors.sums import SumsUpload
 
 T = TypeVar("T")
+Poll = pb.FetchRoundRequest
 Task = Literal["wait", "train", "evaluate", "done"]
 Guard = Callable[[JobState], None]
 """Raises if the caller may not act as the member. It runs in each of the call's transactions."""
@@ -53,15 +56,6 @@ class Enrollment(Struct, frozen=True):
     options: JobOptions
     privacy: PrivacySpent | None
     rows_digest: str
-
-
-class Poll(Struct, frozen=True):
-    seconds: float
-    evaluates: bool
-    held_digests: Set[bytes]
-    header_only: bool
-    evaluates_average: bool = False
-    holdings: HeldDigests | None = None
 
 
 class Work(Struct, frozen=True):
@@ -75,8 +69,7 @@ class Work(Struct, frozen=True):
     least_updates: int
     ticket: Ticket | None = None
     config_json: str = ""
-    download: Download | None = None
-    changes: Changes | None = None
+    download: RoundDownload | None = None
     average: bool = False
 
 
@@ -114,7 +107,7 @@ class SiteRequests:
     async def heartbeat(self) -> float:
         return await self._run(lambda state, _: presence.heartbeat_seconds(state))
 
-    async def next_work(self, poll: Poll, lease: Lease) -> Work:
+    async def next_work(self, poll: Poll, seconds: float, lease: Lease) -> Work:
         """Waits for the member's next task. Its download may be read while `lease` lasts."""
         idle: Work | None = None
 
@@ -136,7 +129,7 @@ class SiteRequests:
                 idle = self._work(state, "wait")
             return work
 
-        work = await self.job.transactions.until(look, member=self.name, seconds=poll.seconds)
+        work = await self.job.transactions.until(look, member=self.name, seconds=seconds)
         return cast(Work, work or idle)
 
     async def send(self, download: Download, sink: Sink) -> None:
@@ -144,10 +137,11 @@ class SiteRequests:
         await self._transfer(self.job.transfers.send(download, sink))
 
     async def submit(
-        self, ticket: Ticket, encoding: Encoding, report: Report, source: Source
+        self, ticket: Ticket, header: pb.UpdateHeader, report: Report, source: Source
     ) -> ReceiptStatus:
         """Takes an update, judging its ticket before the upload, to spare it, and at the commit."""
-        job = self.job
+        job, aggregation = self.job, await self.job.sums.aggregation()
+        begin_upload = aggregation.take_update(job.runtime.stored, job.layout, header)
         with job.lease() as lease:
 
             def begin(state: JobState, now: float) -> UpdateTerms | Verdict:
@@ -164,7 +158,7 @@ class SiteRequests:
             expected = await self._run(begin)
             if not isinstance(expected, UpdateTerms):
                 return await self._receipt(ticket, expected)
-            intake = Intake(job.runtime.stored, job.layout, expected, encoding, lease)
+            intake = begin_upload(expected, lease)
 
             def commit(state: JobState, now: float) -> Verdict:
                 verdict = tickets.judge(state, self.name, ticket)
@@ -198,7 +192,8 @@ class SiteRequests:
         if (verdict := await self._run(judge)) != "accepted":
             return verdict
         with self.job.lease() as lease:
-            values = await self.job.transfers.receive(SumsUpload(shapes, lease), source)
+            upload = (await self.job.sums.aggregation()).take_sums(shapes, lease)
+            values = await self.job.transfers.receive(upload, source)
 
             def commit(state: JobState, now: float) -> ReceiptStatus:
                 if (verdict := judge(state, now)) == "accepted":
@@ -217,8 +212,14 @@ class SiteRequests:
         await self._run(lambda state, _: policies.record_refusal(state, self.name, refusal, stops))
 
     async def submit_evaluation(
-        self, model: int, result: StoredEvaluation, sums: Mapping[str, SparseSum], average: bool
+        self, model: int, result: StoredEvaluation, given: Sequence[SumValues], average: bool
     ) -> ReceiptStatus:
+        job, sums = self.job, None
+        if given:
+            aggregation = await job.sums.aggregation()
+            with job.transactions.pauses.waiting_for_store():
+                sums = await job.runtime.query(lambda: aggregation.take_evaluation_sums(given))
+
         def is_final(state: JobState, now: float) -> bool:
             check_model_exists(state, model)
             if average:
@@ -226,36 +227,38 @@ class SiteRequests:
                 return False
             return model == state.record.model and state.record.phase in ("evaluating", "finished")
 
-        def begin(state: JobState, now: float) -> tuple[bool, Mapping[str, SparseSum] | None]:
+        def begin(state: JobState, now: float) -> tuple[bool, bool, PackedSums | None]:
+            """Whether it is the final one, whether the job takes it, and the sums to keep."""
             final = is_final(state, now)
             if not ending.takes_evaluation(state, self.name):
-                return final, None
+                return final, False, None
             misfits = shared_are_much_worse(result.loss, result.metrics)
             if not average and misfits != state.members[self.name].needs_own_statistics:
                 state.change_member(self.name, needs_own_statistics=misfits)
             if model < ending.first_open_evaluation(state):
-                return final, {}
+                return final, True, None
             if sums and not state.record.has_evaluation_sums:
                 state.change(has_evaluation_sums=True)
-            return final, sums
+            return final, True, sums
 
         def settle(state: JobState, now: float) -> Publishing | None:
             if is_final(state, now):
                 ending.settle_final_evaluation(state, self.name, now)
             return Publishing.of(state)
 
-        job, (final, in_time) = self.job, await self._run(begin)
-        key = -model if average else model
+        final, is_taken, in_time = await self._run(begin)
 
         def store() -> ReceiptStatus:
-            if in_time is None:
-                return "duplicate" if job.results.has_evaluation(key, self.name) else "stale"
-            return "accepted" if job.results.add_evaluation(key, result, in_time) else "duplicate"
+            results = job.results
+            if not is_taken:
+                return "duplicate" if results.has_evaluation(model, self.name, average) else "stale"
+            is_first = results.add_evaluation(model, result, in_time, average)
+            return "accepted" if is_first else "duplicate"
 
         with job.transactions.pauses.waiting_for_store():
             receipt = await job.runtime.query(store)
         if final:
-            await job.publish(await self._run(settle))
+            await job.sums.publish(await self._run(settle))
         return receipt
 
     def open_call(self) -> AbstractContextManager[object]:
@@ -290,54 +293,37 @@ class SiteRequests:
         ticket, opened = tickets.pending_ticket(state, self.name), state.record.round
         if ticket is None or opened is None:
             return None
-        changes, downloads = self._changes(state, poll), self.job.downloads
-        download = self._model(state, poll, lease, changes)
-        if download is not None:
-            if state.algorithm.keeps_variates:
-                start = self._leased_start(state, opened, lease)
-                if changes is None:
-                    download += downloads.correction(start)
-                else:
-                    download += downloads.changed_variates(changes, start)
+        download = None
+        if not poll.header_only:
+            has_variates = state.algorithm.keeps_variates
+            start = self._leased_start(state, opened, lease) if has_variates else None
+            download = self._download(state, poll, start, lease)
             if state.members[self.name].trains_unscored == poll.evaluates:
                 state.change_member(self.name, trains_unscored=not poll.evaluates, lazily=True)
-            sent = state.seats[self.name].bytes_down + download.nbytes
+            sent = state.seats[self.name].bytes_down + download.tensors.nbytes
             state.change_seat(self.name, bytes_down=sent, lazily=True)
-        return self._work(state, "train", ticket, opened.config_json, download, changes)
+        return self._work(state, "train", ticket, opened.config_json, download)
 
     def _final_work(self, state: JobState, poll: Poll, lease: Lease, now: float) -> Work:
         if poll.evaluates and ending.begin_final_evaluation(state, self.name):
             average = poll.evaluates_average and AVERAGE.name in state.record.arrays
-            changes = None if average else self._changes(state, poll)
-            download = self._model(state, poll, lease, changes, average=average)
-            work = self._work(state, "evaluate", None, state.record.config_json, download, changes)
+            if poll.header_only:
+                download = None
+            elif average:
+                lease.add(blobs := (state.average, state.record.frozen))
+                download = RoundDownload(self.job.downloads.model(*blobs, set(poll.held_digests)))
+            else:
+                download = self._download(state, poll, None, lease)
+            work = self._work(state, "evaluate", None, state.record.config_json, download)
             return replace(work, average=average)
         ending.settle_final_evaluation(state, self.name, now)
         return self._work(state, "done")
 
-    def _changes(self, state: JobState, poll: Poll) -> Changes | None:
-        if poll.holdings is None or poll.header_only or not state.options.download_compression:
-            return None
-        return changes_for(state, self.name, poll.holdings, self.job.downloads.most_steps)
-
-    def _model(
-        self,
-        state: JobState,
-        poll: Poll,
-        lease: Lease,
-        changes: Changes | None,
-        *,
-        average: bool = False,
-    ) -> Download | None:
-        if poll.header_only:
-            return None
-        weights = state.average if average else state.models[state.record.model].weights
-        blobs = weights, state.record.frozen
-        lease.add(blobs)
-        if changes is None:
-            return self.job.downloads.model(*blobs, poll.held_digests)
-        lease.add(step.values for step in changes.steps or ())
-        return self.job.downloads.changed_model(changes, *blobs, poll.held_digests)
+    def _download(
+        self, state: JobState, poll: Poll, start: StartingPoint | None, lease: Lease
+    ) -> RoundDownload:
+        aggregation = aggregation_of(state.options)
+        return aggregation.download(self.job.downloads, state, self.name, poll, start, lease)
 
     def _leased_start(self, state: JobState, opened: OpenRound, lease: Lease) -> StartingPoint:
         c_i = state.members[self.name].variate or state.record.initial_variates
@@ -359,8 +345,7 @@ class SiteRequests:
         task: Task,
         ticket: Ticket | None = None,
         config_json: str = "",
-        download: Download | None = None,
-        changes: Changes | None = None,
+        download: RoundDownload | None = None,
     ) -> Work:
         is_manual = state.options.manual
         return Work(
@@ -375,5 +360,4 @@ class SiteRequests:
             ticket=ticket,
             config_json=config_json,
             download=download,
-            changes=changes,
         )

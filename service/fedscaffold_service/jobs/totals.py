@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from fedscaffold._contract.checks import listed
+from fedscaffold._contract.manifest import Tensors
+from fedscaffold._contract.scores import without_scores
 from fedscaffold._contract.sums import Shapes, shapes_of
 from fedscaffold.errors import ModelNotFound, WrongState
 from fedscaffold_service.jobs.job import RunningJob
@@ -10,11 +12,12 @@ from fedscaffold_service.jobs.reading import check_model_exists
 from fedscaffold_service.jobs.transactions import Operation
 from fedscaffold_service.rules import ending, totals
 from fedscaffold_service.rules.ending import Publishing
+from fedscaffold_service.rules.records import StoredCoverage
 from fedscaffold_service.rules.state import JobState
 from fedscaffold_service.rules.waiting import Waiting, waiting_for
 from fedscaffold_service.store.leases import Lease
 from fedscaffold_service.tensors.download import Download
-from fedscaffold_service.tensors.sums import download_of
+from fedscaffold_service.tensors.sums import download_of, unpacked
 
 
 @dataclass(frozen=True)
@@ -61,9 +64,16 @@ async def of_evaluation(
     if not await job.transactions.until(once_final, seconds=seconds):
         return Waiting(f"waiting for the sites to be done with evaluating model {model}")
     due = await job.transactions.run(lambda state, _: Publishing.of(state))
-    await job.publish(due)
-    key = -model if average else model
-    if due is None or (found := await job.runtime.query(lambda: job.results.totals(key))) is None:
+    await job.sums.publish(due)
+
+    def read() -> tuple[StoredCoverage, Tensors] | None:
+        if (total := job.results.total(model, average)) is None:
+            return None
+        coverage, arrays = total
+        # A total from before format 3 may hold scores.
+        return coverage, without_scores(unpacked(coverage.shapes, [arrays]))[0]
+
+    if due is None or (found := await job.runtime.query(read)) is None:
         raise ModelNotFound(f"no evaluation of model {model} of job {job.name!r} came with sums")
     coverage, sums = found
     if coverage.would_reveal:

@@ -12,12 +12,13 @@ from functools import partial
 from typing import Any, TypeVar, cast
 
 from fedscaffold.errors import FedScaffoldError, JobNotFound, ServiceUnavailable
+from fedscaffold_service.aggregation import aggregation_of
 from fedscaffold_service.jobs import journal
 from fedscaffold_service.jobs.open_calls import OpenCalls, Waiters, is_woken_in_time
 from fedscaffold_service.jobs.pauses import PauseMeter
 from fedscaffold_service.jobs.runtime import Runtime
 from fedscaffold_service.jobs.tasks import UncancellableFuture
-from fedscaffold_service.rules import closing, presence, schedule, totals
+from fedscaffold_service.rules import presence, schedule
 from fedscaffold_service.rules.records import JobRecord, StoredRoundSummary
 from fedscaffold_service.rules.state import Event, JobState
 from fedscaffold_service.store.interface import StoredJob
@@ -187,7 +188,7 @@ class Transactions:
             self.open_calls.renew_presence(state, now)
             batch.next_run = min(schedule.advance(state, now), self._reminders.check(state, now))
             changed = reread or rows.caught_up or state.must_store
-            batch.reduction_is_due = changed and (closing.is_due(state) or totals.is_due(state))
+            batch.reduction_is_due = changed and aggregation_of(state.options).is_due(state)
         batch.deleted, batch.reread, batch.new_history = state.deleted, reread, state.new_history
         batch.wakes_everyone = reread or state.record.phase != before.phase
         batch.wakes_watchers = state.record is not before

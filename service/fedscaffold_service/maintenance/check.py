@@ -13,9 +13,9 @@ from fedscaffold_service.maintenance.snapshot import Snapshot, inventory, snapsh
 from fedscaffold_service.rules import membership
 from fedscaffold_service.rules.records import StoredCoverage, StoredEvaluation, StoredRoundSummary
 from fedscaffold_service.store.database import decode
-from fedscaffold_service.store.evaluation_sums import add_into
 from fedscaffold_service.store.interface import Store
 from fedscaffold_service.tensors.stored import StoredTensors
+from fedscaffold_service.tensors.sums import unpacked
 
 _FLOAT64 = np.finfo(np.float64)
 
@@ -74,8 +74,7 @@ def _check_results(job: Snapshot) -> None:
         decode(text, StoredEvaluation if member else dict[str, float])
     for table in SUMS_TABLES.values():
         for entry in job.sums(table):
-            shapes = decode(entry.record, StoredCoverage).shapes
-            add_into({name: np.zeros(shape) for name, shape in shapes.items()}, entry.arrays)
+            unpacked(decode(entry.record, StoredCoverage).shapes, [entry.arrays])
 
 
 def _check_invariant(job: Snapshot, result: JobCheck) -> None:

@@ -11,6 +11,8 @@ from google.protobuf.message import DecodeError
 from fedscaffold._contract.checks import checked_name, quoted
 from fedscaffold._contract.manifest import Array
 from fedscaffold.errors import CorruptData, InvalidRequest, JobNotFound
+from fedscaffold_service.aggregation import aggregation_of
+from fedscaffold_service.aggregation.interface import DescribedBlob
 from fedscaffold_service.algorithms.arrays import VARIATE_SUM, Extent
 from fedscaffold_service.maintenance.archive import SumsEntry
 from fedscaffold_service.rules.records import Blob
@@ -104,7 +106,7 @@ def inventory(state: JobState, layout: Layout) -> dict[Blob, Item]:
     return items
 
 
-def _described(state: JobState, layout: Layout) -> Iterator[tuple[Blob | None, str, Frames]]:
+def _described(state: JobState, layout: Layout) -> Iterator[DescribedBlob]:
     record = state.record
     frames = {extent: layout.frames(extent) for extent in get_args(Extent)}
     yield record.frozen, "the frozen tensors", frames["frozen"]
@@ -123,12 +125,4 @@ def _described(state: JobState, layout: Layout) -> Iterator[tuple[Blob | None, s
     sums = layout_of_sums(state.options.sums).frames("model")
     if record.totals is not None:
         yield record.totals.values, "the totals of the sums", sums
-    for member in state.members.values():
-        if member.sums is not None:
-            yield member.sums.values, f"the sums of member {member.name!r}", sums
-        yield member.variate, f"the variate of member {member.name!r}", frames["variate"]
-    for name, seat in state.seats.items():
-        if (update := seat.update) is not None:
-            holds = f"the update of member {name!r}"
-            yield update.variate, holds, frames["variate"]
-            yield update.weights, holds, [*filter(None, layout.update_frames(update))]
+    yield from aggregation_of(state.options).members_blobs(state, layout)

@@ -3,14 +3,14 @@
 from contextlib import nullcontext
 
 from fedscaffold._contract.checks import MAX_REASON_LENGTH, optional_examples, printable
-from fedscaffold._contract.sums import shapes_from_proto, shapes_to_proto, sums_from_proto
+from fedscaffold._contract.sums import shapes_from_proto, shapes_to_proto
 from fedscaffold._contract.wire import PROTOCOL, RECEIPT_CODES
 from fedscaffold.errors import InvalidRequest, InvalidUpdate, PermissionDenied
 from fedscaffold.v1 import aggregation_pb2 as pb
 from fedscaffold_service.jobs import reading, totals
 from fedscaffold_service.jobs.job import RunningJob
 from fedscaffold_service.jobs.registry import Registry
-from fedscaffold_service.jobs.site import Poll, SiteRequests
+from fedscaffold_service.jobs.site import SiteRequests
 from fedscaffold_service.monitoring.audit import AuditTrail
 from fedscaffold_service.monitoring.metrics import Metrics
 from fedscaffold_service.rpc import replies, requests
@@ -52,35 +52,29 @@ class AggregationService:
     async def FetchRound(self, call: Call[pb.FetchRoundRequest]) -> None:
         request, site = call.request, await self._site(call)
         seconds = _poll_seconds(request.wait_seconds)
-        poll = Poll(
-            seconds,
-            request.evaluates,
-            set(request.held_digests),
-            request.header_only,
-            request.evaluates_average,
-            requests.holdings(request),
-        )
         with site.open_call(), site.job.lease() as lease:
-            work = await site.next_work(poll, lease)
+            work = await site.next_work(request, seconds, lease)
             if work.download is not None:
                 entry = _entry(site, call)
                 await self._record(site.job, "model_downloaded", **entry, model=work.model)
             header = replies.round_header(work)
+            if work.download is not None and work.download.header is not None:
+                header.MergeFrom(work.download.header)
             if work.task == "train":
                 header.lanes = self._lanes.offer(work.seats, request.wanted_lanes)
             await call.send(pb.FetchRoundResponse(header=header))
             if work.download is not None:
-                await site.send(work.download, call.send)
+                await site.send(work.download.tensors, call.send)
 
     async def SubmitUpdate(self, call: Call[pb.UpdateHeader]) -> pb.SubmitUpdateResponse:
         header, site = call.request, await self._site(call)
         ticket = requests.ticket(header.ticket, self._limits)
-        encoding = requests.encoding(header, site.job.layout.manifest)
+        requests.check_tensors(header, site.job.layout.manifest)
         report = requests.report(header, self._limits)
         if header.data:
             raise InvalidUpdate("the header's data must be empty; send the tensors as chunks")
         with site.open_call(), self._lanes.feeding(call, site, header.upload_id):
-            receipt = await site.submit(ticket, encoding, report, call.next_chunk)
+            receipt = await site.submit(ticket, header, report, call.next_chunk)
         self._metrics.updates.labels(receipt).inc()
         return pb.SubmitUpdateResponse(status=RECEIPT_CODES[receipt])
 
@@ -92,9 +86,8 @@ class AggregationService:
     ) -> pb.SubmitEvaluationResponse:
         site = await self._site(call)
         result = requests.evaluation(call.request, site.name, self._limits)
-        sums = sums_from_proto(call.request.sums)
         receipt = await site.submit_evaluation(
-            call.request.model, result, sums, call.request.average
+            call.request.model, result, call.request.sums, call.request.average
         )
         return pb.SubmitEvaluationResponse(status=RECEIPT_CODES[receipt])
 

@@ -13,7 +13,6 @@ from fedscaffold.v1 import aggregation_pb2, coordinator_pb2
 from fedscaffold_service.jobs.reading import Status
 from fedscaffold_service.jobs.site import Task, Work
 from fedscaffold_service.jobs.totals import FoundTotals
-from fedscaffold_service.rules.holdings import Changes
 from fedscaffold_service.rules.metrics import ModelResults
 from fedscaffold_service.rules.records import (
     Member,
@@ -41,7 +40,6 @@ def round_header(work: Work) -> aggregation_pb2.RoundHeader:
         counted_rounds=work.counted_rounds,
         least_updates=work.least_updates,
         heartbeat_seconds=work.heartbeat_seconds,
-        changes=_changes(work.changes) if work.changes else None,
     )
 
 
@@ -127,24 +125,13 @@ def evaluations(
         for site in results.sites
     ):
         yield coordinator_pb2.ReadEvaluationsResponse(
-            model=abs(results.model),
+            model=results.model,
             loss=means.get("loss"),
             metrics=metrics,
             members=page,
             metric_examples=examples,
             metric_sites=sites,
         )
-
-
-def _changes(changes: Changes) -> aggregation_pb2.Changes:
-    message = aggregation_pb2.Changes()
-    if changes.steps is not None:
-        message.steps, message.model = len(changes.steps), changes.model
-    if changes.held_variate:
-        message.held_variate = changes.held_variate
-    elif changes.zero_variate:
-        message.zero_variate = True
-    return message
 
 
 def to_message(kind: type[Item], record: object) -> Item:

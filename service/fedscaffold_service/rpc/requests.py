@@ -7,7 +7,6 @@ from typing import Any, Protocol
 from google.protobuf.message import Message
 
 from fedscaffold._contract.checks import Refusal, optional_examples, quoted
-from fedscaffold._contract.compression import COMPRESSIONS
 from fedscaffold._contract.manifest import (
     Manifest,
     TensorSpec,
@@ -29,10 +28,8 @@ from fedscaffold.errors import InvalidOption, InvalidRequest, InvalidUpdate
 from fedscaffold.v1 import aggregation_pb2, coordinator_pb2
 from fedscaffold_service.jobs.registry import NewJob
 from fedscaffold_service.limits import Limits
-from fedscaffold_service.rules.holdings import HeldDigests
 from fedscaffold_service.rules.records import Member, Report, StoredEvaluation
 from fedscaffold_service.rules.tickets import Ticket
-from fedscaffold_service.tensors.intake import Encoding
 
 _LONGEST_ID = 64
 
@@ -124,35 +121,17 @@ def ticket(message: aggregation_pb2.Ticket, limits: Limits) -> Ticket:
     return Ticket(message.instance, message.round, message.attempt, member, message.enrolment)
 
 
-def holdings(request: aggregation_pb2.FetchRoundRequest) -> HeldDigests | None:
-    if not request.HasField("holdings"):
-        return None
-    return HeldDigests(request.holdings.model, set(request.holdings.variates))
-
-
-def encoding(header: aggregation_pb2.UpdateHeader, manifest: Manifest) -> Encoding:
-    _check_tensors(header, manifest)
-    lr_sums, trainable = tuple(header.lr_sum.values), len(manifest.trainable)
-    form: Any = header.WhichOneof("form")
-    if form == "lr_sum" and len(lr_sums) not in (1, trainable):
-        raise InvalidUpdate(
-            f"lr_sum has {len(lr_sums)} values; give one, or one for each of the {trainable} "
-            "trainable tensors"
-        )
-    if not all(0 <= value < math.inf for value in lr_sums):
-        raise InvalidUpdate("lr_sum must be finite and at least 0")
-    if header.compression not in COMPRESSIONS:
-        raise InvalidUpdate(f"this service knows no compression {header.compression}")
-    untrained = frozenset(header.untrained)
-    if max(untrained, default=-1) >= trainable:
-        raise InvalidUpdate(
-            f"untrained holds {max(untrained)}, but {trainable} tensors are trainable"
-        )
-    if untrained and lr_sums:
-        each = enumerate(lr_sums * (trainable // len(lr_sums)))
-        lr_sums = tuple(0.0 if place in untrained else value for place, value in each)
-    lr_sums = lr_sums[:1] if len(set(lr_sums)) == 1 else lr_sums
-    return Encoding(form, lr_sums, COMPRESSIONS[header.compression], untrained)
+def check_tensors(header: aggregation_pb2.UpdateHeader, manifest: Manifest) -> None:
+    if header.tensors == manifest.uploaded_protos:
+        return
+    # One past the job's count is enough to name a tensor that should not be there.
+    listed = header.tensors[: len(manifest.uploaded) + 1]
+    given = [TensorSpec.from_proto(spec, InvalidUpdate) for spec in listed]
+    if problems := differences(manifest.uploaded, given):
+        raise InvalidUpdate(summarised(problems))
+    for have, want in zip(given, manifest.uploaded, strict=True):
+        if have.name != want.name:
+            raise InvalidUpdate(f"tensor {quoted(have.name)} is out of the manifest's order")
 
 
 def report(header: aggregation_pb2.UpdateHeader, limits: Limits) -> Report:
@@ -199,16 +178,3 @@ def _refuse_newer(message: Message) -> None:
             f"this service does not know field {numbers[0]} of {message.DESCRIPTOR.name}; "
             "leave that option out, or have the operator upgrade fedscaffold"
         )
-
-
-def _check_tensors(header: aggregation_pb2.UpdateHeader, manifest: Manifest) -> None:
-    if header.tensors == manifest.uploaded_protos:
-        return
-    # One past the job's count is enough to name a tensor that should not be there.
-    listed = header.tensors[: len(manifest.uploaded) + 1]
-    given = [TensorSpec.from_proto(spec, InvalidUpdate) for spec in listed]
-    if problems := differences(manifest.uploaded, given):
-        raise InvalidUpdate(summarised(problems))
-    for have, want in zip(given, manifest.uploaded, strict=True):
-        if have.name != want.name:
-            raise InvalidUpdate(f"tensor {quoted(have.name)} is out of the manifest's order")

@@ -5,13 +5,12 @@ still the same, so a departure in between makes it run again.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from msgspec import Struct
 
 from fedscaffold_service.algorithms.algorithm import Algorithm
 from fedscaffold_service.algorithms.arrays import MODEL, STEP, VARIATE_SUM
-from fedscaffold_service.algorithms.mathematics import needs_recomputing
 from fedscaffold_service.rules import convergence, ending, membership, ranking, rounds
 from fedscaffold_service.rules.records import Blob, KeptModel, OpenRound, StoredStep, StoredUpdate
 from fedscaffold_service.rules.state import JobState
@@ -38,12 +37,8 @@ class Plan:
     counted: tuple[Contribution, ...]
     """In the order of their names."""
     variate_sum: Blob | None
-    addends: tuple[tuple[str, int, Blob], ...] | None
-    """To recompute the sum: each holder's name, weight and variate after the round, by name."""
     peak: float
-    # These two serve only the drift. A join changes them, and should not void the work.
-    weight: int = field(compare=False)
-    initial_weight: int = field(compare=False)
+    """The job's `variate_peak` afterwards."""
 
     @property
     def blobs(self) -> list[Blob | None]:
@@ -51,7 +46,7 @@ class Plan:
         found += self.round.blobs if self.round else ()
         for each in self.counted:
             found += [each.variate, *each.update.blobs]
-        return found + [variate for _, _, variate in self.addends or ()]
+        return found
 
 
 @dataclass(frozen=True)
@@ -74,6 +69,7 @@ def is_due(state: JobState) -> bool:
 
 
 def plan(state: JobState) -> Plan | None:
+    """What every aggregation's plan has."""
     if not is_due(state):
         return None
     record, members = state.record, state.members
@@ -82,21 +78,7 @@ def plan(state: JobState) -> Plan | None:
         for name in sorted(state.seats.group("submitted"))
         if (update := state.seats[name].update) is not None
     )
-    uncounted = membership.own_variate_weight(state) - sum(
-        each.weight for each in counted if each.variate
-    )
-    largest = max((each.weight * each.update.variate_magnitude for each in counted), default=0.0)
-    peak, addends = max(largest, record.variate_peak), None
-    # When every holder is counted, a sum from nothing costs no more than one by differences.
-    afresh = record.variate_sum_is_stale or not uncounted
-    # One counted variate near the peak spares a look at all the others.
-    if afresh or needs_recomputing(largest, record.variate_peak):
-        after = _variates_after(state, counted)
-        largest = max((weight * size for weight, _, size in after.values()), default=0.0)
-        if afresh or needs_recomputing(largest, record.variate_peak):
-            peak = largest
-            addends = tuple((n, w, blob) for n, (w, blob, _) in sorted(after.items()) if blob)
-    weight, model = membership.total_weight(state), state.models[record.model]
+    model = state.models[record.model]
     return Plan(
         round=record.round,
         algorithm=state.algorithm,
@@ -105,31 +87,12 @@ def plan(state: JobState) -> Plan | None:
         arrays=record.arrays,
         counted=counted,
         variate_sum=record.variate_sum,
-        addends=addends,
-        peak=peak,
-        weight=weight,
-        initial_weight=weight - uncounted - sum(each.weight for each in counted),
+        peak=record.variate_peak,
     )
 
 
-def _variates_after(
-    state: JobState, counted: tuple[Contribution, ...]
-) -> dict[str, tuple[int, Blob | None, float]]:
-    """Each holder's weight, variate and its magnitude, once the round has closed."""
-    after = {
-        member.name: (state.weight_of(member), member.variate, member.variate_magnitude)
-        for member in state.members.values()
-        if member.variate is not None
-    }
-    for each in counted:
-        after[each.member] = (each.weight, each.update.variate, each.update.variate_magnitude)
-    return after
-
-
 def commit(state: JobState, done: Plan, reduced: Reduced, best: int | None, now: float) -> None:
-    """Moves x, c and every counted c_i together, or does nothing if the plan has changed."""
-    if plan(state) != done:
-        return
+    """Moves x, c and every counted c_i together."""
     arrays = dict(reduced.blobs)
     model, variate_sum = arrays.pop(MODEL.name, None), arrays.pop(VARIATE_SUM.name, None)
     step = StoredStep(arrays.pop(STEP.name), *reduced.digests) if STEP.name in arrays else None
@@ -167,12 +130,11 @@ def commit(state: JobState, done: Plan, reduced: Reduced, best: int | None, now:
         ending.fail(state, why)
 
 
-def fail(state: JobState, done: Plan, why: str, now: float) -> None:
+def fail(state: JobState, why: str, now: float) -> None:
     """Fails a job whose result cannot be stored. Its round goes, so that it can be resumed."""
-    if plan(state) == done:
-        rounds.discard_round(state, why, now)
-        remedy = "configure a lower server_learning_rate or server_momentum to resume it"
-        ending.fail(state, f"{why}; {remedy}")
+    rounds.discard_round(state, why, now)
+    remedy = "configure a lower server_learning_rate or server_momentum to resume it"
+    ending.fail(state, f"{why}; {remedy}")
 
 
 def _missing(state: JobState, opened: OpenRound) -> list[str]:

@@ -1,20 +1,33 @@
-"""The sums that members give before a job starts, and the fixing of their totals.
+"""The sums that members give before a job starts, and which totals may be shown.
 
-Two totals that differ by one member would reveal its sums, so a job only ever has one.
+Two totals that differ by one member would reveal its sums. So a job only ever has one of those
+sums, and withholds such a total of an evaluation.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 from fedscaffold._contract.checks import listed, quoted
 from fedscaffold._contract.records import ReceiptStatus
+from fedscaffold._contract.sums import Shapes
 from fedscaffold.errors import WrongState
 from fedscaffold_service.limits import Limits
 from fedscaffold_service.rules import membership, quorum
-from fedscaffold_service.rules.records import Blob, StoredSums
+from fedscaffold_service.rules.records import Blob, StoredCoverage, StoredSums
 from fedscaffold_service.rules.state import JobState
 
-Addends = dict[str, StoredSums]
-"""By member, in the order of their names."""
+
+@dataclass(frozen=True)
+class Plan:
+    """The inputs of the totals."""
+
+    shapes: Shapes
+    addends: dict[str, StoredSums]
+    """By member, in the order of their names."""
+
+    @property
+    def blobs(self) -> list[Blob | None]:
+        return [sums.values for sums in self.addends.values()]
 
 
 def are_awaited(state: JobState) -> bool:
@@ -76,22 +89,21 @@ def is_due(state: JobState) -> bool:
     )
 
 
-def plan(state: JobState) -> Addends | None:
+def plan(state: JobState) -> Plan | None:
     if not is_due(state):
         return None
-    return {name: sums for name in sorted(state.members) if (sums := state.members[name].sums)}
+    addends = {name: sums for name in sorted(state.members) if (sums := state.members[name].sums)}
+    return Plan(state.options.sums, addends)
 
 
-def commit(state: JobState, done: Addends, total: Blob | None) -> None:
-    """Fixes the totals and forgets each member's sums, unless the plan has changed."""
-    if plan(state) != done:
-        return
-    examples = sum(sums.examples for sums in done.values())
+def commit(state: JobState, done: Plan, total: Blob | None) -> None:
+    """Fixes the totals and forgets each member's sums."""
+    examples = sum(sums.examples for sums in done.addends.values())
     state.change(totals=StoredSums(total, examples))
-    for name in done:
+    for name in done.addends:
         state.change_member(name, sums=None, in_totals=True)
     state.woken.update(state.members)
-    state.note("totals", f"the totals cover {len(done)} members and {examples} rows")
+    state.note("totals", f"the totals cover {len(done.addends)} members and {examples} rows")
 
 
 def covered(state: JobState) -> list[str]:
@@ -107,3 +119,14 @@ def mismatch(state: JobState) -> str:
     parts = (("leave out", enrolled - summed), ("still include", summed - enrolled))
     found = [f"{verb} {listed(sorted(names))}" for verb, names in parts if names]
     return f"the totals {', and '.join(found)}" if found else ""
+
+
+def revealed_by(members: list[str], published: Iterable[StoredCoverage], least: int) -> list[str]:
+    """The few whose sums would follow from an evaluation's total and one that is shown."""
+    for earlier in published:
+        differing = set(members).symmetric_difference(earlier.members)
+        if not differing and (earlier.shapes or earlier.would_reveal):
+            return earlier.would_reveal  # it has been compared with all the others
+        if earlier.shapes and len(differing) < least:
+            return sorted(differing)
+    return []

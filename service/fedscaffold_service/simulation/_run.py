@@ -30,7 +30,7 @@ from fedscaffold_service.simulation._generators import seed_of
 from fedscaffold_service.simulation._service import DROPPED, simulated_service
 from fedscaffold_service.simulation._splits import count_rows
 from fedscaffold_service.simulation._turns import Deadlocked, Turns, seeding_torch
-from fedscaffold_service.tensors.intake import Diverged
+from fedscaffold_service.tensors.upload import Diverged
 
 SiteFunction = Callable[[Client, Any], object]
 # In simulated seconds, which pass only while everybody waits.

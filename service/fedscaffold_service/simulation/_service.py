@@ -33,8 +33,7 @@ from fedscaffold_service.rpc.coordinator import CoordinatorService
 from fedscaffold_service.security.gate import Caller, Gate
 from fedscaffold_service.simulation._turns import THREAD_NAME, Turns
 from fedscaffold_service.store.memory import MemoryStore
-from fedscaffold_service.tensors.intake import Diverged
-from fedscaffold_service.tensors.upload import Data
+from fedscaffold_service.tensors.upload import Data, Diverged
 
 T = TypeVar("T")
 Drops = Callable[[], bool]

@@ -13,7 +13,6 @@ import numpy as np
 from fedscaffold._contract.compression import GROUP, compressed_bytes
 from fedscaffold._contract.manifest import FLOAT64, Array, Kind, Manifest, TensorSpec, wide_dtype
 from fedscaffold_service.algorithms.arrays import Extent
-from fedscaffold_service.rules.records import StoredUpdate
 from fedscaffold_service.store.frames import frame_bytes
 
 BLOCK_ELEMENTS = 1 << 17
@@ -105,14 +104,6 @@ class Layout:
 
     def frames(self, extent: Extent) -> Frames:
         return [(b.dtype_in(extent), b.size_in(extent)) for b in self.blocks if extent in b.offsets]
-
-    def update_frames(self, update: StoredUpdate) -> list[tuple[np.dtype[Any], int] | None]:
-        """For each uploaded block, its frame in the update's `weights`, if it has one."""
-        left_out = update.left_out or bytes(len(self.uploaded))
-        return [
-            None if is_out else (b.stored_dtype if update.holds_steps else b.dtype, b.size)
-            for b, is_out in zip(self.uploaded, left_out, strict=True)
-        ]
 
 
 def _blocks(manifest: Manifest) -> Iterator[Block]:

@@ -1,21 +1,19 @@
-"""Takes in a member's sums, adds up all members', and reads the totals: a block at a time."""
+"""How sums are stored: those at enrolment in blobs, and those of evaluations packed in rows."""
 
-from collections.abc import Iterator
-from functools import partial
+import zlib
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from fedscaffold._contract.manifest import Array, Manifest
-from fedscaffold._contract.sums import LARGEST_VALUE, OUT_OF_RANGE, Shapes, as_specs
-from fedscaffold.errors import CorruptData, InvalidRequest
-from fedscaffold_service.algorithms.mathematics import weighted_sum
+from fedscaffold._contract.manifest import Manifest, Tensors
+from fedscaffold._contract.sums import Shapes, SparseSum, as_specs
+from fedscaffold.errors import CorruptData
+from fedscaffold_service.algorithms.mathematics import add_weighted
 from fedscaffold_service.rules.records import Blob
-from fedscaffold_service.rules.totals import Addends
-from fedscaffold_service.store.leases import Lease
+from fedscaffold_service.store.evaluation_sums import PackedSums
 from fedscaffold_service.tensors.download import Download
-from fedscaffold_service.tensors.layout import Block, Layout
+from fedscaffold_service.tensors.layout import Layout
 from fedscaffold_service.tensors.stored import StoredTensors
-from fedscaffold_service.tensors.upload import Data, Upload
 
 
 def layout_of_sums(shapes: Shapes) -> Layout:
@@ -23,41 +21,33 @@ def layout_of_sums(shapes: Shapes) -> Layout:
     return Layout(Manifest(as_specs(shapes)))
 
 
-class SumsUpload(Upload[Blob | None]):
-    refusal = InvalidRequest
-
-    def __init__(self, shapes: Shapes, lease: Lease) -> None:
-        self._writer = lease.new_blob()
-        blocks = layout_of_sums(shapes).blocks
-        parts = ((block.nbytes, partial(self._take_block, block)) for block in blocks)
-        super().__init__(sum(block.nbytes for block in blocks), parts)
-
-    def _take_block(self, block: Block, data: Data) -> None:
-        values = np.frombuffer(data, block.dtype)
-        self._refuse_if(~(np.abs(values) <= LARGEST_VALUE), block, "the sum", OUT_OF_RANGE)
-        self._writer.append(values)
-
-    def _commit(self) -> Blob | None:
-        return self._writer.commit()
-
-
-def add_up(stored: StoredTensors, shapes: Shapes, addends: Addends, lease: Lease) -> Blob | None:
-    def terms(block: Block) -> Iterator[tuple[int, Array]]:
-        for name, sums in addends.items():
-            try:
-                yield 1, stored.weights(sums.values, block)
-            except CorruptData as error:
-                raise CorruptData(
-                    f"{error}; it holds the sums of member {name!r}, and eviction drops them"
-                ) from None
-
-    writer = lease.new_blob()
-    for block in layout_of_sums(shapes).blocks:
-        writer.append(weighted_sum(terms(block), block.size))
-    return writer.commit()
-
-
 def download_of(stored: StoredTensors, shapes: Shapes, totals: Blob | None) -> Download:
     blocks = layout_of_sums(shapes).blocks
     arrays = (stored.weights(totals, block) for block in blocks)
     return Download(sum(block.nbytes for block in blocks), arrays)
+
+
+def packed(sums: Mapping[str, SparseSum]) -> PackedSums:
+    """zlib over float64s. For each sum: its count, the gaps between its positions, its values."""
+    parts = [
+        part
+        for each in sums.values()
+        for part in ([len(each.values)], np.diff(each.positions, prepend=0), each.values)
+    ]
+    arrays = zlib.compress(np.concatenate([[], *parts]).astype("<f8").tobytes(), 1)
+    return PackedSums({name: each.shape for name, each in sums.items()}, arrays)
+
+
+def unpacked(shapes: Shapes, rows: Iterable[bytes]) -> Tensors:
+    """The arrays of one packed row, or the totals of several."""
+    totals = {name: np.zeros(shape) for name, shape in shapes.items()}
+    for row in rows:
+        try:
+            rest = np.frombuffer(zlib.decompress(row), "<f8")
+        except zlib.error as error:
+            raise CorruptData(f"the sums of an evaluation cannot be read: {error}") from None
+        for total in totals.values():
+            count = int(rest[0])
+            _, gaps, values, rest = np.split(rest, [1, 1 + count, 1 + 2 * count])
+            add_weighted(total.reshape(-1), 1, values, np.cumsum(gaps).astype(np.int64))
+    return totals

@@ -9,6 +9,7 @@ import numpy as np
 
 from fedscaffold._contract.checks import Refusal, quoted
 from fedscaffold._contract.manifest import FLOATS, Array
+from fedscaffold.errors import InvalidUpdate
 from fedscaffold_service.algorithms import mathematics
 from fedscaffold_service.algorithms.rounding import LARGEST_ROUNDED
 from fedscaffold_service.tensors.layout import Block
@@ -20,6 +21,10 @@ Part = tuple[int, Callable[[Data], None]]
 
 # Squares of these, times any weight and count, still fit float64.
 _LARGEST_VARIATE = 1e100
+
+
+class Diverged(InvalidUpdate):
+    """Raised for values that are not finite, or too large. A site sees an `InvalidUpdate`."""
 
 
 class Upload(ABC, Generic[Stored]):

@@ -7,7 +7,9 @@ from tests.support.federation import returning
 
 def test_a_round_reads_only_new_results_however_many_models_are_kept(federate, monkeypatch):
     read, of_models = [], Results.of_models
-    monkeypatch.setattr(Results, "of_models", lambda s, m: read.extend(m) or of_models(s, m))
+    monkeypatch.setattr(
+        Results, "of_models", lambda s, m, *a: read.extend(m) or of_models(s, m, *a)
+    )
     federation = federate(keep_models=100_000, keep_best=("auc", "max"))
     for model in range(8):
         federation.job.record_metrics(model, {"auc": -abs(model - 3)})

@@ -23,7 +23,9 @@ def test_the_service_is_asked_only_for_what_is_new(study, monkeypatch):
     run_round(study, {"a": 0.95})
     models, sequences = [], []
     of_models, history_page = Results.of_models, Results.history_page
-    monkeypatch.setattr(Results, "of_models", lambda s, m: models.extend(m) or of_models(s, m))
+    monkeypatch.setattr(
+        Results, "of_models", lambda s, m, *a: models.extend(m) or of_models(s, m, *a)
+    )
     monkeypatch.setattr(
         Results, "history_page", lambda s, n: sequences.append(n) or history_page(s, n)
     )

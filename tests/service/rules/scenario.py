@@ -1,6 +1,7 @@
 """One job's state, driven by the rules alone. Blobs are only names, and time is a number."""
 
 from fedscaffold._contract.options import JobOptions, with_options
+from fedscaffold_service.aggregation import clear
 from fedscaffold_service.algorithms.arrays import MODEL, VARIATE_SUM
 from fedscaffold_service.limits import Limits
 from fedscaffold_service.rules import closing, membership, presence, schedule, steering, tickets
@@ -76,7 +77,7 @@ class Scenario:
 
     def close(self, best=None):
         """Does the arithmetic that must be due, and returns its plan."""
-        plan = closing.plan(self.state)
+        plan = clear.plan(self.state)
         assert plan is not None, self.detail
         self.commit(plan, best)
         return plan

@@ -1,6 +1,6 @@
 """What a close computes from, what it commits, and whom it retires."""
 
-from fedscaffold_service.rules import closing
+from fedscaffold_service.aggregation import clear
 from tests.service.rules.scenario import Scenario
 
 
@@ -28,12 +28,12 @@ def test_a_close_counts_in_the_order_of_names_and_moves_everything_together():
 def test_a_departure_during_the_arithmetic_voids_it_and_a_join_does_not():
     job = Scenario("abc", quorum=2)
     job.submit("a", "b", "c")
-    plan = closing.plan(job.state)
+    plan = clear.plan(job.state)
     job.evict("c")
-    job.commit(plan)
-    assert (job.record.model, job.record.variate_sum) == (0, None)
-    plan = closing.plan(job.state)
+    assert clear.plan(job.state) != plan
+    plan = clear.plan(job.state)
     job.join("d")
+    assert clear.plan(job.state) == plan
     job.commit(plan)
     assert job.outcomes == {"a": "counted", "b": "counted", "c": "dropped"}
 

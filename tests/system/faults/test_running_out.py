@@ -12,10 +12,10 @@ import pytest
 
 from fedscaffold import Client, Coordinator, LimitExceeded, ServiceUnavailable
 from fedscaffold_service import machine
+from fedscaffold_service.aggregation.clear.intake import Intake
 from fedscaffold_service.jobs.capacity import Capacity
 from fedscaffold_service.local import service_loop
 from fedscaffold_service.rpc import lanes
-from fedscaffold_service.tensors.intake import Intake
 from testbed.service import SERVE, ServiceProcess
 from tests.support.federation import Federation, filled, returning
 from tests.support.puppet import Puppet, open_channel

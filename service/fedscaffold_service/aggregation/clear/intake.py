@@ -1,53 +1,33 @@
 """Takes in an update: checks it, works out the member's new variate, and writes both."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
-from msgspec import Struct
 
-from fedscaffold._contract import equations
 from fedscaffold._contract.checks import quoted
-from fedscaffold._contract.compression import Compression, compressed_bytes, decompress
+from fedscaffold._contract.compression import compressed_bytes, decompress
+from fedscaffold._contract.encoding import Encoding
 from fedscaffold._contract.manifest import Array
-from fedscaffold._contract.options import JobOptions
 from fedscaffold._contract.wire import CacheDigest
 from fedscaffold.errors import InvalidUpdate
+from fedscaffold.v1 import aggregation_pb2 as pb
+from fedscaffold_service.aggregation.interface import UpdateTerms
 from fedscaffold_service.algorithms import mathematics
-from fedscaffold_service.algorithms.algorithm import Algorithm
 from fedscaffold_service.algorithms.rounding import LARGEST_ROUNDED
 from fedscaffold_service.rules.records import StoredUpdate
 from fedscaffold_service.store.leases import Lease
 from fedscaffold_service.tensors.layout import Block, Layout
-from fedscaffold_service.tensors.stored import StartingPoint, StoredTensors
-from fedscaffold_service.tensors.upload import Data, Part, Upload
-
-Form = Literal["lr_sum", "variate", "variate_delta"]
+from fedscaffold_service.tensors.stored import StoredTensors
+from fedscaffold_service.tensors.upload import Data, Diverged, Part, Upload
 
 
-class Diverged(InvalidUpdate):
-    """Raised for values that are not finite, or too large. A site sees an `InvalidUpdate`."""
-
-
-class Encoding(Struct, frozen=True):
-    """What an update's header says about its chunks."""
-
-    form: Form | None
-    lr_sums: tuple[float, ...]
-    compression: Compression | None
-    untrained: frozenset[int] = frozenset()
-    """Places among the trainable tensors."""
-
-
-class UpdateTerms(Struct, frozen=True):
-    """What an update is measured against."""
-
-    start: StartingPoint
-    options: JobOptions
-    algorithm: Algorithm
-    server_learning_rate: float
+def take_update(
+    stored: StoredTensors, layout: Layout, header: pb.UpdateHeader
+) -> Callable[[UpdateTerms, Lease], "Intake"]:
+    return partial(Intake, stored, layout, Encoding.of(header, layout.manifest))
 
 
 class Intake(Upload[StoredUpdate]):
@@ -57,8 +37,8 @@ class Intake(Upload[StoredUpdate]):
         self,
         stored: StoredTensors,
         layout: Layout,
-        expected: UpdateTerms,
         encoding: Encoding,
+        expected: UpdateTerms,
         lease: Lease,
     ) -> None:
         self._stored, self._expected, self._encoding = stored, expected, encoding
@@ -83,7 +63,7 @@ class Intake(Upload[StoredUpdate]):
                 yield self._wire_bytes(block, block.dtype), partial(self._take_weights, block)
             else:
                 yield block.nbytes, partial(self._take_buffer, block)
-        if self._encoding.form in ("variate", "variate_delta"):
+        if self._encoding.sends_variate:
             for block in layout.corrected:
                 size = self._wire_bytes(block, block.stored_dtype)
                 yield size, partial(self._take_variate, block)
@@ -97,10 +77,7 @@ class Intake(Upload[StoredUpdate]):
     def _take_weights(self, block: Block, data: Data) -> None:
         received = self._decode(block, data, block.dtype)
         x = self._stored.weights(self._expected.start.model, block)
-        if self._encoding.compression:
-            step = received
-        else:
-            step = equations.step_between(x.astype(block.dtype, copy=False), received)
+        step = self._encoding.step(received, x)
         max_x = block.magnitudes(x)
         self._check_step(block, received, step, x, float(max_x.max()))
         if (untrained := self._untrained_in(block)) is not None:
@@ -141,8 +118,9 @@ class Intake(Upload[StoredUpdate]):
             if moved.any():
                 name = quoted(block.name_at(moved))
                 raise InvalidUpdate(f"tensor {name} has changed, but its lr_sum is zero")
-        c, c_i = self._variates(block)
-        self._keep_variate(block, equations.variate_from_step(step, lr_sum, c, c_i))
+        c, c_i = self._c(block), self._c_i(block)
+        variate = self._encoding.next_variate(step, lambda: c, lambda: c_i, lr_sum=lr_sum)
+        self._keep_variate(block, variate)
         return mathematics.step_is_recoverable(
             lr_sums, block.magnitudes(c_i), block.magnitudes(c), max_x, block.stored_dtype
         )
@@ -150,14 +128,12 @@ class Intake(Upload[StoredUpdate]):
     def _take_variate(self, block: Block, data: Data) -> None:
         if not self._keeps_variate:
             return
-        variate = self._decode(block, data, block.stored_dtype)
-        if self._encoding.form == "variate_delta":
-            c_i = self._stored.variate(self._expected.start.c_i, block)
-            variate = equations.variate_from_delta(variate, c_i)
-        elif self._encoding.compression:
-            variate = equations.variate_from_corrected(variate, *self._variates(block))
-        if (untrained := self._untrained_in(block)) is not None:
-            variate = np.where(untrained, self._variates(block)[0], variate)
+        variate = self._encoding.next_variate(
+            self._decode(block, data, block.stored_dtype),
+            partial(self._c, block),
+            partial(self._c_i, block),
+            untrained=self._untrained_in(block),
+        )
         self._keep_variate(block, variate)
 
     def _untrained_in(self, block: Block) -> Array | None:
@@ -205,10 +181,12 @@ class Intake(Upload[StoredUpdate]):
     def _bad_values(self, message: str) -> Exception:
         return Diverged(message)
 
-    def _variates(self, block: Block) -> tuple[Array, Array]:
+    def _c(self, block: Block) -> Array:
         start = self._expected.start
-        c = self._stored.round_variate(start.c, start.rounding, block)
-        return c, self._stored.variate(start.c_i, block)
+        return self._stored.round_variate(start.c, start.rounding, block)
+
+    def _c_i(self, block: Block) -> Array:
+        return self._stored.variate(self._expected.start.c_i, block)
 
     def _wire_bytes(self, block: Block, dtype: np.dtype[Any]) -> int:
         if compression := self._encoding.compression:

@@ -1,0 +1,63 @@
+"""Takes in a member's sums of either kind, and adds up all members'."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from fedscaffold._contract.manifest import Array, Tensors
+from fedscaffold._contract.sums import LARGEST_VALUE, OUT_OF_RANGE, Shapes, sums_from_proto
+from fedscaffold.errors import CorruptData, InvalidRequest
+from fedscaffold.v1 import tensor_pb2
+from fedscaffold_service.algorithms.mathematics import weighted_sum
+from fedscaffold_service.rules import totals
+from fedscaffold_service.rules.records import Blob
+from fedscaffold_service.store.evaluation_sums import PackedSums
+from fedscaffold_service.store.leases import Lease
+from fedscaffold_service.tensors.layout import Block
+from fedscaffold_service.tensors.stored import StoredTensors
+from fedscaffold_service.tensors.sums import layout_of_sums, packed, unpacked
+from fedscaffold_service.tensors.upload import Data, Upload
+
+
+def take_sums(shapes: Shapes, lease: Lease) -> Upload[Blob | None]:
+    return _SumsUpload(shapes, lease)
+
+
+class _SumsUpload(Upload[Blob | None]):
+    refusal = InvalidRequest
+
+    def __init__(self, shapes: Shapes, lease: Lease) -> None:
+        self._writer = lease.new_blob()
+        blocks = layout_of_sums(shapes).blocks
+        parts = ((block.nbytes, partial(self._take_block, block)) for block in blocks)
+        super().__init__(sum(block.nbytes for block in blocks), parts)
+
+    def _take_block(self, block: Block, data: Data) -> None:
+        values = np.frombuffer(data, block.dtype)
+        self._refuse_if(~(np.abs(values) <= LARGEST_VALUE), block, "the sum", OUT_OF_RANGE)
+        self._writer.append(values)
+
+    def _commit(self) -> Blob | None:
+        return self._writer.commit()
+
+
+def sum_enrollment(stored: StoredTensors, plan: totals.Plan) -> Iterator[Array]:
+    def terms(block: Block) -> Iterator[tuple[int, Array]]:
+        for name, sums in plan.addends.items():
+            try:
+                yield 1, stored.weights(sums.values, block)
+            except CorruptData as error:
+                raise CorruptData(
+                    f"{error}; it holds the sums of member {name!r}, and eviction drops them"
+                ) from None
+
+    return (weighted_sum(terms(block), block.size) for block in layout_of_sums(plan.shapes).blocks)
+
+
+def take_evaluation_sums(messages: Sequence[tensor_pb2.SumValues]) -> PackedSums:
+    return packed(sums_from_proto(messages))
+
+
+def sum_evaluation(shapes: Shapes, members_sums: Iterable[bytes]) -> Tensors:
+    return unpacked(shapes, members_sums)
