@@ -61,7 +61,7 @@ class Encoding:
         """y − x, from the values that were sent for trainable weights."""
         if self.compression:
             return sent
-        return equations.step_between(x.astype(sent.dtype, copy=False), sent)
+        return equations.step_between(x.astype(sent.dtype.newbyteorder("="), copy=False), sent)
 
     def next_variate(
         self,

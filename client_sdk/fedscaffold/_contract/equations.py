@@ -39,15 +39,6 @@ def variate_from_step(step: Array, lr_sum: float | Array, c: Array, c_i: Array) 
     return result if all_moved else np.where(moved, result, c)
 
 
-def variate_from_delta(delta: Array, c_i: Array) -> Array:
-    return np.asarray(c_i + delta)
-
-
-def variate_from_corrected(corrected: Array, c: Array, c_i: Array) -> Array:
-    """c_i⁺, for `corrected` = c_i⁺ + (c − c_i), which is how a compressed variate travels."""
-    return np.asarray(corrected - correction(c, c_i))
-
-
 def after_step(x: Array, step: Array, dtype: np.dtype[Any]) -> Array:
     """x + step in their own dtype, kept within the range of the tensor's `dtype`."""
     largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]

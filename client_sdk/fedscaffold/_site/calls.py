@@ -3,13 +3,12 @@
 import logging
 import math
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-import numpy as np
-
-from fedscaffold._contract.arrays import as_arrays, zeros_for
+from fedscaffold._contract.arrays import as_arrays
 from fedscaffold._contract.checks import (
     MAX_REASON_LENGTH,
     finite_metrics,
@@ -20,7 +19,7 @@ from fedscaffold._contract.checks import (
     whole_number,
 )
 from fedscaffold._contract.compression import Compression
-from fedscaffold._contract.manifest import Manifest, Tensors, TensorSpec
+from fedscaffold._contract.manifest import Array, Manifest, Tensors
 from fedscaffold._contract.records import Evaluation, Receipt
 from fedscaffold._contract.sums import (
     MOST_EVALUATION_VALUES,
@@ -28,12 +27,10 @@ from fedscaffold._contract.sums import (
     checked_sums,
     shapes_of,
     shapes_to_proto,
-    sums_to_proto,
 )
 from fedscaffold._contract.wire import RECEIPT_CODES, ChunkReader, sha256_of
-from fedscaffold._site.compressor import Compressor
-from fedscaffold._site.holdings import Holdings, WrongResult
-from fedscaffold._site.next_variate import NextVariate
+from fedscaffold._site.aggregation import aggregation_of
+from fedscaffold._site.aggregation.interface import WrongResult
 from fedscaffold._site.update import Update
 from fedscaffold._transport.connection import Connection
 from fedscaffold._transport.lanes import Link
@@ -53,10 +50,8 @@ class FetchedWork:
     header: pb.RoundHeader
     weights: Tensors = field(default_factory=dict)
     correction: Tensors = field(default_factory=dict)
-    compressor: Compressor | None = None
-    """Set if the update is to be compressed."""
-    next_variate: NextVariate | None = None
-    """Set if the site keeps its variate, to spare the download."""
+    start: object = None
+    """What the aggregation needs back, to make the upload."""
 
 
 class SiteCalls:
@@ -70,14 +65,13 @@ class SiteCalls:
         *,
         compression: Compression | None = None,
     ) -> None:
-        self.compression = compression
         self.connection = connection
         self.job = job
         self.manifest = manifest
         self._stub = connection.aggregation
         self._link = Link(connection, sum(spec.nbytes for spec in manifest.uploaded))
         self._held: Tensors = {}
-        self.holdings = Holdings(manifest)
+        self._aggregation = aggregation_of(manifest, compression)
 
     def hold_frozen(self, tensors: Mapping[str, Any]) -> None:
         """Keeps those of `tensors` that equal the job's frozen ones, to spare their download."""
@@ -119,9 +113,9 @@ class SiteCalls:
                 evaluates_average=evaluates_average,
                 held_digests=held_digests,
                 header_only=header_only,
-                holdings=self.holdings.to_proto(),
                 wanted_lanes=self._link.wanted_lanes,
             )
+            self._aggregation.describe(request)
             with download(self._stub.FetchRound(request)) as (header, reader):
                 if header.task not in _TASKS:
                     raise _newer("task")
@@ -130,7 +124,9 @@ class SiteCalls:
                     return FetchedWork(header)
                 if free_last_round and header.task == pb.TASK_TRAIN:
                     free_last_round()
-                return self._read_work(header, reader, held_digests)
+                read_weights = partial(self._read_weights, reader, held_digests)
+                parts = self._aggregation.read_download(header, reader, read_weights)
+                return FetchedWork(header, *parts)
 
         try:
             return self.connection.call(attempt, deadline=deadline)
@@ -143,38 +139,29 @@ class SiteCalls:
         header = self.fetch(member, evaluates=True, header_only=True, waits=False).header
         return header.total_rounds if header.HasField("total_rounds") else None
 
-    def submit(
-        self,
-        round_header: pb.RoundHeader,
-        update: Update,
-        compressor: Compressor | None = None,
-        next_variate: NextVariate | None = None,
-    ) -> Receipt:
+    def submit(self, round_header: pb.RoundHeader, update: Update, start: object = None) -> Receipt:
         header, arrays = update.encode(self.manifest, self._held, round_header.corrected)
         header.job.CopyFrom(self.job)
         header.member = round_header.ticket.member
         header.ticket.CopyFrom(round_header.ticket)
-        compressed = compressor and compressor.compressed(header, arrays)
         nbytes = sum(array.nbytes for array in arrays)
 
-        def attempt() -> Receipt:
-            payload = compressed() if compressed else iter(arrays)
-            if next_variate:
-                payload = next_variate.worked_out_from(header, payload)
-            return _receipt(self._link.submit(header, payload, nbytes, round_header.lanes).status)
+        def send(payload: Callable[[], Iterator[Array]]) -> Receipt:
+            reply = self.connection.call(
+                lambda: self._link.submit(header, payload(), nbytes, round_header.lanes)
+            )
+            return _receipt(reply.status)
 
-        receipt = self.connection.call(attempt)
-        if next_variate and receipt.status != "stale":
-            next_variate.keep()
-        return receipt
+        return self._aggregation.send_update(header, arrays, start, send)
 
     def submit_sums(self, member: str, sums: Tensors, examples: int, rows_digest: str) -> Receipt:
         specs = shapes_to_proto(shapes_of(sums))
         header = pb.SumsHeader(
             job=self.job, member=member, sums=specs, examples=examples, rows_digest=rows_digest
         )
+        arrays = list(self._aggregation.encode_sums(sums))
         reply = self.connection.call(
-            lambda: self._stub.SubmitSums(upload(pb.SubmitSumsRequest, header, sums.values()))
+            lambda: self._stub.SubmitSums(upload(pb.SubmitSumsRequest, header, arrays))
         )
         return _receipt(reply.status)
 
@@ -194,7 +181,7 @@ class SiteCalls:
             loss=real_number(result.loss, "the evaluation's loss"),
             examples=optional_examples(result.examples, 1) or 0,
             metrics=finite_metrics(result.metrics),
-            sums=sums_to_proto(sums),
+            sums=self._aggregation.encode_evaluation_sums(sums),
             average=average,
         )
         return _receipt(self.connection.call(lambda: self._stub.SubmitEvaluation(request)).status)
@@ -225,41 +212,23 @@ class SiteCalls:
         request = pb.LeaveRequest(job=self.job, member=member, request_id=uuid.uuid4().hex)
         self.connection.call(lambda: self._stub.Leave(request))
 
-    def _read_work(
-        self, header: pb.RoundHeader, reader: ChunkReader, held_digests: set[bytes]
-    ) -> FetchedWork:
-        manifest, changes = self.manifest, header.changes if header.HasField("changes") else None
-        x = {} if changes is None else self.holdings.read_trainable(reader, changes)
-        rest = [s for s in manifest.tensors if s.name not in x and s.digest not in held_digests]
-        weights = self._read_weights(reader, rest, x)
-        if header.task != pb.TASK_TRAIN:
-            return FetchedWork(header, weights)
-        next_variate = compressor = None
-        if not header.corrected:
-            sent = {spec.name: np.zeros(spec.shape, spec.dtype) for spec in manifest.trainable}
-        elif changes is None:
-            sent = reader.read(manifest.variates)
-        else:
-            sent, next_variate = self.holdings.read_correction(reader, changes, x)
-        correction = {
-            s.name: sent[s.name] if s.name in sent else zeros_for(s) for s in manifest.trainable
-        }
-        if self.compression:
-            x = x or {name: weights[name].copy() for name in correction}
-            compressor = Compressor(self.compression, manifest, x, correction)
-        return FetchedWork(header, weights, correction, compressor, next_variate)
+    def close(self) -> None:
+        self.connection.close()
+        self._aggregation.close()
 
     def _read_weights(
-        self, reader: ChunkReader, specs: Sequence[TensorSpec], kept: Tensors
+        self, reader: ChunkReader, held_digests: set[bytes], kept: Tensors
     ) -> Tensors:
         """The whole model. What the site has `kept` is copied, since it trains in place."""
+        tensors = self.manifest.tensors
+        specs = [s for s in tensors if s.name not in kept and s.digest not in held_digests]
         received = {name: array.copy() for name, array in kept.items()} | reader.read(specs)
         for spec in self.manifest.frozen:
             if spec.name in received:
                 received[spec.name].flags.writeable = False
                 self._held[spec.name] = received[spec.name]
         received |= self._held
-        return self.manifest.with_aliases({s.name: received[s.name] for s in self.manifest.tensors})
+        return self.manifest.with_aliases({s.name: received[s.name] for s in tensors})
 
 
 def _receipt(code: int) -> Receipt:

@@ -235,8 +235,7 @@ class Client:
 
     def close(self) -> None:
         self._heartbeat.stop()
-        self._calls.connection.close()
-        self._calls.holdings.clear()
+        self._calls.close()
 
     def __enter__(self) -> Self:
         return self

@@ -44,8 +44,8 @@ class Round:
         self.config: dict[str, Any] = json.loads(header.config_json or "{}")
         self.weights: Tensors = work.weights
         self._correction: Tensors | None = work.correction
-        self._calls, self._header, self._compressor = calls, header, work.compressor
-        self._next_variate, self._statistics = work.next_variate, statistics
+        self._calls, self._header, self._start = calls, header, work.start
+        self._statistics = statistics
         self._outlet, self._on_answer, self._leave = outlet, on_answer, leave
         self._was_trained = self._correction_was_read = False
 
@@ -95,7 +95,7 @@ class Round:
         if not self._correction_was_read:
             check_needs_no_correction(self._correction or {}, update)
         update = self._outlet.update(update)
-        receipt = self._calls.submit(self._header, update, self._compressor, self._next_variate)
+        receipt = self._calls.submit(self._header, update, self._start)
         self._on_answer()
         if receipt.status == "stale":
             _log.warning("round %d ended without this update, so it was not counted", self.number)
@@ -142,7 +142,7 @@ class Round:
 
 def drop_correction(round: Round) -> None:
     """Frees the correction, and the copies of the model that were kept for the upload."""
-    round._correction = round._compressor = round._next_variate = None  # noqa: SLF001
+    round._correction = round._start = None  # noqa: SLF001
 
 
 assignment_of.register(Round, Round._assignment)  # noqa: SLF001

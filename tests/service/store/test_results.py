@@ -4,7 +4,8 @@ import pytest
 
 from fedscaffold.errors import JobNotFound
 from fedscaffold_service.limits import Limits
-from fedscaffold_service.rules.records import StoredEvaluation, StoredRoundSummary
+from fedscaffold_service.rules.records import StoredCoverage, StoredEvaluation, StoredRoundSummary
+from fedscaffold_service.store.evaluation_sums import PackedSums
 from tests.service.store.samples import add_job
 
 
@@ -40,6 +41,38 @@ def test_metrics_recorded_at_once_are_all_kept(store):
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(lambda name: results.record_metrics(0, {name: 1.0}, Limits()), "abcdef"))
     assert results.of_models([0])[0].recorded == dict.fromkeys("abcdef", 1.0)
+
+
+def test_a_model_and_its_average_have_their_own_results_under_one_number(store):
+    results = add_job(store).results
+    for model, loss, average in [(2, 1.0, False), (2, 2.0, True), (1, 3.0, True)]:
+        assert results.add_evaluation(model, StoredEvaluation("a", loss, 1, {}), average=average)
+    assert (results.evaluated_models(), results.evaluated_models(average=True)) == ([2], [1, 2])
+    assert [(r.model, r.sites[0].loss) for r in results.of_models([1, 2], True)] == [(1, 3), (2, 2)]
+    assert results.since(0) == (3, [2])
+
+
+def test_a_total_is_published_once_and_only_if_its_members_are_unchanged(store):
+    results = add_job(store).results
+
+    def give(name):
+        sums = PackedSums({"n": (1,)}, name.encode())
+        results.add_evaluation(0, StoredEvaluation(name, 0.0, 1, {}), sums)
+        return results.pending_sums(before_model=1)
+
+    def publish(pending, total):
+        results.publish(pending, lambda _: (StoredCoverage(pending.members, 1, {}), total))
+
+    outdated, pending = give("b"), give("a")
+    publish(outdated, b"outdated")
+    with results.arrays_of(pending) as arrays:
+        assert list(arrays) == [b"a", b"b"]
+    publish(pending, b"first")
+    with results.arrays_of(pending) as arrays:  # as a replica that planned the same sum finds
+        assert list(arrays) == []
+    publish(pending, b"second")
+    assert results.total(0, average=False) == (StoredCoverage(["a", "b"], 1, {}), b"first")
+    assert results.pending_sums(before_model=1) is None
 
 
 def test_a_deleted_job_takes_no_evaluation(store):

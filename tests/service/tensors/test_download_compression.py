@@ -10,7 +10,7 @@ import xxhash
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 from fedscaffold import Coordinator, Evaluation, InvalidOption, InvalidRequest, InvalidUpdate
-from fedscaffold._contract import equations
+from fedscaffold._site.aggregation.clear.next_variate import NextVariate
 from fedscaffold.v1 import aggregation_pb2 as pb
 from fedscaffold_service import LocalService
 from fedscaffold_service.cli.demo.digits import Digits
@@ -87,7 +87,7 @@ def levels(values):
 
 def as_an_older_site(sites, name):
     """It says nothing of what it holds."""
-    sites[name]._calls.holdings.to_proto = lambda: None
+    sites[name]._calls._aggregation.describe = lambda request: None
 
 
 @pytest.mark.parametrize("momentum", [0, 0.5])
@@ -313,15 +313,14 @@ def test_a_transfer_that_breaks_changes_no_bit(federate, service, direction, aft
 def test_a_site_whose_kept_model_is_damaged_says_so_and_downloads_it_whole(federate, caplog):
     sites = federate(plain(), **INT8)
     run(sites, "a")
-    sites["a"]._calls.holdings._model["w"][5] += 1
+    sites["a"]._calls._aggregation._holdings._model["w"][5] += 1
     assert_equal(sites.invite("a").weights, sites.job.weights())
     assert "downloads them whole" in caplog.text
 
 
 def test_a_site_whose_arithmetic_differs_downloads_its_variate(federate, monkeypatch):
     sites = federate(plain(), **INT8)
-    wrong = type("Wrong", (), vars(equations) | {"variate_from_step": lambda *_: 1.0})
-    monkeypatch.setattr("fedscaffold._site.next_variate.equations", wrong)
+    monkeypatch.setattr(NextVariate, "_made_from", lambda *_: 1.0)
     run(sites, "a")
     assert run(sites, "a") == [WHOLE + 2 * PACKED]
 

@@ -1,12 +1,11 @@
 """Works out c_i⁺ from an update as it is sent, to the same bits as the service does."""
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import cycle
 
 import numpy as np
 
-from fedscaffold._contract import equations
-from fedscaffold._contract.compression import COMPRESSIONS, Compression, decompress, slices
+from fedscaffold._contract.compression import Compression, decompress, slices
+from fedscaffold._contract.encoding import Encoding
 from fedscaffold._contract.manifest import Array, Manifest, Tensors, TensorSpec, wide_dtype
 from fedscaffold._contract.wire import CacheDigest, raw_bytes
 from fedscaffold.v1 import aggregation_pb2 as pb
@@ -41,27 +40,24 @@ class NextVariate:
         `payload` has each tensor whole or, if it is compressed, in its `slices`.
         """
         manifest, pieces, digest = self._manifest, iter(payload), CacheDigest()
-        compression, form = COMPRESSIONS[header.compression], header.WhichOneof("form")
-        names = (spec.name for spec in manifest.trainable)
-        lr_sums = dict(zip(names, cycle(header.lr_sum.values)))
-        untrained = {manifest.trainable[place].name for place in header.untrained}
+        encoding = Encoding.of(header, manifest)
+        places = {spec.name: place for place, spec in enumerate(manifest.trainable)}
         new = {spec.name: np.empty(spec.shape, spec.dtype) for spec in manifest.variates}
-        sections = [(spec, form == "lr_sum" and spec.name in new) for spec in manifest.uploaded]
-        if form in ("variate", "variate_delta"):
+        sections = [
+            (spec, encoding.form == "lr_sum" and spec.name in new) for spec in manifest.uploaded
+        ]
+        if encoding.sends_variate:
             sections += [(spec, True) for spec in manifest.variates]
         for spec, gives_variate in sections:
-            is_sliced = compression is not None and spec.kind == "trainable"
+            is_sliced = encoding.compression is not None and spec.kind == "trainable"
             whole = None if is_sliced else next(pieces).reshape(-1)
             for part in slices(spec.size):
                 piece = next(pieces) if whole is None else whole[part]
                 yield piece
                 if gives_variate:
                     made = new[spec.name].reshape(-1)[part]
-                    if spec.name in untrained:
-                        made[:] = self._c_in(spec, part)
-                    else:
-                        with np.errstate(all="ignore"):  # the service refuses what is not finite
-                            made[:] = self._made_from(piece, spec, part, header, lr_sums)
+                    with np.errstate(all="ignore"):  # the service refuses what is not finite
+                        made[:] = self._made_from(piece, spec, part, encoding, places[spec.name])
                     digest.add(made)
         self._result = digest.value, new
 
@@ -71,27 +67,18 @@ class NextVariate:
             self._keep(*self._result)
         self._result, self._is_kept = None, True
 
-    def _c_in(self, spec: TensorSpec, part: slice) -> Array:
-        return unpacked("int8", self._c[spec.name, part.start], spec, part)
-
     def _made_from(
-        self,
-        piece: Array,
-        spec: TensorSpec,
-        part: slice,
-        header: pb.UpdateHeader,
-        lr_sums: dict[str, float],
+        self, piece: Array, spec: TensorSpec, part: slice, encoding: Encoding, place: int
     ) -> Array:
-        compression = COMPRESSIONS[header.compression]
-        sent = unpacked(compression, piece, spec, part) if compression else piece
-        c_i = self._c_i[spec.name].reshape(-1)[part]
-        if header.HasField("variate_delta"):
-            return equations.variate_from_delta(sent, c_i)
-        if header.HasField("variate") and not compression:
-            return sent
-        c = self._c_in(spec, part)
-        if header.HasField("variate"):
-            return equations.variate_from_corrected(sent, c, c_i)
-        if not compression:
-            sent = equations.step_between(self._x[spec.name].reshape(-1)[part], sent)
-        return equations.variate_from_step(sent, lr_sums[spec.name], c, c_i)
+        compression, lr_sum = encoding.compression, 0.0
+        values = unpacked(compression, piece, spec, part) if compression else piece
+        if encoding.form == "lr_sum":
+            values = encoding.step(values, self._x[spec.name].reshape(-1)[part])
+            lr_sum = encoding.lr_sums[place % len(encoding.lr_sums)]
+        return encoding.next_variate(
+            values,
+            lambda: unpacked("int8", self._c[spec.name, part.start], spec, part),
+            lambda: self._c_i[spec.name].reshape(-1)[part],
+            lr_sum=lr_sum,
+            untrained=True if place in encoding.untrained else None,
+        )

@@ -11,13 +11,9 @@ from fedscaffold._contract.arrays import zeros_for
 from fedscaffold._contract.compression import compressed_bytes, slices
 from fedscaffold._contract.manifest import Array, Manifest, Tensors
 from fedscaffold._contract.wire import CacheDigest, ChunkReader
-from fedscaffold._site.next_variate import NextVariate, Packed, unpacked
-from fedscaffold.errors import FedScaffoldError
+from fedscaffold._site.aggregation.clear.next_variate import NextVariate, Packed, unpacked
+from fedscaffold._site.aggregation.interface import WrongResult
 from fedscaffold.v1 import aggregation_pb2 as pb
-
-
-class WrongResult(FedScaffoldError):
-    """The steps did not give the service's model. The site now holds none."""
 
 
 class Holdings:
