@@ -1,6 +1,6 @@
 """The table of a job's options. The command line's flags and the stored record follow from it.
 
-A new option needs a row in `JobOptions`, a field in coordinator.proto and a row in the docs.
+A new option needs a row in `JobOptions`, a field in coordinator.proto and a new reference page.
 """
 
 import dataclasses
