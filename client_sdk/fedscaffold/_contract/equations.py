@@ -6,6 +6,8 @@ element by element, in the variates' dtype, and leaves its arguments unchanged. 
 need float64, and are in the service's mathematics.py.
 """
 
+import math
+from collections.abc import Iterable
 from typing import Any
 
 import ml_dtypes
@@ -45,3 +47,14 @@ def after_step(x: Array, step: Array, dtype: np.dtype[Any]) -> Array:
     with np.errstate(over="ignore"):
         result: Array = x + step
     return result.clip(-largest, largest, out=result)
+
+
+def mean_metric(terms: Iterable[tuple[int, float]]) -> float:
+    """A weighted mean of numbers that cannot overflow."""
+    pairs = list(terms)
+    total_weight = sum(weight for weight, _ in pairs)
+    values = [value for _, value in pairs]
+    if not all(map(math.isfinite, values)):  # as a simulation's `evaluate` may give
+        return sum(values)
+    half = math.fsum(weight / total_weight * value / 2 for weight, value in pairs)
+    return min(max(2 * half, min(values)), max(values))

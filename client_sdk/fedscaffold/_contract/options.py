@@ -1,6 +1,7 @@
 """The table of a job's options. The command line's flags and the stored record follow from it.
 
-A new option needs a row in `JobOptions`, a field in coordinator.proto and a new reference page.
+A new option needs a row in `JobOptions`, a field in coordinator.proto and a run of
+scripts/generate-reference.
 """
 
 import dataclasses

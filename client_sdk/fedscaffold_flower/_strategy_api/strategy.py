@@ -22,6 +22,7 @@ from flwr.server.strategy import FedAvg
 
 from fedscaffold import TLS
 from fedscaffold._contract.checks import positive_number, quoted, whole_number
+from fedscaffold._contract.equations import mean_metric
 from fedscaffold._contract.extras import needs_extra
 from fedscaffold._contract.tokens import Token
 from fedscaffold.errors import InvalidOption, InvalidRequest
@@ -41,7 +42,6 @@ from fedscaffold_flower._strategy_api.packing import (
     read_parameters,
 )
 from fedscaffold_flower._strategy_api.state import StrategyState
-from fedscaffold_service.algorithms import mathematics
 
 if TYPE_CHECKING:
     from torch import nn
@@ -227,7 +227,7 @@ class Scaffold(StrategyState, FedAvg):
         ]
         if not valid or (not self.accept_failures and (failures or len(valid) < len(replies))):
             return None, {}
-        loss = mathematics.mean_metric(
+        loss = mean_metric(
             (result.num_examples if self.weighted_eval_losses else 1, float(result.loss))
             for result in valid
         )

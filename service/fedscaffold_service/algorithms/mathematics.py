@@ -6,7 +6,6 @@ Sums take their terms in the order given, so the same order gives the same bits.
 The equations that a site needs too are in `fedscaffold._contract.equations`.
 """
 
-import math
 from collections.abc import Iterable
 from types import EllipsisType
 from typing import Any
@@ -134,14 +133,3 @@ def squared_norm(values: Array) -> float:
 def magnitude(values: Array) -> float:
     """max |values|, which is NaN if any is."""
     return max(float(values.max()), -float(values.min())) if values.size else 0.0
-
-
-def mean_metric(terms: Iterable[tuple[int, float]]) -> float:
-    """A weighted mean of numbers that cannot overflow."""
-    pairs = list(terms)
-    total_weight = sum(weight for weight, _ in pairs)
-    values = [value for _, value in pairs]
-    if not all(map(math.isfinite, values)):  # as a simulation's `evaluate` may give
-        return sum(values)
-    half = math.fsum(weight / total_weight * value / 2 for weight, value in pairs)
-    return min(max(2 * half, min(values)), max(values))

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, replace
 
-from fedscaffold_service.algorithms.mathematics import mean_metric
+from fedscaffold._contract.equations import mean_metric
 from fedscaffold_service.rules.records import StoredCoverage, StoredEvaluation
 
 # Sites that each invent their own names must not make a summary too large to send.

@@ -10,7 +10,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Literal
 
-from fedscaffold_service.algorithms.mathematics import mean_metric
+from fedscaffold._contract.equations import mean_metric
 from fedscaffold_service.report.amounts import byte_size
 from fedscaffold_service.report.charts import Chart, charts_saved_to, picture_of
 

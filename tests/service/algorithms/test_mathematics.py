@@ -94,12 +94,12 @@ def test_the_server_learning_rate_scales_the_step():
 def test_a_floating_mean_neither_overflows_nor_leaves_the_range_of_its_terms(terms, mean):
     arrays = [(weight, np.array([value])) for weight, value in terms]
     assert maths.bounded_mean(arrays, sum(weight for weight, _ in terms), 1)[0] == mean
-    assert maths.mean_metric(terms) == pytest.approx(mean, rel=1e-15)
+    assert equations.mean_metric(terms) == pytest.approx(mean, rel=1e-15)
 
 
 def test_a_mean_of_metrics_that_are_not_finite_is_not_finite_either():
-    assert maths.mean_metric([(1, 2.0), (3, np.inf)]) == np.inf
-    assert np.isnan(maths.mean_metric([(1, -np.inf), (3, np.inf)]))
+    assert equations.mean_metric([(1, 2.0), (3, np.inf)]) == np.inf
+    assert np.isnan(equations.mean_metric([(1, -np.inf), (3, np.inf)]))
 
 
 @pytest.mark.parametrize("weights", [(1, 1), (3, 1), (2**40 + 1, 2**40 + 1)])

@@ -1,5 +1,6 @@
 """A site's rounds for a trainer that owns the loop, and opens and closes them from its hooks."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from numbers import Real
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fedscaffold._contract.equations import mean_metric
 from fedscaffold._contract.manifest import Tensors
 from fedscaffold._contract.records import Evaluation
 from fedscaffold._site.client import Client, parts_of
@@ -153,10 +155,8 @@ def numbers_in(logged: Mapping[str, Any]) -> dict[str, float]:
 
 def weighted_means(parts: Iterable[tuple[int, Mapping[str, float]]]) -> dict[str, float]:
     """Each name's mean over the parts that have it."""
-    sums: dict[str, float] = {}
-    weights: dict[str, int] = {}
+    terms = defaultdict(list)
     for weight, values in parts:
         for name, value in values.items() if weight else ():
-            sums[name] = sums.get(name, 0.0) + weight * value
-            weights[name] = weights.get(name, 0) + weight
-    return {name: sums[name] / weights[name] for name in sums}
+            terms[name].append((weight, value))
+    return {name: mean_metric(each) for name, each in terms.items()}
