@@ -65,6 +65,7 @@ class SiteCalls:
         *,
         compression: Compression | None = None,
     ) -> None:
+        self.compression = compression
         self.connection = connection
         self.job = job
         self.manifest = manifest
