@@ -72,7 +72,7 @@ class SiteCalls:
         self._stub = connection.aggregation
         self._link = Link(connection, sum(spec.nbytes for spec in manifest.uploaded))
         self._held: Tensors = {}
-        self._aggregation = aggregation_of(manifest, compression)
+        self._aggregation = aggregation_of(manifest)
 
     def hold_frozen(self, tensors: Mapping[str, Any]) -> None:
         """Keeps those of `tensors` that equal the job's frozen ones, to spare their download."""
@@ -126,7 +126,9 @@ class SiteCalls:
                 if free_last_round and header.task == pb.TASK_TRAIN:
                     free_last_round()
                 read_weights = partial(self._read_weights, reader, held_digests)
-                parts = self._aggregation.read_download(header, reader, read_weights)
+                parts = self._aggregation.read_download(
+                    header, reader, read_weights, self.compression
+                )
                 return FetchedWork(header, *parts)
 
         try:

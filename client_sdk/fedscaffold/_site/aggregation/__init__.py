@@ -8,6 +8,6 @@ from fedscaffold._site.aggregation.clear import Clear
 from fedscaffold._site.aggregation.interface import Aggregation
 
 
-def aggregation_of(manifest: Manifest, compression: Compression | None) -> Aggregation[Any]:
+def aggregation_of(manifest: Manifest) -> Aggregation[Any]:
     """The aggregation of a job, for one site. It must match the one that the service chooses."""
-    return Clear(manifest, compression)
+    return Clear(manifest)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
+from fedscaffold._contract.compression import Compression
 from fedscaffold._contract.manifest import Array, Tensors
 from fedscaffold._contract.records import Receipt
 from fedscaffold._contract.wire import ChunkReader
@@ -29,9 +30,16 @@ class Aggregation(Protocol[Start]):
         """Adds to the request what the service must know to make this site's download."""
 
     def read_download(
-        self, header: pb.RoundHeader, reader: ChunkReader, read_weights: ReadWeights
+        self,
+        header: pb.RoundHeader,
+        reader: ChunkReader,
+        read_weights: ReadWeights,
+        compression: Compression | None,
     ) -> tuple[Tensors, Tensors, Start | None]:
-        """The weights and, for a round to train, each trainable tensor's correction and a start."""
+        """The weights and, for a round to train, each trainable tensor's correction and a start.
+
+        `compression` is what the site wants for that round's upload.
+        """
 
     def send_update(
         self, header: pb.UpdateHeader, arrays: Sequence[Array], start: Start | None, send: Send

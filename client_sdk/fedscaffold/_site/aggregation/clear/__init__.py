@@ -28,15 +28,19 @@ class _Start:
 
 
 class Clear:
-    def __init__(self, manifest: Manifest, compression: Compression | None) -> None:
-        self._manifest, self._compression = manifest, compression
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest = manifest
         self._holdings = Holdings(manifest)
 
     def describe(self, request: pb.FetchRoundRequest) -> None:
         request.holdings.CopyFrom(self._holdings.to_proto())
 
     def read_download(
-        self, header: pb.RoundHeader, reader: ChunkReader, read_weights: ReadWeights
+        self,
+        header: pb.RoundHeader,
+        reader: ChunkReader,
+        read_weights: ReadWeights,
+        compression: Compression | None,
     ) -> tuple[Tensors, Tensors, _Start | None]:
         manifest, changes = self._manifest, header.changes if header.HasField("changes") else None
         x = {} if changes is None else self._holdings.read_trainable(reader, changes)
@@ -53,9 +57,9 @@ class Clear:
         correction = {
             s.name: sent[s.name] if s.name in sent else zeros_for(s) for s in manifest.trainable
         }
-        if self._compression:
+        if compression:
             x = x or {name: weights[name].copy() for name in correction}
-            compressor = Compressor(self._compression, manifest, x, correction)
+            compressor = Compressor(compression, manifest, x, correction)
         return weights, correction, _Start(compressor, next_variate)
 
     def send_update(
