@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from fedscaffold._contract.compression import Compression
 from fedscaffold._contract.manifest import Manifest
 from fedscaffold._site.aggregation.clear import Clear
 from fedscaffold._site.aggregation.interface import Aggregation
