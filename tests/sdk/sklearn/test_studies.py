@@ -233,6 +233,24 @@ def test_a_fork_with_other_sites_scales_by_its_own_rows(study, service):
     assert_is_pooled_model(fitted(fork), Ridge(), X * 3, y)
 
 
+def test_a_sites_compression_changes_no_bit_of_a_study(service, coordinator):
+    X, y = by_outcome(datasets.load_diabetes)
+
+    def coefficients_with(compression):
+        name = f"compressed as {compression}"
+        job = create_job(coordinator, name, Ridge(), features=list(X.columns), sites=[*"abc"])
+
+        def site(member, rows):
+            with Client(service.address, job=name, name=member, compression=compression) as own:
+                train(own, X[rows], y[rows])
+
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(site, "abc", [slice(50), slice(50, 99), slice(99, None)]))
+        return job.status().model, fitted(job)[-1].coef_.tobytes()
+
+    assert coefficients_with("int8") == coefficients_with(None)
+
+
 def test_a_study_does_not_guess_how_many_sites_it_has(service, coordinator, job_name):
     create_job(coordinator, job_name, Ridge(), features=["dose"])
     with pytest.raises(WrongState, match="must know whom to wait for"):
