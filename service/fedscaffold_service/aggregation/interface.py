@@ -42,7 +42,7 @@ class UpdateTerms(Struct, frozen=True):
 
 
 class Aggregation(Protocol):
-    """The service's half of one way to carry updates, sums at enrolment and evaluations' sums.
+    """The service's half of one way to carry updates, sums at enrollment and evaluations' sums.
 
     A package's functions implement it, and keep nothing between calls. Those that take the job's
     state run in a transaction, and do no I/O.
@@ -65,7 +65,7 @@ class Aggregation(Protocol):
         """Checks the header. The result begins the upload, if the job wants the update."""
 
     def take_sums(self, shapes: Shapes, lease: Lease) -> Upload[Blob | None]:
-        """Begins the upload of a member's sums at enrolment."""
+        """Begins the upload of a member's sums at enrollment."""
 
     def take_evaluation_sums(self, messages: Sequence[tensor_pb2.SumValues]) -> PackedSums:
         """Checks an evaluation's sums, and gives the bytes to keep until they are added up."""
@@ -83,7 +83,7 @@ class Aggregation(Protocol):
         """The sum of a round's updates, and of the variates."""
 
     def sum_enrollment(self, stored: StoredTensors, plan: totals.Plan) -> Iterator[Array]:
-        """The totals of the sums at enrolment, block by block."""
+        """The totals of the sums at enrollment, block by block."""
 
     def sum_evaluation(self, shapes: Shapes, members_sums: Iterable[bytes]) -> Tensors:
         """The totals of what `take_evaluation_sums` gave, which comes in the members' order."""

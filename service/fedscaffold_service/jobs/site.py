@@ -83,7 +83,7 @@ class SiteRequests:
             self._guard(state)
             if (known := state.members.get(self.name)) is not None:
                 membership.check_not_evicted(state, self.name)
-                if self._process == known.displaced_process:  # it repeats its enrolment
+                if self._process == known.displaced_process:  # it repeats its enrollment
                     membership.check_process(state, self.name, self._process)
             is_member = known is not None and known.standing == "enrolled"
             self.job.runtime.capacity.check_room_for_site(is_member=is_member)

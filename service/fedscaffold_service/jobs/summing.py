@@ -1,4 +1,4 @@
-"""Completes a job's sums over its members: a round's, those at enrolment, and evaluations'.
+"""Completes a job's sums over its members: a round's, those at enrollment, and evaluations'.
 
 Each is planned, added up on a thread while the job goes on taking calls, and committed only if its
 plan is still the same.

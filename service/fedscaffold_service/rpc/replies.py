@@ -146,7 +146,7 @@ def to_message(kind: type[Item], record: object) -> Item:
 
 
 def privacy(spent: PrivacySpent | None) -> aggregation_pb2.PrivacySpent | None:
-    return spent and to_message(aggregation_pb2.PrivacySpent, spent)
+    return None if spent is None else to_message(aggregation_pb2.PrivacySpent, spent)
 
 
 def _pages(items: Iterable[Item]) -> Iterator[list[Item]]:

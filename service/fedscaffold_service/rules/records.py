@@ -87,7 +87,7 @@ class Member(Record, frozen=True):
     process: str = ""
     """The last one that enrolled under this name and identified itself."""
     displaced_process: str = ""
-    """The one before it, whose repeated enrolment must not win the name back."""
+    """The one before it, whose repeated enrollment must not win the name back."""
     counted_rounds: int = 0
     """How many of the job's `closed_rounds` counted it."""
     departed_at: int = 0

@@ -82,7 +82,7 @@ def _resume(state: JobState, now: float) -> None:
 
 
 def _reset_variates(state: JobState) -> None:
-    """Resets the variates. A new enrolment tells a client that keeps its c_i that it is void."""
+    """Resets the variates. A new enrollment tells a client that keeps its c_i that it is void."""
     for member in list(state.members.values()):
         if member.standing == "enrolled":
             state.change_member(

@@ -1,4 +1,4 @@
-"""How sums are stored: those at enrolment in blobs, and those of evaluations packed in rows."""
+"""How sums are stored: those at enrollment in blobs, and those of evaluations packed in rows."""
 
 import zlib
 from collections.abc import Iterable, Mapping

@@ -24,7 +24,7 @@ class WrongResult(FedScaffoldError):
 
 
 class Aggregation(Protocol[Start]):
-    """The site's half of one way to carry updates, sums at enrolment and evaluations' sums."""
+    """The site's half of one way to carry updates, sums at enrollment and evaluations' sums."""
 
     def describe(self, request: pb.FetchRoundRequest) -> None:
         """Adds to the request what the service must know to make this site's download."""
@@ -47,7 +47,7 @@ class Aggregation(Protocol[Start]):
         """Sends what `Update.encode` gave. There is no `start` if only a header was fetched."""
 
     def encode_sums(self, sums: Tensors) -> Iterable[Array]:
-        """The upload of the sums at enrolment."""
+        """The upload of the sums at enrollment."""
 
     def encode_evaluation_sums(self, sums: Tensors) -> list[tensor_pb2.SumValues]:
         """The sums as they go with an evaluation."""
