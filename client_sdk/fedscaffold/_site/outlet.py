@@ -1,6 +1,7 @@
 """Applies a site's policy to all that the site is about to send."""
 
 import logging
+import math
 from dataclasses import replace
 from typing import NoReturn
 
@@ -86,7 +87,12 @@ class Outlet:
         self.budget.note_update()
         self.send_deferred()
         if self.budget.has_trained_privately and isinstance(update.privacy, PrivacySpent):
-            self.budget.spent = update.privacy
+            if math.isfinite(update.privacy.epsilon):
+                self.budget.spent = update.privacy
+            elif self.budget.spent is None:  # a trial without noise has no epsilon to show
+                update = replace(update, privacy=None)
+            else:
+                self.refuse("budget", "its epsilon would not cover a round without noise")
         if update.metrics and not self._budget_allows("metrics"):
             return replace(update, metrics=None)
         rows = optional_examples(update.examples, 0, InvalidUpdate) or self.rows

@@ -1,6 +1,5 @@
 """What a training block adds for a DPOptimizer: secret noise, the budget, and checks for leaks."""
 
-import math
 import secrets
 import sys
 from collections.abc import Callable, Iterator, Sized
@@ -110,8 +109,7 @@ class PrivateSteps:
                 f"{listed(changed_outside)} changed outside the DPOptimizer's steps, and so "
                 "without noise; this update may not be private"
             )
-        spent = None if self._account is None else self._account.spent
-        return spent if spent is not None and math.isfinite(spent.epsilon) else None
+        return None if self._account is None else self._account.spent
 
     def _check(self, step: History | None, rows: int, bound: float) -> None:
         optimizer = self._optimizer

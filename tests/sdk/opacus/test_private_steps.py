@@ -10,7 +10,7 @@ from opacus.utils.batch_memory_manager import BatchMemoryManager
 from torch import nn, optim
 from torch.utils.data import DataLoader, TensorDataset
 
-from fedscaffold import InvalidRequest
+from fedscaffold import InvalidRequest, PolicyRefusal
 from fedscaffold.opacus import Budget, _batches, _private_steps
 from fedscaffold.torch import train
 from tests.sdk.opacus.private_site import DATA, PrivateSite, by_hand, network
@@ -371,3 +371,13 @@ def test_a_second_optimizer_is_refused(federate):
     block = federate(network()).torch_round(site.model, optimizers)
     with pytest.raises(InvalidRequest, match="one DPOptimizer"), block:
         pytest.fail("the block ran")
+
+
+def test_a_round_without_noise_is_refused_once_the_job_shows_an_epsilon(federate, tmp_path):
+    sites, site = federate(network()), PrivateSite()
+    budget = site.budget(tmp_path / "ledger", math.inf)
+    site.round(sites, budget)
+    site.optimizer.noise_multiplier = 0
+    with pytest.raises(PolicyRefusal, match="a round without noise"):
+        site.round(sites, budget)
+    assert sites.job.status().model == 1
