@@ -94,8 +94,9 @@ def test_metrics_are_limited_however_they_come(small, job_name):
     job.open_round()
     round = client.fetch_round()
     with pytest.raises(LimitExceeded, match="--max-metrics-bytes"):
-        round.submit(WEIGHTS, lr_sum=1, metrics=metrics)
-    assert round.submit(WEIGHTS, lr_sum=1, metrics={"ab": 1, "de": 2}).status == "accepted"
+        round.submit(WEIGHTS, lr_sum=1, examples=10, metrics=metrics)
+    receipt = round.submit(WEIGHTS, lr_sum=1, examples=10, metrics={"ab": 1, "de": 2})
+    assert receipt.status == "accepted"
 
 
 def test_an_upload_is_refused_at_its_first_byte_too_many(small, job_name):

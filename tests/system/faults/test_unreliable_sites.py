@@ -107,15 +107,17 @@ class Consortium:
         )
 
     def run(self, until):
-        """Checks the status after each turn of the sites, and returns the one that ends the run."""
+        """Checks the status after each site's turn, and returns the one that ends the run."""
         for _ in range(1000):
-            worked = [site.work() for site in self.chance.sample(self.sites, len(self.sites))]
-            status = eventually(self._status_at_rest)
-            if status.state == "finished":
-                return status
-            self._check_names_whom_it_awaits(status)
-            if until(status):
-                return status
+            worked = []
+            for site in self.chance.sample(self.sites, len(self.sites)):
+                worked.append(site.work())
+                status = eventually(self._status_at_rest)
+                if status.state == "finished":
+                    return status
+                self._check_names_whom_it_awaits(status)
+                if until(status):
+                    return status
             self.clock.now += 1 if any(worked) else 45
         pytest.fail(f"it is stuck: {status.detail}")
 
