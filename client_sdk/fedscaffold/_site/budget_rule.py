@@ -119,6 +119,7 @@ class BudgetRule:
 
 def _in_use(find: Callable[[], T]) -> T:
     """What `find` gives once garbage is collected, so that dropped objects never count."""
-    if find():
-        gc.collect()
+    if not (found := find()):
+        return found
+    gc.collect()
     return find()

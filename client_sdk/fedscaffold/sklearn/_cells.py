@@ -55,7 +55,7 @@ def counts_of(study: Study, rows: Rows, min_cell: int) -> Tensors:
     return sums | {_SITE_COUNTS: (_cell_sizes(study, sums, len(rows.values)) > 0) * 1.0}
 
 
-def own_small_cells(study: Study, rows: Rows, totals: Totals, least: int) -> Iterator[str]:
+def own_small_cells(study: Study, rows: Rows, least: int) -> Iterator[str]:
     """The small groups that only the site's own rows show, each with its remedy."""
     for name, _ in _record_numbers(study, ValueCounts.of(rows.measured(study)), least):
         yield (

@@ -126,7 +126,7 @@ def train(client: Client, X: Any, y: Any, *, test: tuple[Any, Any] | None = None
             parts_of(client).outlet.refuse("min_cell", why)
 
     if client.name in totals.members:
-        refuse(_cells.own_small_cells(study, rows, totals, least))
+        refuse(_cells.own_small_cells(study, rows, least))
         for cell in _cells.small_cells(study, totals, least):
             parts_of(client).outlet.refuse("min_cell", cell.why, f"; {cell.remedy}")
         refuse(_cells.shared_small_cells(study, rows, totals, least))

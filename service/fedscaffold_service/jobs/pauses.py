@@ -46,7 +46,7 @@ class PauseDetector:
 class PauseMeter:
     """Measures how long one job could not hear its sites.
 
-    One job's. `on_pause` is called during a pause too, since other replicas run its timeouts.
+    `on_pause` is called during a pause too, since other replicas run its timeouts.
     """
 
     def __init__(self, detector: PauseDetector, on_pause: Callable[[], None]) -> None:

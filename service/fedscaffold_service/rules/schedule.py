@@ -35,11 +35,8 @@ def _advance_rounds(state: JobState, now: float) -> float:
         if now < state.record.retry_at:
             return state.record.retry_at
         _open_if_ready(state, now)
-    return (
-        math.inf
-        if state.record.round is None
-        else _advance_open_round(state, state.record.round, now)
-    )
+    opened = state.record.round
+    return math.inf if opened is None else _advance_open_round(state, opened, now)
 
 
 def _open_if_ready(state: JobState, now: float) -> None:
