@@ -8,7 +8,7 @@ import fedscaffold
 from fedscaffold_service.cli import dashboard, demo
 from fedscaffold_service.cli.access import credentials, health, sites
 from fedscaffold_service.cli.exits import run, unwinding_on_signals
-from fedscaffold_service.cli.job import export, history, lifecycle, members, plot, status, watch
+from fedscaffold_service.cli.job import export, history, lifecycle, plot, status, watch
 from fedscaffold_service.cli.parameters import add_command
 from fedscaffold_service.cli.service import maintenance, serve
 
@@ -46,9 +46,9 @@ add_command(_job, "delete", lifecycle.delete)
 
 _member = typer.Typer(name="member", help="Manage a job's members.", no_args_is_help=True)
 app.add_typer(_member)
-add_command(_member, "list", members.list_members)
-add_command(_member, "enroll", members.enroll)
-add_command(_member, "evict", members.evict)
+add_command(_member, "list", status.list_members)
+add_command(_member, "enroll", lifecycle.enroll)
+add_command(_member, "evict", lifecycle.evict)
 add_command(_member, "invite", sites.invite)
 
 _site = typer.Typer(name="site", help="Give sites one identity for all jobs.", no_args_is_help=True)

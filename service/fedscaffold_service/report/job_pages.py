@@ -133,18 +133,16 @@ def _training_charts(timeline: Timeline, charts: SiteCharts) -> list[Chart]:
 
 
 def participation(timeline: Timeline) -> dict[str, Points]:
-    rounds = [each for each in timeline.attempts if each.was_trained]
-    return {
-        "asked": thinned({each.number: len(each.counted) + len(each.absences) for each in rounds}),
-        "took part": thinned({each.number: len(each.counted) for each in rounds}),
-    }
+    rounds = timeline.trained.items()
+    asked = {n: len(each.counted) + len(each.summary.participants) for n, each in rounds}
+    return {"asked": thinned(asked), "took part": thinned({n: len(a.counted) for n, a in rounds})}
 
 
 def _effort_charts(timeline: Timeline) -> list[Chart]:
-    rounds = [each for each in timeline.attempts if each.was_trained]
-    seconds = {each.number: each.closed_at - each.opened_at for each in rounds}
-    unit, size = byte_unit(max((each.bytes_moved for each in rounds), default=0))
-    traffic = {each.number: each.bytes_moved / size for each in rounds}
+    rounds = timeline.trained.items()
+    seconds = {n: each.summary.closed_at - each.summary.opened_at for n, each in rounds}
+    unit, size = byte_unit(max((each.bytes_moved for _, each in rounds), default=0))
+    traffic = {n: each.bytes_moved / size for n, each in rounds}
     return [
         Chart("Sites in each round", participation(timeline)),
         Chart("Time for each round", {"seconds": thinned(seconds)}),
@@ -160,9 +158,9 @@ def _add_rounds(page: Page, timeline: Timeline, focus: Focus | None) -> None:
         first > 0 and seats < _MOST_LISTED_SEATS and not (focus and last - first == _LIVE_ATTEMPTS)
     ):
         first -= 1
-        seats += len(attempts[first].counted) + len(attempts[first].absences) + 10
+        seats += len(attempts[first].counted) + len(attempts[first].summary.participants) + 10
     names = list(timeline.site_numbers)
-    rows = [(each, [names[n] for n in each.counted]) for each in reversed(attempts[first:last])]
+    rows = [(a.summary, [names[n] for n in a.counted]) for a in reversed(attempts[first:last])]
     newer = last + _LIVE_ATTEMPTS if last < count else None
     values = {"rows": rows, "undone": timeline.undone.rounds, "older": first, "newer": newer}
     page.add("rounds", status=timeline.status, focus=focus, **values)

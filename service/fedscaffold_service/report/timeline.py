@@ -4,13 +4,14 @@ import math
 import time
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedscaffold import Job, JobStatus, ModelEvaluation, Participant, RoundSummary
+from fedscaffold import Job, JobStatus, ModelEvaluation, RoundSummary
 from fedscaffold._tooling import evaluations_from, history_after
 from fedscaffold_service.report.metrics import Source, importance, overall_results, site_result
 from fedscaffold_service.report.series import Series, SiteNumbers
@@ -25,18 +26,11 @@ _READ_SECONDS = 1.0
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
-    number: int
-    discarded: str | None
-    rolled_back_to: int | None
-    opened_at: float
-    closed_at: float
-    bytes_moved: int
-    counted: NDArray[np.int32]
-    absences: tuple[Participant, ...]
+    """An attempt at a round. To save memory, its counted sites are kept only as numbers."""
 
-    @property
-    def was_trained(self) -> bool:
-        return self.discarded is None and self.rolled_back_to is None
+    summary: RoundSummary
+    counted: NDArray[np.int32]
+    bytes_moved: int
 
 
 class Undone:
@@ -47,7 +41,7 @@ class Undone:
 
     def __init__(self, attempts: Sequence[Attempt]) -> None:
         spans, ancestor = [], math.inf
-        for each in reversed(attempts):
+        for each in (attempt.summary for attempt in reversed(attempts)):
             if each.rolled_back_to is not None and each.number <= ancestor:
                 ancestor = each.rolled_back_to
                 spans.append((each.rolled_back_to + 1, each.number - 1))
@@ -94,6 +88,11 @@ class Timeline:
         while not timeline.complete:
             timeline.update(seconds=4)
         return timeline
+
+    @property
+    def trained(self) -> dict[int, Attempt]:
+        """The rounds that closed with updates, by number."""
+        return {each.summary.number: each for each in self.attempts if len(each.counted)}
 
     def update(self, seconds: float) -> None:
         """Reads for about that long. If it is not `complete` then, the next call goes on."""
@@ -146,7 +145,7 @@ class Timeline:
 
     def _add_attempt(self, summary: RoundSummary) -> None:
         parts, closed = summary.participants.values(), summary.discarded is None
-        absences = []
+        absences = {}
         for part in parts:
             counts = self.counts[part.name]
             counts.bytes_down += part.bytes_down
@@ -156,19 +155,10 @@ class Timeline:
                 counts.counted += 1
                 counts.seconds += part.seconds or 0
             elif closed or part.outcome != "dropped":  # a discarded attempt drops every update
-                absences.append(part)
-        self.attempts.append(
-            Attempt(
-                summary.number,
-                summary.discarded,
-                summary.rolled_back_to,
-                summary.opened_at,
-                summary.closed_at,
-                summary.bytes_down + summary.bytes_up,
-                self.site_numbers.of(summary.counted),
-                tuple(absences),
-            )
-        )
+                absences[part.name] = part
+        counted = self.site_numbers.of(summary.counted)
+        moved = summary.bytes_down + summary.bytes_up
+        self.attempts.append(Attempt(replace(summary, participants=absences), counted, moved))
         spent = {part.name: part.privacy.epsilon for part in parts if part.privacy}
         self.epsilon.set(summary.number, {}, spent)
         if closed:
@@ -193,34 +183,22 @@ def results_of(job: Job) -> Iterator[RoundSummary | ModelEvaluation]:
 
     Sites evaluate a model during the next round, so its evaluation comes when that has closed.
     """
-    evaluations = _SettledEvaluations(job)
-    for summary in job.watch():
-        yield from evaluations.before(summary.number)
-        yield summary
-    yield from evaluations.before(math.inf)
+    ready: deque[ModelEvaluation] = deque()
+    unread: float = 0
+    for summary in chain(job.watch(), [None]):
+        model = summary.number if summary else math.inf
+        while unread < model:  # reads ahead, since a job's past would take a call for each round
+            settled = max(job.status().model, model)
+            found, finished = evaluations_from(job, int(unread), _READ_SECONDS)
+            ready += (each for each in found if each.model < settled)
+            unread = settled if finished else min(found[-1].model + 1, settled)
+        while ready and ready[0].model < model:
+            yield ready.popleft()
+        if summary:
+            yield summary
 
 
 def evaluation_of_average(job: Job, status: JobStatus) -> ModelEvaluation | None:
     """The average's evaluation from the end of a job, unless the job has since gone on."""
     found = job.evaluations(average=True) if status.options.averaging else []
     return found[-1] if found and found[-1].model == status.model else None
-
-
-class _SettledEvaluations:
-    """Reads ahead through a job's past, which would otherwise take a call for each round."""
-
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._ready: deque[ModelEvaluation] = deque()
-        self._unread: float = 0
-
-    def before(self, model: float) -> Iterator[ModelEvaluation]:
-        while True:
-            while self._ready and self._ready[0].model < model:
-                yield self._ready.popleft()
-            if self._unread >= model:
-                return
-            settled = max(self._job.status().model, model)
-            found, finished = evaluations_from(self._job, int(self._unread), _READ_SECONDS)
-            self._ready += (each for each in found if each.model < settled)
-            self._unread = settled if finished else min(found[-1].model + 1, settled)

@@ -64,12 +64,12 @@ def _of_evaluation(evaluation: ModelEvaluation) -> Iterator[tuple[str, float]]:
 
 
 def _plain(name: str) -> str:
-    """One part of a key or a path. A digest keeps the names that had to change distinct."""
+    """One part of a key or a path. A hash keeps the names that had to change distinct."""
     plain = re.sub(r"[^\w \-]", "_", name)[:_LONGEST_NAME]
-    return name if plain == name else f"{plain}-{_digest(name)}"
+    return name if plain == name else f"{plain}-{_short_hash(name)}"
 
 
-def _digest(text: str) -> str:
+def _short_hash(text: str) -> str:
     return sha256(text.encode()).hexdigest()[:8]
 
 
@@ -81,7 +81,7 @@ def tensorboard_tracker(directory: Path, job: Job) -> Iterator[Tracker]:
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
     # A job that was restored, or made again under the same name, has a history of its own.
-    run = directory.expanduser() / f"{_plain(job.name)}-{_digest(reference_of(job).instance)}"
+    run = directory.expanduser() / f"{_plain(job.name)}-{_short_hash(reference_of(job).instance)}"
     run.mkdir(parents=True, exist_ok=True)
     steps: defaultdict[str, set[int]] = defaultdict(set)
     for file in run.glob("events.out.tfevents.*"):
@@ -121,7 +121,7 @@ def mlflow_tracker(uri: str, job: Job) -> Iterator[Tracker]:
         client.log_batch(run_id, metrics, synchronous=True)
 
     try:
-        client, instance = MlflowClient(uri), _digest(reference_of(job).instance)
+        client, instance = MlflowClient(uri), _short_hash(reference_of(job).instance)
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or _MLFLOW_EXPERIMENT
         found = client.get_experiment_by_name(name)
         experiment = found.experiment_id if found else client.create_experiment(name)

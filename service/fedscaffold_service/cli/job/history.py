@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fedscaffold import ModelEvaluation, RoundSummary
+from fedscaffold import Evaluation, ModelEvaluation, RoundSummary
 from fedscaffold._contract.checks import spreadsheet_text
 from fedscaffold_service.cli.connecting import Connected, JobName
 from fedscaffold_service.cli.output import (
@@ -53,7 +53,12 @@ def history(
         )
         return
     by_model = {evaluation.model: evaluation for evaluation in evaluations}
-    rows = list((_member_rows if members else _round_rows)(rounds, by_model))
+    rows: list[Row] = []
+    if 0 in by_model and not any(each.number == 0 and each.discarded is None for each in rounds):
+        rows += _evaluator_rows(0, by_model[0].members) if members else [_overall(0, by_model[0])]
+    for summary in rounds:
+        evaluation = by_model.get(summary.number) if summary.discarded is None else None
+        rows += _member_rows(summary, evaluation) if members else [_round_row(summary, evaluation)]
     columns = _MEMBER_COLUMNS if members else _ROUND_COLUMNS
     metrics = sorted({key for row in rows for key in row}.difference(columns), key=_training_first)
     (_print_csv if as_csv else _print_table)([*columns, *metrics], rows)
@@ -81,69 +86,49 @@ _PART_FIELDS = ("outcome", "examples", "update_norm", "drift", "seconds", "bytes
 _MEMBER_COLUMNS = ("round", "attempt", "member", *_PART_FIELDS, "epsilon", "delta", "reason")
 
 
-def _round_rows(
-    rounds: Sequence[RoundSummary], evaluations: Mapping[int, ModelEvaluation]
-) -> Iterator[Row]:
-    if 0 in evaluations and not _has_warm_start(rounds):
-        yield {"round": 0} | _overall(evaluations[0])
-    for summary in rounds:
+def _round_row(summary: RoundSummary, evaluation: ModelEvaluation | None) -> Row:
+    return _overall(summary.number, evaluation) | {
+        "attempt": summary.attempt,
+        "invited": len(summary.participants),
+        "counted": len(summary.counted),
+        "opened_at": local_time(summary.opened_at),
+        "closed_at": local_time(summary.closed_at),
+        "seconds": summary.closed_at - summary.opened_at,
+        "bytes_down": summary.bytes_down,
+        "bytes_up": summary.bytes_up,
+        "discarded": summary.discarded,
+        "not_counted": not_counted(summary) or None,
+        **({} if summary.rolled_back_to is None else {"rolled_back_to": summary.rolled_back_to}),
+        **_prefixed("train", summary.metrics),
+    }
+
+
+def _member_rows(summary: RoundSummary, evaluation: ModelEvaluation | None) -> Iterator[Row]:
+    results = dict(evaluation.members) if evaluation else {}
+    for part in summary.participants.values():
         yield {
             "round": summary.number,
             "attempt": summary.attempt,
-            "invited": len(summary.participants),
-            "counted": len(summary.counted),
-            "opened_at": local_time(summary.opened_at),
-            "closed_at": local_time(summary.closed_at),
-            "seconds": summary.closed_at - summary.opened_at,
-            "bytes_down": summary.bytes_down,
-            "bytes_up": summary.bytes_up,
-            "discarded": summary.discarded,
-            "not_counted": not_counted(summary) or None,
-            **_rollback(summary),
-            **_prefixed("train", summary.metrics),
-            **_overall(evaluations.get(summary.number) if summary.discarded is None else None),
+            "member": part.name,
+            **{column: getattr(part, column) for column in _PART_FIELDS},
+            **(dataclasses.asdict(part.privacy) if part.privacy else {}),
+            "reason": part.reason or None,
+            **_prefixed("train", part.metrics),
+            **_results(results.pop(part.name, None)),
         }
+    # With sampling, those who evaluate a model are the next round's members.
+    yield from _evaluator_rows(summary.number, results)
 
 
-def _member_rows(
-    rounds: Sequence[RoundSummary], evaluations: Mapping[int, ModelEvaluation]
-) -> Iterator[Row]:
-    if 0 in evaluations and not _has_warm_start(rounds):
-        for name, result in evaluations[0].members.items():
-            yield {"round": 0, "member": name} | _results(result)
-    for summary in rounds:
-        evaluation = evaluations.get(summary.number) if summary.discarded is None else None
-        results = dict(evaluation.members) if evaluation else {}
-        for part in summary.participants.values():
-            yield {
-                "round": summary.number,
-                "attempt": summary.attempt,
-                "member": part.name,
-                **{column: getattr(part, column) for column in _PART_FIELDS},
-                **(dataclasses.asdict(part.privacy) if part.privacy else {}),
-                "reason": part.reason or None,
-                **_prefixed("train", part.metrics),
-                **_results(results.pop(part.name, None)),
-            }
-        # With sampling, those who evaluate a model are the next round's members.
-        for name, result in results.items():
-            yield {"round": summary.number, "member": name} | _results(result)
+def _evaluator_rows(model: int, results: Mapping[str, Evaluation]) -> list[Row]:
+    return [{"round": model, "member": name} | _results(each) for name, each in results.items()]
 
 
-def _rollback(summary: RoundSummary) -> Row:
-    """A job that has had none gets no such column."""
-    return {} if summary.rolled_back_to is None else {"rolled_back_to": summary.rolled_back_to}
-
-
-def _has_warm_start(rounds: Sequence[RoundSummary]) -> bool:
-    return any(summary.number == 0 and summary.discarded is None for summary in rounds)
-
-
-def _overall(evaluation: ModelEvaluation | None) -> Row:
+def _overall(model: int, evaluation: ModelEvaluation | None) -> Row:
     """An evaluation's columns, with the sites and rows behind all figures and behind odd ones."""
+    row = {"round": model} | _results(evaluation)
     if evaluation is None or not evaluation.members:
-        return _results(evaluation)
-    row = _results(evaluation)
+        return row
     for column, whole, each in (
         ("eval_sites", len(evaluation.members), evaluation.metric_sites),
         ("eval_rows", evaluation.examples, evaluation.metric_examples),
@@ -152,7 +137,7 @@ def _overall(evaluation: ModelEvaluation | None) -> Row:
     return row
 
 
-def _results(result: Any) -> Row:
+def _results(result: Evaluation | ModelEvaluation | None) -> Row:
     if result is None:
         return {}
     loss = {} if result.loss is None else {"loss": result.loss}

@@ -18,15 +18,12 @@ from fedscaffold._contract.module_names import is_extra_state, is_running_statis
 from fedscaffold._contract.options import FIXED_OPTIONS, OPTIONS
 from fedscaffold._tooling import manifest_of, max_model_bytes
 from fedscaffold_service.cli.access.sites import warn_of_revoked
-from fedscaffold_service.cli.connecting import Connected, JobName, NamedJob
+from fedscaffold_service.cli.connecting import Connected, JobName, MemberName, NamedJob
 from fedscaffold_service.cli.exits import FAILED
 from fedscaffold_service.cli.job.export import model_choice
 from fedscaffold_service.cli.job.model_files import open_model, read_model
 from fedscaffold_service.cli.job.model_files.layers import corrected_in_file
-from fedscaffold_service.cli.job.model_files.model import (
-    Model,
-    ModelFile,
-)
+from fedscaffold_service.cli.job.model_files.model import Model, ModelFile
 from fedscaffold_service.cli.job.status import state_line
 from fedscaffold_service.cli.output import counted, say, warn
 from fedscaffold_service.cli.parameters import MadeBy, Texts, flag_of, keyword, repeatable
@@ -146,11 +143,7 @@ def create(
         warn_of_revoked(coordinator, site)
 
 
-def configure(
-    options: ChangedOptions,
-    job: NamedJob,
-    reset: Reset = None,
-) -> None:
+def configure(options: ChangedOptions, job: NamedJob, reset: Reset = None) -> None:
     """Change a job's options, or resume it.
 
     A failed job resumes, even with no option given. So does a finished one that gets more rounds.
@@ -184,6 +177,24 @@ def fork(
     """Start a job from one of this job's models, with its sites and any option not given here."""
     forked = job.fork(new_name, model_choice(model), **_with_defaults(job, options, reset, OPTIONS))
     say(f"Job {forked.name} is forked from {job.name}; {state_line(forked.status())}.")
+
+
+def enroll(
+    job: NamedJob,
+    member: MemberName,
+    examples: Annotated[
+        int | None, typer.Option(metavar="N", help="Its weight: the rows of its data.")
+    ] = None,
+) -> None:
+    """Enrol a member ahead of its site, or let an evicted one back in."""
+    job.enroll(member, examples=examples)
+    say(f"{member} is enrolled in job {job.name}.")
+
+
+def evict(job: NamedJob, member: MemberName) -> None:
+    """Take a member and its variate out of a job until it is enrolled again."""
+    job.evict(member)
+    say(f"{member} is evicted from job {job.name}.")
 
 
 def finish(job: NamedJob) -> None:

@@ -37,7 +37,7 @@ def plot(
     with charts_saved_to(file, job.name) as charts:
         wanted = [checked_name(each, "metric") for each in metric or ()]
         timeline = Timeline.whole(job, wanted)
-        if not any(attempt.was_trained for attempt in timeline.attempts):
+        if not timeline.trained:
             raise WrongState(f"job {job.name!r} has no finished round to plot")
         known = sorted(timeline.metric_names)
         if unknown := [each for each in wanted if each not in known]:

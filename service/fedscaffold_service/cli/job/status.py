@@ -1,4 +1,4 @@
-"""`job list` and `job status`: what jobs are doing now."""
+"""`job list`, `job status` and `member list`: what jobs are doing now."""
 
 import json
 from collections.abc import Iterator
@@ -8,7 +8,6 @@ from fedscaffold import JobNotFound, JobStatus
 from fedscaffold._contract.checks import ranges
 from fedscaffold._contract.options import changed_options
 from fedscaffold_service.cli.connecting import Connected, NamedJob
-from fedscaffold_service.cli.job.members import print_members
 from fedscaffold_service.cli.output import AsJson, local_time, print_json, print_table, say
 
 _MOST_NAMED = 10
@@ -46,13 +45,22 @@ def show_status(job: NamedJob, as_json: AsJson = False) -> None:
     for label, text in _facts(status):
         say(f"{label:<13}{text}")
     say()
-    print_members(status)
+    _print_members(status)
+
+
+def list_members(job: NamedJob, as_json: AsJson = False) -> None:
+    """List a job's members."""
+    status = job.status()
+    if as_json:
+        print_json(list(status.members.values()))
+    else:
+        _print_members(status)
 
 
 def rounds_done(status: JobStatus) -> str:
     """A rollback adds a model, also to a job that has had all its rounds."""
-    total = status.options.rounds
-    return str(status.model) if total is None else f"{min(status.model, total)} of {total}"
+    planned = status.options.rounds
+    return str(status.model) if planned is None else f"{min(status.model, planned)} of {planned}"
 
 
 def state_line(status: JobStatus) -> str:
@@ -80,3 +88,25 @@ def _facts(status: JobStatus) -> Iterator[tuple[str, str]]:
     changed = changed_options(status.options).items()
     options = ", ".join(f"{name}={json.dumps(v, ensure_ascii=False)}" for name, v in changed)
     yield "options", options or "the defaults"
+
+
+def _print_members(status: JobStatus) -> None:
+    if not status.members:
+        say("No members yet.")
+        return
+    awaited = set(status.waiting_for)
+    print_table(
+        (
+            *("member", "state", "present", "awaited", "examples"),
+            *("counted rounds", "variate age", "missed rounds", "epsilon", "delta"),
+        ),
+        (
+            (
+                *(member.name, member.state, member.present, member.name in awaited),
+                *(member.examples, member.counted_rounds, member.variate_age, member.missed_rounds),
+                member.privacy and member.privacy.epsilon,
+                member.privacy and member.privacy.delta,
+            )
+            for member in status.members.values()
+        ),
+    )

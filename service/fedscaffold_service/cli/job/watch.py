@@ -113,8 +113,8 @@ def _live_status(job: Job, console: Console) -> Iterator[None]:
             while not stopped.is_set():
                 status = job.status()
                 line = printable(f"{rounds_done(status)} done; {state_line(status)}")
-                total = status.options.rounds
-                progress.update(task, description=line, completed=status.model, total=total)
+                planned = status.options.rounds
+                progress.update(task, description=line, completed=status.model, total=planned)
                 with printing:
                     if progress.disable and line == previous != logged and not stopped.is_set():
                         console.out(logged := line)

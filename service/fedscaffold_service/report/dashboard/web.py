@@ -52,7 +52,7 @@ class Dashboard:
         self._viewer, self._hosts, self._logins, self._only = viewer, hosts, logins, only
         self._updates = Updates()
         self._outage: str | None = None
-        # A digest in its name lets a browser keep a script until an upgrade changes it.
+        # A hash in its name lets a browser keep a script until an upgrade changes it.
         self._scripts = {
             f"{sha256(text.encode()).hexdigest()[:12]}-{name}": text
             for name, text in {**scripts(), "live.js": own_script("live.js")}.items()
