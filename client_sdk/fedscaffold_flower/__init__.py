@@ -7,7 +7,7 @@
 from fedscaffold._contract.extras import needs_extra
 
 with needs_extra("flower"):
-    from fedscaffold_flower._strategy_api.fit_round import FitRound, named_weights
+    from fedscaffold_flower._messages.client_round import FitRound, named_weights
     from fedscaffold_flower._strategy_api.strategy import OpacusScaffold, Scaffold
 
 __all__ = ["FitRound", "OpacusScaffold", "Scaffold", "named_weights"]

@@ -7,17 +7,20 @@ from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 from fedscaffold._contract.manifest import Tensors
 from fedscaffold.errors import InvalidRequest
 from fedscaffold_flower._messages.client_round import ClientRound
-from fedscaffold_flower._messages.contents import LEAVE, NAME, metrics_of_update, variates_of_update
-from fedscaffold_flower._messages.layout import MessageLayout
-from fedscaffold_flower._messages.records import (
+from fedscaffold_flower._messages.contents import (
     ARRAYS,
     CONFIG,
     CORRECTION,
     EXAMPLES,
+    LEAVE,
     METRICS,
+    NAME,
     from_record,
+    metrics_of_update,
     to_record,
+    variates_of_update,
 )
+from fedscaffold_flower._messages.layout import MessageLayout
 
 __all__ = ["Round", "name_reply", "named_weights"]
 

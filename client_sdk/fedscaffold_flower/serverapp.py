@@ -25,10 +25,20 @@ from fedscaffold_flower._bridge.bridge import (
 )
 from fedscaffold_flower._bridge.embedded import StateDir
 from fedscaffold_flower._bridge.roster import NAME_TIMEOUT
-from fedscaffold_flower._messages import records
-from fedscaffold_flower._messages.contents import NAME
+from fedscaffold_flower._messages.contents import (
+    ARRAYS,
+    CONFIG,
+    CORRECTION,
+    EXAMPLES,
+    NAME,
+    from_record,
+    mean_metrics,
+    metrics_in,
+    to_record,
+    update_in,
+    without_reserved_metrics,
+)
 from fedscaffold_flower._messages.layout import layout_of_names
-from fedscaffold_flower._messages.records import ARRAYS, CONFIG, CORRECTION, EXAMPLES, to_record
 
 if TYPE_CHECKING:
     from torch import nn
@@ -76,8 +86,8 @@ class Scaffold(BridgedStrategy, Strategy):
         self.min_train_nodes = count(min_train_nodes, "min_train_nodes")
         self.min_evaluate_nodes = count(min_evaluate_nodes, "min_evaluate_nodes")
         self.min_available_nodes = count(min_available_nodes, "min_available_nodes")
-        self.train_metrics_aggr_fn = train_metrics_aggr_fn or records.mean_metrics
-        self.evaluate_metrics_aggr_fn = evaluate_metrics_aggr_fn or records.mean_metrics
+        self.train_metrics_aggr_fn = train_metrics_aggr_fn or mean_metrics
+        self.evaluate_metrics_aggr_fn = evaluate_metrics_aggr_fn or mean_metrics
         self.accept_failures = accept_failures
         self.learning_rate = positive_number(learning_rate, "learning_rate", InvalidOption)
         self._describe = partial(
@@ -100,7 +110,7 @@ class Scaffold(BridgedStrategy, Strategy):
     def open_job(self, initial_arrays: ArrayRecord) -> Job:
         """Creates or resumes the job. `start` does this; call it sooner to read the job's state."""
         if self._opened is None:
-            layout, weights = self._describe(records.from_record(initial_arrays, InvalidRequest))
+            layout, weights = self._describe(from_record(initial_arrays, InvalidRequest))
             self._opened = Bridge(self._settings, layout, weights)
         self._opened.configure(server_learning_rate=self.learning_rate)
         return self.job
@@ -155,7 +165,7 @@ class Scaffold(BridgedStrategy, Strategy):
             return None, None
         contents = _contents_by_node(replies)
         for node, content in contents.items():
-            round.submit(node, partial(records.update_in, content))
+            round.submit(node, partial(update_in, content))
         counted = round.collect(accept_failures=self.accept_failures, flower_saw_failures=False)
         if not self._bridge.end_round(server_round, keep=counted is not None) or counted is None:
             return None, None
@@ -176,7 +186,7 @@ class Scaffold(BridgedStrategy, Strategy):
     ) -> MetricRecord | None:
         valid, unrecorded = [], False
         for node, content in _contents_by_node(replies).items():
-            metrics = records.metrics_in(content)
+            metrics = metrics_in(content)
             examples = metrics.pop(EXAMPLES, None)
             loss = metrics.pop("loss", metrics.get("eval_loss"))
             if self._bridge.record_evaluation(node, loss, examples, metrics):
@@ -222,7 +232,7 @@ class Scaffold(BridgedStrategy, Strategy):
 def _mean(aggregate: MetricsFn, contents: Sequence[RecordDict]) -> MetricRecord | None:
     if not contents:
         return None
-    return aggregate([records.without_reserved_metrics(content) for content in contents], EXAMPLES)
+    return aggregate([without_reserved_metrics(content) for content in contents], EXAMPLES)
 
 
 def _every_node(grid: Grid, minimum: int) -> list[str]:

@@ -4,21 +4,21 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from fedscaffold._site.client import Client, parts_of
 from fedscaffold.errors import InvalidRequest, WrongState
-from fedscaffold.lightning._clipping import DeferredClipping
 from fedscaffold.lightning._progress import FitProgress
 from fedscaffold.lightning._validation import Validation, size_of
 from fedscaffold.torch._block.optimizers import parameters_of
-from fedscaffold.torch._block.training import BlockOptions, checked_proximal
+from fedscaffold.torch._block.training import BlockOptions
 from fedscaffold.torch._processes import Processes
 from fedscaffold.torch._shared_rounds import checked_client
 from fedscaffold.torch._trainers.rounds import STOPS_EARLY, TrainerRounds, numbers_in, replaced
@@ -54,7 +54,7 @@ def fit(
         state_dir: Keeps the local tensors and the optimizers' state across restarts.
     """
     _check_strategy(trainer)
-    options = BlockOptions(proximal=checked_proximal(proximal), state_dir=state_dir)
+    options = BlockOptions(proximal=proximal, state_dir=state_dir)
     progress, validation = FitProgress(trainer), Validation()
     with progress.installed(), ExitStack() as stack:
         callback = _FitCallback(client, options, progress, validation, stack)
@@ -104,7 +104,7 @@ class _FitCallback(Callback):  # type: ignore[misc]
         self._progress.measure()
         self._progress.span(self._job_rounds)
         self._schedule = self._progress.schedule()
-        clipping, validate = DeferredClipping(), None
+        clipping, validate = _DeferredClipping(), None
         if trainer.enable_validation:
             validate = partial(self._validation.run, trainer, self._processes)
         options = replace(self._options, clip=clipping.release)
@@ -238,3 +238,38 @@ def _ended_by_sigterm() -> Iterator[None]:
             before = signal.signal(signal.SIGTERM, signal.SIG_DFL)
             stack.callback(signal.signal, signal.SIGTERM, before)
         yield
+
+
+class _DeferredClipping:
+    """Defers Lightning's clipping until the correction has been added."""
+
+    def __init__(self) -> None:
+        self._deferred: dict[int, list[Callable[[], object]]] = {}
+        self._is_releasing = False
+
+    def installed(self, precision_plugin: Any) -> AbstractContextManager[None]:
+        """Replaces the plugin's clipping methods, for automatic and for manual optimization."""
+        automatic, manual = precision_plugin._clip_gradients, precision_plugin.clip_gradients
+
+        def defer_automatic(module: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+            if module.automatic_optimization:
+                self._defer(optimizer, partial(automatic, module, optimizer, *args, **kwargs))
+
+        def defer_manual(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+            self._defer(optimizer, partial(manual, optimizer, *args, **kwargs))
+
+        return replaced(
+            precision_plugin, _clip_gradients=defer_automatic, clip_gradients=defer_manual
+        )
+
+    def release(self, optimizer: torch.optim.Optimizer) -> None:
+        for clip in self._deferred.pop(id(optimizer), ()):
+            with replaced(self, _is_releasing=True):
+                clip()
+
+    def _defer(self, optimizer: Any, clip: Callable[[], object]) -> None:
+        if self._is_releasing:
+            clip()
+        else:
+            unwrapped = getattr(optimizer, "optimizer", optimizer)
+            self._deferred.setdefault(id(unwrapped), []).append(clip)

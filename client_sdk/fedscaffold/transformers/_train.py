@@ -2,8 +2,10 @@
 
 import math
 import os
+from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from transformers.trainer_utils import has_length
 
 from fedscaffold._site.client import Client
 from fedscaffold.errors import InvalidRequest
-from fedscaffold.torch._block.training import BlockOptions, checked_proximal
+from fedscaffold.torch._block.training import BlockOptions
 from fedscaffold.torch._processes import Processes
 from fedscaffold.torch._trainers.rounds import (
     STOPS_EARLY,
@@ -23,7 +25,6 @@ from fedscaffold.torch._trainers.rounds import (
     weighted_means,
 )
 from fedscaffold.torch._trainers.schedule import Schedule
-from fedscaffold.transformers._batches import BatchesFrom
 from fedscaffold.transformers._evaluation import evaluation_of
 
 _ENDLESS_STEPS = 10**12
@@ -56,11 +57,8 @@ def train(
     def clip(_: object) -> None:  # in the trainer's own order of summing
         torch.nn.utils.clip_grad_norm_(model.parameters(), bound)
 
-    options = BlockOptions(
-        clip=clip if 0 < bound < math.inf else None,
-        proximal=checked_proximal(proximal),
-        state_dir=state_dir,
-    )
+    clipping = clip if 0 < bound < math.inf else None
+    options = BlockOptions(clip=clipping, proximal=proximal, state_dir=state_dir)
     validate = None if trainer.eval_dataset is None else partial(evaluation_of, trainer)
     rounds = TrainerRounds(client, model, Processes(args.world_size), options, validate)
     callback = _RoundsCallback(trainer, rounds)
@@ -105,7 +103,7 @@ class _RoundsCallback(TrainerCallback):
         self._last_step = self._logged_step = 0
         self._logs: list[tuple[int, dict[str, float]]] = []
         self._is_due = self._awaits_end_of_epoch = False
-        self._batches: BatchesFrom | None = None
+        self._batches: _BatchesFrom | None = None
 
     def train(self, job_rounds: int | None) -> None:
         """Runs until the job ends, changes its length or goes back to an earlier round."""
@@ -118,7 +116,7 @@ class _RoundsCallback(TrainerCallback):
             done = self._rounds.earlier_rounds * self._steps_a_round
             epochs, steps = divmod(done, self._steps_an_epoch)
             skipped = steps * trainer.args.gradient_accumulation_steps
-            loader = self._batches = BatchesFrom(loader, epochs, skipped)
+            loader = self._batches = _BatchesFrom(loader, epochs, skipped)
         draw, log_evaluate_save = trainer.get_batch_samples, trainer._maybe_log_save_evaluate
 
         # No hook comes after these, and the round's metrics and its schedule depend on them.
@@ -236,3 +234,34 @@ def _check_endless(trainer: Trainer) -> None:
             "the trainer's learning-rate schedule needs the job's length; give the job rounds=, or "
             "use lr_scheduler_type='constant' or 'constant_with_warmup' with whole warmup_steps"
         )
+
+
+class _BatchesFrom:
+    """A data loader's batches, from where the earlier rounds would have left them.
+
+    `Trainer` counts its epochs from 0 in every `train()`.
+    """
+
+    batch_sampler = None  # or `Trainer` would set its epoch directly
+
+    def __init__(self, loader: Any, epochs: int, batches: int) -> None:
+        self._loader, self._epochs, self._skipped = loader, epochs, batches
+        self.is_at_end = False
+
+    def set_epoch(self, epoch: int) -> None:
+        sharded = getattr(getattr(self._loader, "batch_sampler", None), "batch_sampler", None)
+        for part in (self._loader, sharded):
+            if part is not None and hasattr(part, "set_epoch"):
+                part.set_epoch(self._epochs + epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        skipped, self._skipped = self._skipped, 0
+        for count, batch in islice(enumerate(self._loader, 1), skipped, None):
+            self.is_at_end = count == len(self)
+            yield batch
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)

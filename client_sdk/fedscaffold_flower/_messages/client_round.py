@@ -4,10 +4,11 @@ import logging
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from flwr.common import NDArrays, Scalar
 from numpy.typing import ArrayLike
 
 from fedscaffold._contract.arrays import as_arrays, zeros_for
-from fedscaffold._contract.checks import optional_examples
+from fedscaffold._contract.checks import listed, optional_examples
 from fedscaffold._contract.manifest import Tensors
 from fedscaffold._contract.records import JobInstance, PrivacySpent
 from fedscaffold._tooling import (
@@ -22,9 +23,13 @@ from fedscaffold._tooling import (
 from fedscaffold.errors import InvalidUpdate, PolicyRefusal, WrongState
 from fedscaffold_flower._messages.contents import (
     COUNTED_ROUNDS,
+    FORM,
     JOB,
+    LEAVE,
     ROUND,
+    metrics_of_update,
     privacy_in,
+    variates_of_update,
     without_reserved,
 )
 from fedscaffold_flower._messages.layout import MessageLayout
@@ -148,3 +153,37 @@ def _copied(tensors: Mapping[str, ArrayLike], what: str, left_out: Iterable[str]
 
 
 assignment_of.register(ClientRound, ClientRound._assignment)  # noqa: SLF001
+
+
+class FitRound(ClientRound):
+    """Takes the arguments of `NumPyClient.fit`. Train it, and return its `result()`."""
+
+    def __init__(self, parameters: NDArrays, config: Mapping[str, Scalar]) -> None:
+        layout = MessageLayout.from_config(config)
+        super().__init__(layout, *layout.unpack(parameters, variates=True), config)
+
+    def result(self) -> tuple[NDArrays, int, dict[str, Scalar]]:
+        if (update := self._submitted()) is None:
+            return [], 0, {LEAVE: True}
+        layout = self._layout
+        metrics: dict[str, Scalar] = {**metrics_of_update(update)}
+        # A list has a place for the frozen tensors and the aliases, which an update may leave out.
+        weights = {name: self.weights[name] for name in layout.frozen} | dict(update.weights)
+        weights = {a: weights[name] for a, name in layout.tied.items() if name in weights} | weights
+        arrays = layout.list_weights(_exactly(weights, layout.names, "weights"))
+        for form, variates in variates_of_update(update).items():
+            arrays += layout.list_variates(_exactly(variates, layout.corrected, form))
+            metrics[FORM] = form
+        return arrays, update.examples or 0, metrics
+
+
+def named_weights(parameters: NDArrays, config: Mapping[str, Scalar]) -> Tensors:
+    """The weights in the arguments of `NumPyClient.evaluate`, by name."""
+    layout = MessageLayout.from_config(config)
+    return layout.unpack(parameters[: len(layout.names)], variates=False)[0]
+
+
+def _exactly(tensors: dict[str, Any], names: Collection[str], what: str) -> Tensors:
+    if odd := tensors.keys() ^ set(names):
+        raise InvalidUpdate(f"{what}: tensor {listed(sorted(odd))} is missing or not expected")
+    return tensors

@@ -1,13 +1,16 @@
-"""Tensors as .npy blobs, and the `fedscaffold.*` keys in metrics and configs that explain them."""
+"""Tensors as .npy blobs and records, and the `fedscaffold.*` keys that explain them."""
 
 import io
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any, TypeVar
 
 import ml_dtypes
 import numpy as np
+from flwr.app import Array as FlowerArray
+from flwr.app import ArrayRecord, MetricRecord, RecordDict
 
 from fedscaffold._contract.checks import (
     Refusal,
@@ -21,6 +24,7 @@ from fedscaffold._contract.manifest import Array, Tensors
 from fedscaffold._contract.records import PrivacySpent
 from fedscaffold._tooling import Update
 from fedscaffold.errors import InvalidUpdate
+from fedscaffold_service.algorithms import mathematics
 
 Value = TypeVar("Value")
 
@@ -30,6 +34,8 @@ EPSILON, DELTA = "fedscaffold.epsilon", "fedscaffold.delta"
 NAME, ROUND, JOB = "fedscaffold.name", "fedscaffold.round", "fedscaffold.job"
 LAYOUT = "fedscaffold.layout"
 UNTRAINED, COUNTED_ROUNDS = "fedscaffold.untrained", "fedscaffold.counted_rounds"
+ARRAYS, CORRECTION, CONFIG, METRICS = "arrays", "correction", "config", "metrics"
+EXAMPLES = "num-examples"
 VARIATE_FORMS = ("variate", "variate_delta")
 
 
@@ -120,3 +126,51 @@ def finite_numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
         for name, value in named.items()
         if isinstance(value, Real) and math.isfinite(value) and name and is_printable(name)
     }
+
+
+def to_record(tensors: Mapping[str, Any]) -> ArrayRecord:
+    return ArrayRecord({name: FlowerArray(np.asarray(array)) for name, array in tensors.items()})
+
+
+def from_record(record: ArrayRecord, refusal: Refusal) -> Tensors:
+    return {name: read_npy(a.data, name, refusal, a.dtype) for name, a in record.items()}
+
+
+def metrics_in(content: RecordDict) -> dict[str, Any]:
+    return {k: v for record in content.metric_records.values() for k, v in record.items()}
+
+
+def update_in(content: RecordDict) -> Update | None:
+    """The update in a reply, or None for a client that leaves."""
+    metrics = metrics_in(content)
+    if metrics.get(LEAVE):
+        return None
+    records = content.array_records
+    if ARRAYS not in records:
+        raise InvalidUpdate(f"it has no ArrayRecord named {ARRAYS!r}")
+    variates = {f: from_record(records[f], InvalidUpdate) for f in VARIATE_FORMS if f in records}
+    examples = metrics.pop(EXAMPLES, None)
+    return update_of_reply(from_record(records[ARRAYS], InvalidUpdate), variates, examples, metrics)
+
+
+def without_reserved_metrics(content: RecordDict) -> RecordDict:
+    records = {
+        name: MetricRecord(without_reserved(r)) for name, r in content.metric_records.items()
+    }
+    return RecordDict({**content, **records})
+
+
+def mean_metrics(contents: list[RecordDict], weighted_by_key: str) -> MetricRecord:
+    """Each metric's mean over the replies that have it. Flower's own raises unless all do."""
+    by_name: defaultdict[str, list[tuple[Any, Any]]] = defaultdict(list)
+    for content in contents:
+        metrics = metrics_in(content)
+        weight = metrics.pop(weighted_by_key, None) or 1
+        for name, value in metrics.items():
+            by_name[name].append((weight, np.array(value, float)))
+    means = MetricRecord()
+    for name, terms in by_name.items():
+        if len(shapes := {value.shape for _, value in terms}) == 1:
+            weighted = mathematics.weighted_sum(terms, shapes.pop())
+            means[name] = (weighted / sum(weight for weight, _ in terms)).tolist()
+    return means

@@ -1,6 +1,7 @@
 """SCAFFOLD for Flower's `Strategy` API, with the arguments and methods of FL4Health's."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -10,6 +11,7 @@ from flwr.common import (
     EvaluateRes,
     FitIns,
     FitRes,
+    GetPropertiesIns,
     MetricsAggregationFn,
     NDArrays,
     Parameters,
@@ -26,6 +28,7 @@ from fedscaffold._contract.equations import mean_metric
 from fedscaffold._contract.extras import needs_extra
 from fedscaffold._contract.tokens import Token
 from fedscaffold.errors import InvalidOption, InvalidRequest
+from fedscaffold_flower._bridge import log
 from fedscaffold_flower._bridge.bridge import (
     JobSettings,
     Weighting,
@@ -33,9 +36,9 @@ from fedscaffold_flower._bridge.bridge import (
     checked_fraction,
 )
 from fedscaffold_flower._bridge.embedded import StateDir
-from fedscaffold_flower._messages.contents import without_reserved
+from fedscaffold_flower._bridge.roster import NAME_TIMEOUT
+from fedscaffold_flower._messages.contents import NAME, without_reserved
 from fedscaffold_flower._messages.layout import checked_indices, layout_of_list, layout_of_model
-from fedscaffold_flower._strategy_api import clients
 from fedscaffold_flower._strategy_api.packing import (
     VariatesOnClients,
     VariatesOnService,
@@ -275,11 +278,11 @@ class Scaffold(StrategyState, FedAvg):
         self, manager: ClientManager, fraction: float | None, at_least: int, number: int
     ) -> dict[str, ClientProxy]:
         """Makes every connected client a member, and returns `fraction` of them, or all."""
-        chosen = everyone = clients.every_client(manager, self.min_available_clients)
+        chosen = everyone = _every_client(manager, self.min_available_clients)
         if fraction is not None:
-            chosen = clients.sample(manager, fraction, at_least, self.min_available_clients)
+            chosen = _sample(manager, fraction, at_least, self.min_available_clients)
         proxies = {str(client.cid): client for client in [*everyone, *chosen]}
-        if self._variates_on == "clients" and any(map(clients.is_short_lived, everyone)):
+        if self._variates_on == "clients" and any(map(_is_short_lived, everyone)):
             self._bridge.warn_once(
                 "a SuperNode or a simulation makes a new client for each message, so a variate "
                 "that the client keeps outside context.state is lost and training falls back to "
@@ -287,7 +290,7 @@ class Scaffold(StrategyState, FedAvg):
             )
         # FL4Health's clients set themselves up in get_properties, from the fit config.
         fit_config = partial(_config, self.on_fit_config_fn, number)
-        ask = partial(clients.ask_names, proxies, fit_config) if self._settings.ask_names else None
+        ask = partial(_ask_names, proxies, fit_config) if self._settings.ask_names else None
         self._bridge.roster.match(list(proxies), ask)
         return {str(c.cid): c for c in chosen if str(c.cid) in self._bridge.roster}
 
@@ -351,3 +354,46 @@ class OpacusScaffold(Scaffold):
         layout, weights = layout_of_model(model)
         initial_parameters = ndarrays_to_parameters(layout.list_weights(weights))
         super().__init__(initial_parameters=initial_parameters, **arguments, **options)
+
+
+def _every_client(manager: Any, minimum: int) -> list[ClientProxy]:
+    """Waits for `minimum` clients, and returns all that are connected."""
+    if hasattr(manager, "sample_all"):  # as FL4Health's managers have
+        return list(manager.sample_all(minimum))
+    if manager.num_available() < minimum:
+        log.info("waiting for %d clients to connect", minimum)
+        manager.wait_for(minimum, timeout=24 * 3600)
+    return list(manager.all().values())
+
+
+def _sample(manager: Any, fraction: float, at_least: int, minimum: int) -> list[ClientProxy]:
+    if hasattr(manager, "sample_fraction"):
+        return list(manager.sample_fraction(fraction, minimum))
+    size = max(int(fraction * manager.num_available()), at_least)
+    return list(manager.sample(num_clients=size, min_num_clients=minimum))
+
+
+def _is_short_lived(client: ClientProxy) -> bool:
+    # By name, since Flower exports neither class and the second needs Ray.
+    return type(client).__name__ in ("GridClientProxy", "RayActorClientProxy")
+
+
+def _ask_names(
+    clients: Mapping[str, ClientProxy],
+    make_config: Callable[[], Mapping[str, Scalar]],
+    new: Sequence[str],
+) -> dict[str, Any]:
+    config = make_config()
+
+    def ask(connection: str) -> Any:
+        question = GetPropertiesIns(dict(config))
+        try:
+            answer = clients[connection].get_properties(question, NAME_TIMEOUT, None)
+        except Exception as error:  # Flower's transports share no error type
+            log.warning("client %s gave no name: %s", quoted(connection), quoted(error))
+            return None
+        return answer.properties.get(NAME)
+
+    with ThreadPoolExecutor() as threads:
+        answers = zip(new, threads.map(ask, new), strict=True)
+        return {connection: name for connection, name in answers if name is not None}

@@ -12,8 +12,7 @@ from fedscaffold.errors import InvalidRequest
 from fedscaffold.torch._arrays import to_array, to_tensor
 from fedscaffold.torch._model.description import aliases, can_be_trained
 from fedscaffold.torch._model.loading import layout_differences, put_weights
-from fedscaffold.torch._model.names import ModelState, matching, named_tensors
-from fedscaffold.torch._model.opaque_state import without_fingerprints
+from fedscaffold.torch._model.names import ModelState, matching, named_tensors, without_fingerprints
 
 
 class BoundModel:

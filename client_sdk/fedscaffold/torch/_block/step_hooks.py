@@ -6,14 +6,83 @@ from typing import Any
 
 import torch
 
+from fedscaffold._contract.manifest import Tensors
 from fedscaffold.errors import InvalidRequest, WrongState
-from fedscaffold.torch._block.gradient_changes import GradientChanges
+from fedscaffold.torch._arrays import to_tensor
+from fedscaffold.torch._block.clipping import Clip, EarlyClipping
+from fedscaffold.torch._block.gradient_record import GradientRecord, ParameterTensors
 from fedscaffold.torch._block.optimizers import parameters_of
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 # Tracing the hooks into a compiled step would recompile it for each count and learning rate.
 _uncompiled: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.disable
+
+
+class GradientChanges:
+    """What each step of a block does to the gradients: record, correct, add μ · (y − x), clip.
+
+    That term is the gradient of FedProx's penalty (Li et al., 2020, arXiv:1812.06127).
+
+    Attributes:
+        steps: Those of all the optimizers together.
+        stepped: The names of the parameters that have had one.
+    """
+
+    def __init__(
+        self,
+        parameters: Mapping[str, torch.Tensor],
+        early_clipping: EarlyClipping | None,
+        record: GradientRecord | None,
+        start: Tensors,
+        proximal: float,
+        clip: Clip | None,
+    ) -> None:
+        self.steps = 0
+        self.stepped: set[str] = set()
+        self._names = {id(parameter): name for name, parameter in parameters.items()}
+        self._early_clipping = early_clipping
+        self._record = record
+        self._parameters, self._proximal = parameters, proximal
+        anchors = {name: to_tensor(start[name]) for name in parameters if proximal}
+        self._start = ParameterTensors(parameters, anchors)
+        self._clip = clip
+
+    def apply(self, optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+        """Returns the parameters that had no gradient, and were given one."""
+        self.steps += 1
+        if self._early_clipping is not None:
+            self._early_clipping.sample(optimizer)
+        filled = []
+        for group in optimizer.param_groups:
+            gradients = {}
+            for parameter in group["params"]:
+                name = self._names.get(id(parameter))
+                if name is None or (parameter.grad is None and not parameter.requires_grad):
+                    continue
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+                    filled.append(parameter)
+                elif parameter.grad.is_sparse:
+                    parameter.grad = parameter.grad.to_dense()
+                gradients[name] = parameter.grad
+            self.stepped.update(gradients)
+            if self._record is not None:
+                self._record.correct(optimizer, group, gradients)
+            if mu := -self._proximal if group.get("maximize") else self._proximal:
+                for name, gradient in gradients.items():
+                    gradient.add_(self._parameters[name] - self._start[name], alpha=mu)
+        if self._clip is not None:
+            writes = _writes_to_gradients(optimizer)
+            self._clip(optimizer)
+            if self._record is not None and _writes_to_gradients(optimizer) != writes:
+                self._record.note_altered()
+        return filled
+
+
+def _writes_to_gradients(optimizer: torch.optim.Optimizer) -> int:
+    """Counts the writes, since a trainer's clipping hook runs even if it is set to do nothing."""
+    return sum(p.grad._version for p in parameters_of(optimizer) if p.grad is not None)
 
 
 class OutsideChanges:

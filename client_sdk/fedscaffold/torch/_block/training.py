@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from types import TracebackType
@@ -27,11 +27,10 @@ from fedscaffold.torch._block.clipping import (
     EarlyClipping,
     clip_to_norm,
 )
-from fedscaffold.torch._block.gradient_changes import GradientChanges, ProximalTerm
 from fedscaffold.torch._block.gradient_record import GradientRecord
 from fedscaffold.torch._block.optimizers import TRAINER_CALLS, check_optimizers
 from fedscaffold.torch._block.running_statistics import RunningStatistics
-from fedscaffold.torch._block.step_hooks import OutsideChanges, StepHooks
+from fedscaffold.torch._block.step_hooks import GradientChanges, OutsideChanges, StepHooks
 from fedscaffold.torch._model.site_state import SiteState, check_local_state, note_local_state
 from fedscaffold.torch._processes import Processes
 from fedscaffold.torch._shared_rounds import processes_of
@@ -66,14 +65,10 @@ def train(
         state_dir: Keeps the local tensors, own statistics and optimizer's state across restarts.
         privacy: Counts the steps of an Opacus optimizer, and ends the block before one overspends.
     """
-    options = BlockOptions(
-        clip=None if max_grad_norm is None else clip_to_norm(max_grad_norm),
-        proximal=checked_proximal(proximal),
-        state_dir=state_dir,
-        privacy=privacy,
-    )
+    clip = None if max_grad_norm is None else clip_to_norm(max_grad_norm)
+    options = BlockOptions(clip=clip, proximal=proximal, state_dir=state_dir, privacy=privacy)
     optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
-    return training_block(round, model, optimizers, options)
+    return Training(round, model, optimizers, options)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,16 +78,9 @@ class BlockOptions:
     state_dir: str | os.PathLike[str] | None = None
     privacy: "Budget | None" = None
 
-
-def checked_proximal(mu: float) -> float:
-    return 0.0 if mu == 0 else positive_number(mu, "proximal, unless it is 0,")
-
-
-def training_block(
-    round: Any, model: torch.nn.Module, optimizers: Sequence[Any], options: BlockOptions
-) -> "Training":
-    assignment, processes = assignment_of(round), processes_of(round)
-    return Training(lambda run: run._run(assignment, processes, model, optimizers, options))
+    def __post_init__(self) -> None:
+        mu = self.proximal != 0 and positive_number(self.proximal, "proximal, unless it is 0,")
+        object.__setattr__(self, "proximal", float(mu))
 
 
 class Training:
@@ -103,7 +91,9 @@ class Training:
         budget_spent: Whether the privacy budget ended the block.
     """
 
-    def __init__(self, block: Callable[["Training"], AbstractContextManager[None]]) -> None:
+    def __init__(
+        self, round: Any, model: torch.nn.Module, optimizers: Sequence[Any], options: BlockOptions
+    ) -> None:
         self.receipt: Receipt | None = None
         self.budget_spent = False
         self._examples: int | None = None
@@ -111,7 +101,9 @@ class Training:
         self._changes: GradientChanges | None = None
         self._steps = 0
         self._is_open = False
-        self._block: AbstractContextManager[None] | None = block(self)
+        self._block: AbstractContextManager[None] | None = self._run(
+            assignment_of(round), processes_of(round), model, optimizers, options
+        )
 
     @property
     def steps(self) -> int:
@@ -168,7 +160,11 @@ class Training:
         given: Sequence[Any],
         options: BlockOptions,
     ) -> Iterator[None]:
-        account = _account_of(options.privacy)
+        account = None
+        if options.privacy is not None:
+            from fedscaffold.opacus._budget import account_of
+
+            account = account_of(options.privacy)
         assignment.begin(None if account is None else account.terms)
         # Opacus overwrites the gradients in its own step, and then steps the optimizer it wraps.
         optimizers = [getattr(optimizer, "original_optimizer", optimizer) for optimizer in given]
@@ -186,12 +182,11 @@ class Training:
             optimizer.zero_grad(set_to_none=True)  # they belong to other weights
         record = _record(assignment, bound, options)
         early_clipping = EarlyClipping(optimizers) if record and not private else None
-        proximal = None
-        if options.proximal:
-            proximal = ProximalTerm(options.proximal, bound.trainable, assignment.weights)
         calls = ClippingCalls(bound.trainable[name] for name in assignment.with_variates)
         clip = options.clip and calls.allowed()(options.clip)
-        changes = GradientChanges(bound.trainable, early_clipping, record, proximal, clip)
+        changes = GradientChanges(
+            bound.trainable, early_clipping, record, assignment.weights, options.proximal, clip
+        )
         self._changes = changes
         admit = None if private is None else private.admit
         # A local parameter needs no correction, but it does need noise.
@@ -262,14 +257,6 @@ def _restored_state(
     if directory is not None and assignment.statistics is not None:
         assignment.statistics.keep_in(directory)
     return state
-
-
-def _account_of(budget: "Budget | None") -> "Account | None":
-    if budget is None:
-        return None
-    from fedscaffold.opacus._budget import account_of
-
-    return account_of(budget)
 
 
 def _private_steps(

@@ -15,8 +15,7 @@ from fedscaffold._coordinator.coordinator import Coordinator
 from fedscaffold._coordinator.job import Job, manifest_of
 from fedscaffold.errors import InvalidRequest
 from fedscaffold.torch._arrays import array_dtype, memory_of, to_array
-from fedscaffold.torch._model.names import ModelState, matching, named_tensors
-from fedscaffold.torch._model.opaque_state import fingerprints
+from fedscaffold.torch._model.names import ModelState, fingerprints, matching, named_tensors
 
 _log = logging.getLogger("fedscaffold.corrected")
 

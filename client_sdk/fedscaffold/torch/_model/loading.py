@@ -22,8 +22,7 @@ from fedscaffold._contract.module_names import is_extra_state, is_running_statis
 from fedscaffold._site.evaluator import Evaluator
 from fedscaffold.errors import InvalidRequest
 from fedscaffold.torch._arrays import array_dtype, to_tensor
-from fedscaffold.torch._model.names import ModelState, matching
-from fedscaffold.torch._model.opaque_state import without_fingerprints
+from fedscaffold.torch._model.names import ModelState, matching, without_fingerprints
 from fedscaffold.torch._model.site_state import SiteState, check_local_state
 
 # PyTorch's observers size these at their first batch, and to fit whatever they load.

@@ -17,7 +17,7 @@ from fedscaffold._site.assignment import Assignment
 from fedscaffold._site.evaluator import Evaluator
 from fedscaffold.errors import CorruptData, InvalidRequest, WrongState
 from fedscaffold.torch._arrays import array_dtype
-from fedscaffold.torch._model.names import named_tensors
+from fedscaffold.torch._model.names import first_names, named_tensors
 from fedscaffold.torch._processes import Processes
 
 Optimizers = Sequence[torch.optim.Optimizer]
@@ -212,7 +212,7 @@ def _names_by_index(
     model: torch.nn.Module, optimizer: torch.optim.Optimizer, position: int, packed: dict[str, Any]
 ) -> dict[int, str]:
     """The parameters' names, which outlast a change in their order or grouping."""
-    names = {id(tensor): name for name, tensor in reversed(named_tensors(model).items())}
+    names = first_names(model)
     prefix = f"{position}:" if position else ""
     return {
         index: prefix + names.get(id(parameter), f"#{index}")

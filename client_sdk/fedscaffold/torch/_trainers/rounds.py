@@ -14,7 +14,7 @@ from fedscaffold._contract.records import Evaluation
 from fedscaffold._site.client import Client, parts_of
 from fedscaffold._site.evaluator import Evaluator
 from fedscaffold.errors import InvalidRequest, WrongState
-from fedscaffold.torch._block.training import BlockOptions, Training, training_block
+from fedscaffold.torch._block.training import BlockOptions, Training
 from fedscaffold.torch._model.loading import load
 from fedscaffold.torch._processes import Processes
 from fedscaffold.torch._shared_rounds import SharedRound, SharedRounds, checked_client
@@ -74,7 +74,7 @@ class TrainerRounds:
             if saved is not None:
                 schedule.resume(saved)
         schedule.move_to(self.earlier_rounds)
-        block = training_block(self.round, self._model, optimizers, self._options)
+        block = Training(self.round, self._model, optimizers, self._options)
         self._open = block.__enter__(), schedule
 
     def submit(self, examples: int | None, metrics: Mapping[str, float]) -> None:

@@ -47,7 +47,7 @@ def export(
     status = job.status()
     if misfits := [m.name for m in status.members.values() if m.needs_own_statistics]:
         warn(remedy(misfits))
-    elif status.state == "finished" and ";" in status.detail:  # as when a site was left out
+    elif status.state == "finished":  # which may say that a site was left out
         say(f"Job {job.name} has {status.detail}.")
     which = f"model {choice}" if isinstance(choice, int) else f"the {choice or 'latest'} model"
     which = f"the adapter of {which}" if adapter else which
