@@ -7,7 +7,8 @@ need float64, and are in the service's mathematics.py.
 """
 
 import math
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import ml_dtypes
@@ -58,3 +59,17 @@ def mean_metric(terms: Iterable[tuple[int, float]]) -> float:
         return sum(values)
     half = math.fsum(weight / total_weight * value / 2 for weight, value in pairs)
     return min(max(2 * half, min(values)), max(values))
+
+
+def mean_metrics(reports: Iterable[tuple[int | None, Mapping[str, float]]]) -> dict[str, float]:
+    """Each metric's mean, the commonest first: weighted, unless a report of it has no weight."""
+    terms: defaultdict[str, list[tuple[int | None, float]]] = defaultdict(list)
+    for weight, metrics in reports:
+        for name, value in metrics.items():
+            terms[name].append((weight, value))
+    means = {}
+    for name in sorted(terms, key=lambda name: (-len(terms[name]), name)):
+        weights = [weight for weight, _ in terms[name]]
+        is_weighted = None not in weights and any(weights)
+        means[name] = mean_metric((n or 0 if is_weighted else 1, v) for n, v in terms[name])
+    return means

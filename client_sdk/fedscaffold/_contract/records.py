@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from numpy.typing import ArrayLike
 
@@ -22,8 +22,8 @@ class Evaluation:
     loss: float
     examples: int
     metrics: Mapping[str, float] = field(default_factory=dict)
-    sums: Mapping[str, ArrayLike] = field(default_factory=dict, repr=False, compare=False)
-    """The service shows only their totals, so those that it returns have none."""
+    sums: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    """Arrays. The service shows only their totals, so the results that it returns have none."""
 
     @classmethod
     def from_scores(
@@ -120,21 +120,21 @@ class JobStatus:
 
 @dataclass(frozen=True, kw_only=True)
 class Participant:
-    """What became of one member's seat in a round. The service's history stores it as it is."""
+    """One member's part in a round."""
 
     name: str
-    outcome: Outcome
-    reason: str
-    examples: int | None
-    metrics: dict[str, float]
-    update_norm: float | None
+    outcome: Outcome = "late"
+    reason: str = ""
+    examples: int | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    update_norm: float | None = None
     """‖y − x‖"""
-    drift: float | None
+    drift: float | None = None
     """‖c_i − c‖ after the round: how far this member's data pulls away from the rest."""
-    bytes_down: int
-    bytes_up: int
-    seconds: float | None
-    privacy: PrivacySpent | None
+    bytes_down: int = 0
+    bytes_up: int = 0
+    seconds: float | None = None
+    privacy: PrivacySpent | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from fedscaffold._contract.arrays import as_arrays, describe, variates_in_order
 from fedscaffold._contract.checks import checked_name, checked_patterns, listed, quoted
 from fedscaffold._contract.manifest import Manifest, within_size_limit
+from fedscaffold._contract.messages import from_message
 from fedscaffold._contract.options import (
     JobOptions,
     changed_options,
@@ -24,7 +25,6 @@ from fedscaffold._contract.tls import TLS
 from fedscaffold._contract.tokens import Token
 from fedscaffold._contract.wire import unknown_fields
 from fedscaffold._coordinator.job import Job
-from fedscaffold._coordinator.replies import site_identity
 from fedscaffold._transport.connection import Connection, connect
 from fedscaffold._transport.streams import upload
 from fedscaffold.errors import InvalidOption, InvalidRequest
@@ -164,7 +164,7 @@ class Coordinator:
         """Every site that has an identity, by name."""
         request = pb.ListIdentitiesRequest()
         found = self._connection.call(lambda: list(self._stub.ListIdentities(request)))
-        return [site_identity(reply) for reply in found]
+        return [from_message(SiteIdentity, reply) for reply in found]
 
     def close(self) -> None:
         self._connection.close()

@@ -71,7 +71,7 @@ class SiteCalls:
         self.manifest = manifest
         self._stub = connection.aggregation
         self._link = Link(connection, sum(spec.nbytes for spec in manifest.uploaded))
-        self._held: Tensors = {}
+        self._frozen: Tensors = {}
         self._aggregation = aggregation_of(manifest)
 
     def hold_frozen(self, tensors: Mapping[str, Any]) -> None:
@@ -82,8 +82,8 @@ class SiteCalls:
             if array is None or (array.shape, array.dtype) != (spec.shape, spec.dtype):
                 continue
             if sha256_of(array) == spec.digest:
-                self._held[spec.name] = array.view()
-                self._held[spec.name].flags.writeable = False
+                self._frozen[spec.name] = array.view()
+                self._frozen[spec.name].flags.writeable = False
 
     def fetch(
         self,
@@ -101,7 +101,7 @@ class SiteCalls:
         `free_last_round` is called before a round's tensors are read.
         """
         # Tensors with the same bytes share a digest, so it is held only when all of them are.
-        lacking = {spec.digest for spec in self.manifest.frozen if spec.name not in self._held}
+        lacking = {spec.digest for spec in self.manifest.frozen if spec.name not in self._frozen}
         held_digests = {spec.digest for spec in self.manifest.frozen} - lacking
 
         def attempt() -> FetchedWork:
@@ -143,7 +143,7 @@ class SiteCalls:
         return header.total_rounds if header.HasField("total_rounds") else None
 
     def submit(self, round_header: pb.RoundHeader, update: Update, start: object = None) -> Receipt:
-        header, arrays = update.encode(self.manifest, self._held, round_header.corrected)
+        header, arrays = update.encode(self.manifest, self._frozen, round_header.corrected)
         header.job.CopyFrom(self.job)
         header.member = round_header.ticket.member
         header.ticket.CopyFrom(round_header.ticket)
@@ -229,8 +229,8 @@ class SiteCalls:
         for spec in self.manifest.frozen:
             if spec.name in received:
                 received[spec.name].flags.writeable = False
-                self._held[spec.name] = received[spec.name]
-        received |= self._held
+                self._frozen[spec.name] = received[spec.name]
+        received |= self._frozen
         return self.manifest.with_aliases({s.name: received[s.name] for s in tensors})
 
 

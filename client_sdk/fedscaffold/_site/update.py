@@ -41,11 +41,11 @@ class Update:
     privacy: PrivacySpent | None = None
 
     def encode(
-        self, manifest: Manifest, held: Tensors, corrected: bool
+        self, manifest: Manifest, frozen: Tensors, corrected: bool
     ) -> tuple[aggregation_pb2.UpdateHeader, list[Array]]:
         """The header, less its addressing, and the arrays in wire order.
 
-        The service checks the values; `held` are frozen tensors known to be unchanged.
+        The service checks the values; `frozen` are the tensors known to be unchanged.
         """
         forms = [f for f in ("lr_sum", "variate", "variate_delta") if getattr(self, f) is not None]
         if len(forms) > 1 or (corrected and not forms and manifest.variates):
@@ -54,7 +54,7 @@ class Update:
                 f"not {' and '.join(forms) or 'none'}"
             )
         arrays = in_order(
-            self._uploaded(manifest, held), manifest.uploaded, "weights", InvalidUpdate
+            self._uploaded(manifest, frozen), manifest.uploaded, "weights", InvalidUpdate
         )
         trainable = {spec.name: zeros_for(spec) for spec in manifest.trainable if self.untrained}
         untrained = checked_untrained(self.untrained, trainable)
@@ -79,13 +79,13 @@ class Update:
                 getattr(header, form).SetInParent()
         return header, arrays
 
-    def _uploaded(self, manifest: Manifest, held: Tensors) -> Tensors:
+    def _uploaded(self, manifest: Manifest, frozen: Tensors) -> Tensors:
         """The weights to send. Sites may hand back all of them, if that loses no change."""
         arrays = as_arrays(self.weights, "weights", InvalidUpdate)
         arrays = without_aliases(arrays, manifest.tied, InvalidUpdate)
         for spec in manifest.frozen:
             array = arrays.pop(spec.name, None)
-            if array is None or array is held.get(spec.name):
+            if array is None or array is frozen.get(spec.name):
                 continue
             if array.shape != spec.shape or sha256_of(array) != spec.digest:
                 raise InvalidUpdate(f"tensor {quoted(spec.name)} is frozen, but has changed")

@@ -7,10 +7,10 @@ from typing import Literal, TypeVar, cast
 from msgspec import Struct
 from msgspec.structs import replace
 
-from fedscaffold._contract.options import JobOptions
+from fedscaffold._contract.messages import to_message
 from fedscaffold._contract.own_statistics import shared_are_much_worse
-from fedscaffold._contract.records import PrivacySpent, ReceiptStatus
-from fedscaffold._contract.sums import Shapes, check_same_shapes
+from fedscaffold._contract.records import Evaluation, Participant, ReceiptStatus
+from fedscaffold._contract.sums import Shapes, check_same_shapes, shapes_to_proto
 from fedscaffold.errors import CorruptData, InvalidRequest, InvalidUpdate, StorageError
 from fedscaffold.v1 import aggregation_pb2 as pb
 from fedscaffold.v1.tensor_pb2 import SumValues
@@ -31,12 +31,7 @@ from fedscaffold_service.rules import (
     totals,
 )
 from fedscaffold_service.rules.ending import Publishing
-from fedscaffold_service.rules.records import (
-    OpenRound,
-    Report,
-    StoredEvaluation,
-    StoredSums,
-)
+from fedscaffold_service.rules.records import OpenRound, StoredSums
 from fedscaffold_service.rules.state import JobState
 from fedscaffold_service.rules.tickets import Ticket, Verdict
 from fedscaffold_service.store.evaluation_sums import PackedSums
@@ -49,13 +44,6 @@ Poll = pb.FetchRoundRequest
 Task = Literal["wait", "train", "evaluate", "done"]
 Guard = Callable[[JobState], None]
 """Raises if the caller may not act as the member. It runs in each of the call's transactions."""
-
-
-class Enrollment(Struct, frozen=True):
-    heartbeat_seconds: float
-    options: JobOptions
-    privacy: PrivacySpent | None
-    rows_digest: str
 
 
 class Work(Struct, frozen=True):
@@ -78,8 +66,8 @@ class SiteRequests:
         self.job, self.name = job, name
         self._process, self._guard = process, guard
 
-    async def enroll(self, examples: int | None, min_sites: int) -> Enrollment:
-        def join(state: JobState, now: float) -> Enrollment:
+    async def enroll(self, examples: int | None, min_sites: int) -> pb.EnrollResponse:
+        def join(state: JobState, now: float) -> pb.EnrollResponse:
             self._guard(state)
             if (known := state.members.get(self.name)) is not None:
                 membership.check_not_evicted(state, self.name)
@@ -92,8 +80,14 @@ class SiteRequests:
             membership.enroll(state, self.name, examples, self.job.runtime.limits, now)
             membership.set_process(state, self.name, self._process, min_sites)
             presence.touch(state, self.name, now)
-            member, pace = state.members[self.name], presence.heartbeat_seconds(state)
-            return Enrollment(pace, state.options, member.privacy, member.rows_digest)
+            return to_message(
+                pb.EnrollResponse,
+                state.members[self.name],
+                instance=self.job.instance,
+                heartbeat_seconds=presence.heartbeat_seconds(state),
+                sums=shapes_to_proto(state.options.sums),
+                min_sum_sites=state.options.min_sum_sites,
+            )
 
         return await self.job.transactions.run(join)
 
@@ -137,7 +131,7 @@ class SiteRequests:
         await self._transfer(self.job.transfers.send(download, sink))
 
     async def submit(
-        self, ticket: Ticket, header: pb.UpdateHeader, report: Report, source: Source
+        self, ticket: Ticket, header: pb.UpdateHeader, report: Participant, source: Source
     ) -> ReceiptStatus:
         """Takes an update, judging its ticket before the upload, to spare it, and at the commit."""
         job, aggregation = self.job, await self.job.sums.aggregation()
@@ -212,7 +206,7 @@ class SiteRequests:
         await self._run(lambda state, _: policies.record_refusal(state, self.name, refusal, stops))
 
     async def submit_evaluation(
-        self, model: int, result: StoredEvaluation, given: Sequence[SumValues], average: bool
+        self, model: int, result: Evaluation, given: Sequence[SumValues], average: bool
     ) -> ReceiptStatus:
         job, sums = self.job, None
         if given:
@@ -252,7 +246,7 @@ class SiteRequests:
             results = job.results
             if not is_taken:
                 return "duplicate" if results.has_evaluation(model, self.name, average) else "stale"
-            is_first = results.add_evaluation(model, result, in_time, average)
+            is_first = results.add_evaluation(model, self.name, result, in_time, average)
             return "accepted" if is_first else "duplicate"
 
         with job.transactions.pauses.waiting_for_store():
@@ -300,7 +294,7 @@ class SiteRequests:
             download = self._download(state, poll, start, lease)
             if state.members[self.name].trains_unscored == poll.evaluates:
                 state.change_member(self.name, trains_unscored=not poll.evaluates, lazily=True)
-            sent = state.seats[self.name].bytes_down + download.tensors.nbytes
+            sent = state.seats[self.name].participant.bytes_down + download.tensors.nbytes
             state.change_seat(self.name, bytes_down=sent, lazily=True)
         return self._work(state, "train", ticket, opened.config_json, download)
 

@@ -10,50 +10,9 @@ from fedscaffold.errors import JobNotFound, ModelNotFound, WrongState
 from fedscaffold_service.jobs.job import RunningJob
 from fedscaffold_service.jobs.reading import check_model_exists
 from fedscaffold_service.jobs.registry import Registry
-from fedscaffold_service.jobs.transactions import Operation
-from fedscaffold_service.rules import ending, manual, membership, steering
+from fedscaffold_service.rules import manual, membership
 from fedscaffold_service.rules.records import Identity, StoredRoundSummary
 from fedscaffold_service.rules.state import Answer, JobState
-
-
-async def configure(job: RunningJob, changes: Mapping[str, Any], request_id: str) -> None:
-    await _once(job, request_id, lambda state, now: steering.configure(state, changes, now))
-
-
-async def finish(job: RunningJob, request_id: str) -> None:
-    await _once(job, request_id, ending.finish)
-
-
-async def enroll(job: RunningJob, name: str, examples: int | None, request_id: str) -> None:
-    limits = job.runtime.limits
-    await _once(
-        job, request_id, lambda state, now: membership.enroll(state, name, examples, limits, now)
-    )
-
-
-async def evict(job: RunningJob, name: str, request_id: str) -> None:
-    why = "the coordinator evicted it"
-    await _once(job, request_id, lambda state, _: membership.depart(state, name, "evicted", why))
-
-
-async def set_token_hash(job: RunningJob, name: str, token_hash: str) -> None:
-    limits = job.runtime.limits
-    await job.transactions.run(
-        lambda state, _: membership.give_access(state, name, limits, token_hash=token_hash)
-    )
-
-
-async def add_site(job: RunningJob, name: str, identity: str | None, request_id: str) -> None:
-    limits = job.runtime.limits
-    await _once(
-        job,
-        request_id,
-        lambda state, _: membership.give_access(state, name, limits, identity=identity),
-    )
-
-
-async def end_access(job: RunningJob, name: str, request_id: str) -> None:
-    await _once(job, request_id, lambda state, _: membership.end_access(state, name))
 
 
 async def record_metrics(
@@ -75,7 +34,7 @@ async def record_metrics(
     if await job.transactions.run(is_repeat):
         return
     await job.runtime.query(lambda: job.results.record_metrics(model, metrics, job.runtime.limits))
-    await _once(job, request_id, check_in_time)
+    await job.transactions.once(request_id, check_in_time)
 
 
 async def open_round(
@@ -113,12 +72,6 @@ async def abort_round(job: RunningJob, number: int, attempt: int) -> None:
     await job.transactions.run(lambda state, now: manual.abort_round(state, number, attempt, now))
     if (await _ended_attempt(job, number, attempt)).discarded is None:
         raise WrongState(f"round {number} has already closed")
-
-
-async def _once(job: RunningJob, request_id: str, change: Operation[None]) -> None:
-    await job.transactions.run(
-        lambda state, now: state.once(request_id, lambda: change(state, now))
-    )
 
 
 async def _ended_attempt(job: RunningJob, number: int, attempt: int) -> StoredRoundSummary:

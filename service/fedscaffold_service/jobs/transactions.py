@@ -73,6 +73,10 @@ class Transactions:
         self.run_rules()
         return answer
 
+    async def once(self, request_id: str, change: Operation[None]) -> None:
+        """Runs a change, unless a request with this id has made it already."""
+        await self.run(lambda state, now: state.once(request_id, lambda: change(state, now)))
+
     async def until(
         self, operation: Operation[T | None], *, member: str = "", seconds: float | None = None
     ) -> T | None:

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from fedscaffold._contract.records import Evaluation
 from fedscaffold.errors import CorruptData, StorageError
 from fedscaffold_service.algorithms import mathematics
 from fedscaffold_service.maintenance.archive import SUMS_TABLES
 from fedscaffold_service.maintenance.snapshot import Snapshot, inventory, snapshot
 from fedscaffold_service.rules import membership
-from fedscaffold_service.rules.records import StoredCoverage, StoredEvaluation, StoredRoundSummary
+from fedscaffold_service.rules.records import StoredCoverage, StoredRoundSummary
 from fedscaffold_service.store.database import decode
 from fedscaffold_service.store.interface import Store
 from fedscaffold_service.tensors.stored import StoredTensors
@@ -71,7 +72,7 @@ def _check_results(job: Snapshot) -> None:
     if count != (expected := job.state.record.sequence):
         raise CorruptData(f"the history has {count} of its {expected} entries")
     for _, member, text in job.evaluations():
-        decode(text, StoredEvaluation if member else dict[str, float])
+        decode(text, Evaluation if member else dict[str, float])
     for table in SUMS_TABLES.values():
         for entry in job.sums(table):
             unpacked(decode(entry.record, StoredCoverage).shapes, [entry.arrays])

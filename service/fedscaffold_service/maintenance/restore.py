@@ -117,7 +117,9 @@ class Backup:
     def _upgraded(self, text: str, history: Iterable[str]) -> JobEntry:
         entry = decode(text, dict[str, Any])
         if self._contents.store_format < 3:
-            v3_old_defaults.upgrade_job(entry["record"], entry["members"], history)
+            v3_old_defaults.upgrade_job(
+                entry["record"], entry["members"], entry["invitations"], history
+            )
         return decode(encode(entry), JobEntry)
 
 

@@ -1,9 +1,10 @@
 """The handlers of AggregationService."""
 
-from contextlib import nullcontext
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from fedscaffold._contract.checks import MAX_REASON_LENGTH, optional_examples, printable
-from fedscaffold._contract.sums import shapes_from_proto, shapes_to_proto
+from fedscaffold._contract.sums import shapes_from_proto
 from fedscaffold._contract.wire import PROTOCOL, RECEIPT_CODES
 from fedscaffold.errors import InvalidRequest, InvalidUpdate, PermissionDenied
 from fedscaffold.v1 import aggregation_pb2 as pb
@@ -11,12 +12,14 @@ from fedscaffold_service.jobs import reading, totals
 from fedscaffold_service.jobs.job import RunningJob
 from fedscaffold_service.jobs.registry import Registry
 from fedscaffold_service.jobs.site import SiteRequests
+from fedscaffold_service.jobs.transactions import Operation
 from fedscaffold_service.monitoring.audit import AuditTrail
 from fedscaffold_service.monitoring.metrics import Metrics
 from fedscaffold_service.rpc import replies, requests
 from fedscaffold_service.rpc.call import Call
 from fedscaffold_service.rpc.lanes import Lanes
 from fedscaffold_service.rpc.requests import NamesJob, NamesMember
+from fedscaffold_service.store.leases import Lease
 
 _LONGEST_POLL = 30.0
 
@@ -33,15 +36,8 @@ class AggregationService:
         enrollment = site.enroll(requests.examples(call.request), call.request.min_sites or 1)
         with site.job.transactions.pauses.waiting_for_store():
             enrolled = await self._audit.after(enrollment, "enrolled", **_entry(site, call))
-        return pb.EnrollResponse(
-            instance=site.job.instance,
-            manifest=site.job.layout.manifest.to_proto(),
-            heartbeat_seconds=enrolled.heartbeat_seconds,
-            sums=shapes_to_proto(enrolled.options.sums),
-            min_sum_sites=enrolled.options.min_sum_sites,
-            privacy=replies.privacy(enrolled.privacy),
-            rows_digest=enrolled.rows_digest,
-        )
+        enrolled.manifest.CopyFrom(site.job.layout.manifest.to_proto())
+        return enrolled
 
     async def Leave(self, call: Call[pb.LeaveRequest]) -> pb.LeaveResponse:
         site = await self._site(call)
@@ -70,7 +66,7 @@ class AggregationService:
         header, site = call.request, await self._site(call)
         ticket = requests.ticket(header.ticket, self._limits)
         requests.check_tensors(header, site.job.layout.manifest)
-        report = requests.report(header, self._limits)
+        report = requests.participant(header, site.name, self._limits)
         if header.data:
             raise InvalidUpdate("the header's data must be empty; send the tensors as chunks")
         with site.open_call(), self._lanes.feeding(call, site, header.upload_id):
@@ -85,7 +81,7 @@ class AggregationService:
         self, call: Call[pb.SubmitEvaluationRequest]
     ) -> pb.SubmitEvaluationResponse:
         site = await self._site(call)
-        result = requests.evaluation(call.request, site.name, self._limits)
+        result = requests.evaluation(call.request, self._limits)
         receipt = await site.submit_evaluation(
             call.request.model, result, call.request.sums, call.request.average
         )
@@ -104,14 +100,9 @@ class AggregationService:
         return pb.HeartbeatResponse(heartbeat_seconds=await (await self._site(call)).heartbeat())
 
     async def FetchModel(self, call: Call[pb.FetchModelRequest]) -> None:
-        request = call.request
-        site = await self._site(call) if request.member else None
-        job = site.job if site else await self._job(call)
-        choice = requests.model_choice(request)
-        admit = site.admit if site else lambda state, now: None
-        with site.open_call() if site else nullcontext(), job.lease() as lease:
+        async with self._reader(call) as (job, admit, lease, entry):
+            choice = requests.model_choice(call.request)
             model, download = await reading.model(job, choice, lease, admit)
-            entry = _entry(site, call) if site else {"job": job.name, **call.origin}
             await self._record(job, "model_downloaded", **entry, model=model)
             header = pb.ModelHeader(model=model, manifest=job.layout.manifest.to_proto())
             await call.send(pb.FetchModelResponse(header=header))
@@ -127,23 +118,17 @@ class AggregationService:
         return pb.SubmitSumsResponse(status=RECEIPT_CODES[receipt])
 
     async def FetchTotals(self, call: Call[pb.FetchTotalsRequest]) -> None:
-        site = await self._site(call) if call.request.member else None
-        job = site.job if site else await self._job(call)
-        seconds = _poll_seconds(call.request.wait_seconds)
-        admit = site.admit if site else lambda state, now: None
-        with site.open_call() if site else nullcontext(), job.lease() as lease:
-            if not call.request.HasField("model"):
-                member = site.name if site else ""
+        request, seconds = call.request, _poll_seconds(call.request.wait_seconds)
+        async with self._reader(call) as (job, admit, lease, entry):
+            if not request.HasField("model"):
+                member = entry.get("member", "")
                 found = await totals.of_enrollment(job, member, seconds, lease, admit)
-            elif site is None:
-                found = await totals.of_evaluation(
-                    job, call.request.model, call.request.average, seconds
-                )
+            elif not request.member:
+                found = await totals.of_evaluation(job, request.model, request.average, seconds)
             else:
                 raise InvalidRequest("only the coordinator reads the totals of an evaluation")
             await call.send(pb.FetchTotalsResponse(header=replies.totals_header(found)))
             if isinstance(found, totals.FoundTotals):
-                entry = _entry(site, call) if site else {"job": job.name, **call.origin}
                 await self._record(job, "totals_downloaded", **entry)
                 await job.transfers.send(found.download, call.send)
 
@@ -158,6 +143,22 @@ class AggregationService:
             protocol=PROTOCOL,
             max_model_bytes=min(self._limits.max_model_bytes, 2**64 - 1),
         )
+
+    @asynccontextmanager
+    async def _reader(
+        self, call: Call[NamesMember]
+    ) -> AsyncIterator[tuple[RunningJob, Operation[None], Lease, dict[str, str]]]:
+        """For a member's or the coordinator's download: the job, the check that starts each
+        transaction, a lease, and the entry for the audit trail.
+        """
+        if not call.request.member:
+            job = await self._job(call)
+            with job.lease() as lease:
+                yield job, lambda state, now: None, lease, {"job": job.name, **call.origin}
+            return
+        site = await self._site(call)
+        with site.open_call(), site.job.lease() as lease:
+            yield site.job, site.admit, lease, _entry(site, call)
 
     async def _record(self, job: RunningJob, event: str, /, **details: object) -> None:
         """Writes to the audit trail, for whose disk a site waits as it does for the store's."""

@@ -16,11 +16,14 @@ from fedscaffold_service.jobs import branching, reading, steering
 from fedscaffold_service.jobs.job import RunningJob
 from fedscaffold_service.jobs.registry import NewJob, Registry
 from fedscaffold_service.jobs.tasks import uncancellable
+from fedscaffold_service.jobs.transactions import Operation
 from fedscaffold_service.monitoring.audit import AuditTrail
 from fedscaffold_service.rpc import replies, requests
 from fedscaffold_service.rpc.admission import Admission
 from fedscaffold_service.rpc.call import Call
-from fedscaffold_service.rpc.requests import NamesJob, NamesMember
+from fedscaffold_service.rpc.requests import HasRequestId, NamesJob, NamesMember
+from fedscaffold_service.rules import ending, membership
+from fedscaffold_service.rules.steering import configure
 from fedscaffold_service.security import tokens
 
 # The largest that the database's signed 64-bit integers hold.
@@ -58,14 +61,15 @@ class CoordinatorService:
     async def ConfigureJob(self, call: Call[pb.ConfigureJobRequest]) -> pb.ConfigureJobResponse:
         job, changes = await self._job(call), requests.option_changes(call.request)
         entry = {"job": job.name, "options": list(changes), **call.origin}
-        change = steering.configure(job, changes, requests.request_id(call.request))
+        change = _once(call, job, lambda state, now: configure(state, changes, now))
         await self._audit.after(change, "job_configured", **entry)
         return pb.ConfigureJobResponse()
 
     async def FinishJob(self, call: Call[pb.FinishJobRequest]) -> pb.FinishJobResponse:
         job = await self._job(call)
-        change = steering.finish(job, requests.request_id(call.request))
-        await self._audit.after(change, "job_finished", job=job.name, **call.origin)
+        await self._audit.after(
+            _once(call, job, ending.finish), "job_finished", job=job.name, **call.origin
+        )
         return pb.FinishJobResponse()
 
     async def RollBackJob(self, call: Call[pb.RollBackJobRequest]) -> pb.RollBackJobResponse:
@@ -122,35 +126,37 @@ class CoordinatorService:
 
     async def EnrollMember(self, call: Call[pb.EnrollMemberRequest]) -> pb.EnrollMemberResponse:
         job, name = await self._job(call), self._member(call)
-        examples, request_id = requests.examples(call.request), requests.request_id(call.request)
-        enrollment = steering.enroll(job, name, examples, request_id)
-        await self._audit.after(enrollment, "enrolled", job=job.name, member=name, **call.origin)
+        examples, limits = requests.examples(call.request), self._limits
+        change = _once(call, job, lambda s, now: membership.enroll(s, name, examples, limits, now))
+        await self._audit.after(change, "enrolled", job=job.name, member=name, **call.origin)
         return pb.EnrollMemberResponse()
 
     async def EvictMember(self, call: Call[pb.EvictMemberRequest]) -> pb.EvictMemberResponse:
         job, name = await self._job(call), self._member(call)
-        change = steering.evict(job, name, requests.request_id(call.request))
+        why = "the coordinator evicted it"
+        change = _once(call, job, lambda state, _: membership.depart(state, name, "evicted", why))
         await self._change_access(call, job, name, change, "evicted")
         return pb.EvictMemberResponse()
 
     async def IssueToken(self, call: Call[pb.IssueTokenRequest]) -> pb.IssueTokenResponse:
         job, name = await self._job(call), self._member(call)
         token = tokens.new_site_token(MemberRef(job.name, name))
-        change = steering.set_token_hash(job, name, tokens.hash_of(token))
+        giving = self._giving_access(name, token_hash=tokens.hash_of(token))
+        change = job.transactions.once("", giving)
         await self._change_access(call, job, name, change, "token_issued")
         self._warn_if_open()
         return pb.IssueTokenResponse(token=token)
 
     async def RevokeToken(self, call: Call[pb.RevokeTokenRequest]) -> pb.RevokeTokenResponse:
         job, name = await self._job(call), self._member(call)
-        change = steering.end_access(job, name, requests.request_id(call.request))
+        change = _once(call, job, lambda state, _: membership.end_access(state, name))
         await self._change_access(call, job, name, change, "token_revoked")
         return pb.RevokeTokenResponse()
 
     async def AddSite(self, call: Call[pb.AddSiteRequest]) -> pb.AddSiteResponse:
         job, name = await self._job(call), self._member(call)
         identity = await job.runtime.query(lambda: self._identity_of(name))
-        change = steering.add_site(job, name, identity, requests.request_id(call.request))
+        change = _once(call, job, self._giving_access(name, identity=identity))
         await self._change_access(call, job, name, change, "site_added")
         return pb.AddSiteResponse()
 
@@ -234,6 +240,9 @@ class CoordinatorService:
             await call.send(pb.ReadVariatesResponse(header=Manifest(specs).to_proto()))
             await job.transfers.send(download, call.send)
 
+    def _giving_access(self, name: str, **credential: str | None) -> Operation[None]:
+        return lambda state, _: membership.give_access(state, name, self._limits, **credential)
+
     async def _change_access(
         self,
         call: Call[object],
@@ -273,6 +282,10 @@ class CoordinatorService:
 
     def _member(self, call: Call[NamesMember]) -> str:
         return self._limits.name(call.request.member, "member")
+
+
+def _once(call: Call[HasRequestId], job: RunningJob, change: Operation[None]) -> Awaitable[None]:
+    return job.transactions.once(requests.request_id(call.request), change)
 
 
 async def _status(job: RunningJob, call: Call[object]) -> pb.JobStatus:

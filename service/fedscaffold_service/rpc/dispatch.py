@@ -13,7 +13,7 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
-from fedscaffold._contract.status_codes import CODES, ERROR_TRAILER
+from fedscaffold._contract.messages import CODES, ERROR_TRAILER
 from fedscaffold.errors import (
     CorruptData,
     PermissionDenied,

@@ -14,6 +14,7 @@ from fedscaffold._contract.manifest import (
     summarised,
     within_size_limit,
 )
+from fedscaffold._contract.messages import from_message
 from fedscaffold._contract.options import (
     OPTIONS,
     JobOptions,
@@ -22,13 +23,13 @@ from fedscaffold._contract.options import (
     proto_field,
     with_options,
 )
-from fedscaffold._contract.records import ModelChoice, PrivacySpent
+from fedscaffold._contract.records import Evaluation, ModelChoice, Participant
 from fedscaffold._contract.wire import unknown_fields
 from fedscaffold.errors import InvalidOption, InvalidRequest, InvalidUpdate
 from fedscaffold.v1 import aggregation_pb2, coordinator_pb2
 from fedscaffold_service.jobs.registry import NewJob
 from fedscaffold_service.limits import Limits
-from fedscaffold_service.rules.records import Member, Report, StoredEvaluation
+from fedscaffold_service.rules.records import Member
 from fedscaffold_service.rules.tickets import Ticket
 
 _LONGEST_ID = 64
@@ -134,25 +135,21 @@ def check_tensors(header: aggregation_pb2.UpdateHeader, manifest: Manifest) -> N
             raise InvalidUpdate(f"tensor {quoted(have.name)} is out of the manifest's order")
 
 
-def report(header: aggregation_pb2.UpdateHeader, limits: Limits) -> Report:
-    privacy = None
-    if header.HasField("privacy"):
-        privacy = PrivacySpent(epsilon=header.privacy.epsilon, delta=header.privacy.delta)
-        if not (0 <= privacy.epsilon < math.inf and 0 <= privacy.delta <= 1):
-            raise InvalidUpdate("privacy needs a finite epsilon of at least 0, and delta in [0, 1]")
+def participant(header: aggregation_pb2.UpdateHeader, name: str, limits: Limits) -> Participant:
+    """What a site says about its update."""
+    spent = header.privacy
+    if not (0 <= spent.epsilon < math.inf and 0 <= spent.delta <= 1):
+        raise InvalidUpdate("privacy needs a finite epsilon of at least 0, and delta in [0, 1]")
     checked = metrics(header.metrics, limits, InvalidUpdate)
-    return Report(examples(header, 0, InvalidUpdate), checked, privacy)
+    examples(header, 0, InvalidUpdate)
+    return from_message(Participant, header, name=name, metrics=checked)
 
 
-def evaluation(
-    request: aggregation_pb2.SubmitEvaluationRequest, member: str, limits: Limits
-) -> StoredEvaluation:
+def evaluation(request: aggregation_pb2.SubmitEvaluationRequest, limits: Limits) -> Evaluation:
     if not math.isfinite(request.loss):
         raise InvalidRequest(f"the evaluation's loss is {request.loss}, not a finite number")
     optional_examples(request.examples, 1)
-    return StoredEvaluation(
-        member, request.loss, request.examples, metrics(request.metrics, limits)
-    )
+    return from_message(Evaluation, request, metrics=metrics(request.metrics, limits), sums={})
 
 
 def metrics(

@@ -102,7 +102,7 @@ def depart(state: JobState, name: str, standing: Literal["retired", "evicted"], 
     if member.variate is not None:
         state.change(variate_sum_is_stale=True)
     if name in state.seats:
-        state.change_seat(name, status="dropped", reason=why, update=None)
+        state.change_seat(name, status="dropped", reason=why, update=None, update_norm=None)
     state.woken.add(name)
     state.note(standing, f"member {name!r} is out: {why}", name)
 

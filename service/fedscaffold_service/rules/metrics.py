@@ -1,11 +1,13 @@
 """Means of the sites' metrics."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
-from fedscaffold._contract.equations import mean_metric
-from fedscaffold_service.rules.records import StoredCoverage, StoredEvaluation
+from fedscaffold._contract import equations
+from fedscaffold._contract.records import Evaluation
+from fedscaffold_service.rules.records import StoredCoverage
 
 # Sites that each invent their own names must not make a summary too large to send.
 _MOST_BYTES, _BYTES_BESIDE_NAME = 512 << 10, 16
@@ -14,21 +16,22 @@ _MOST_BYTES, _BYTES_BESIDE_NAME = 512 << 10, 16
 @dataclass(frozen=True)
 class ModelResults:
     model: int
-    sites: list[StoredEvaluation]
+    sites: dict[str, Evaluation]
     recorded: dict[str, float]
     totals: StoredCoverage | None = None
 
     def means(self, weighted: bool) -> dict[str, float]:
         """Every metric of the model, with "loss" among them."""
         reports = (
-            (site.examples if weighted else None, site.metrics | {"loss": site.loss})
-            for site in self.sites
+            (site.examples if weighted else None, {**site.metrics, "loss": site.loss})
+            for site in self.sites.values()
         )
         return mean_metrics(reports) | self._pooled | self.recorded
 
     def without(self, members: Set[str]) -> "ModelResults":
         """These results without those members', unless nobody else has any. Totals stay whole."""
-        return replace(self, sites=[s for s in self.sites if s.member not in members] or self.sites)
+        others = {name: site for name, site in self.sites.items() if name not in members}
+        return replace(self, sites=others or self.sites)
 
     def sites_behind(self, metric: str) -> list[str]:
         """The sites that a metric comes from: none, if the coordinator recorded it."""
@@ -36,12 +39,14 @@ class ModelResults:
             return []
         if self.totals and metric in self._pooled:
             return self.totals.members
-        return [site.member for site in self.sites if metric == "loss" or metric in site.metrics]
+        return [
+            name for name, site in self.sites.items() if metric == "loss" or metric in site.metrics
+        ]
 
     def coverage(self, names: Iterable[str]) -> dict[str, tuple[int, int]]:
         """The sites and the rows behind those of `names` that come from the sites."""
         sites, rows = Counter[str](), Counter[str]()
-        for site in self.sites:
+        for site in self.sites.values():
             sites.update(given := {*site.metrics, "loss"})
             rows.update(dict.fromkeys(given, site.examples))
         found = {name: (count, rows[name]) for name, count in sites.items()}
@@ -55,16 +60,7 @@ class ModelResults:
 
 
 def mean_metrics(reports: Iterable[tuple[int | None, Mapping[str, float]]]) -> dict[str, float]:
-    """Each metric over the sites that gave it: by examples if all gave those, else uniformly."""
-    by_name: defaultdict[str, list[tuple[int | None, float]]] = defaultdict(list)
-    for examples, metrics in reports:
-        for name, value in metrics.items():
-            by_name[name].append((examples, value))
-    means, size = {}, 0
-    for name in sorted(by_name, key=lambda name: (-len(by_name[name]), name)):
-        if (size := size + len(name.encode()) + _BYTES_BESIDE_NAME) > _MOST_BYTES:
-            break
-        counts = [examples for examples, _ in by_name[name]]
-        weighted = None not in counts and any(counts)
-        means[name] = mean_metric((n or 0 if weighted else 1, v) for n, v in by_name[name])
-    return means
+    """The means of as many of the commonest metrics as a message has room for."""
+    means = equations.mean_metrics(reports)
+    sizes = accumulate(len(name.encode()) + _BYTES_BESIDE_NAME for name in means)
+    return {name: means[name] for name, n in zip(means, sizes, strict=True) if n <= _MOST_BYTES}

@@ -133,31 +133,21 @@ class StoredUpdate(Record, frozen=True):
     blob_fields = ("variate", "weights")
 
 
-class Report(Record, frozen=True):
-    """What a site says about its update."""
-
-    examples: int | None = None
-    metrics: dict[str, float] = {}
-    privacy: PrivacySpent | None = None
-
-
 class Seat(Record, frozen=True):
     """A member's place in the open round."""
 
-    member: str
+    participant: Participant
+    """What the history will show of it, which adds the outcome, the seconds and the drift."""
     enrollment: int = field(name="enrolment")
     status: Literal["pending", "submitted", "failed", "absent", "dropped"]
     seated_at: float = field(name="invited_at")
     timed_from: float
     answered_at: float | None = None
-    reason: str = ""
     failures: int = 0
     last_failure: str = ""
     refusal: str = ""
     """Why the service last refused its update."""
-    bytes_down: int = 0
     update: StoredUpdate | None = None
-    report: Report = Report()
 
     blob_fields = ("update",)
 
@@ -294,13 +284,6 @@ class StoredRoundSummary(Record, frozen=True):
     rolled_back_to: int | None = None
     enrollments: dict[str, int] = {}
     """That of each participant whose ticket was not from its first."""
-
-
-class StoredEvaluation(Record, frozen=True):
-    member: str
-    loss: float
-    examples: int
-    metrics: dict[str, float]
 
 
 class StoredCoverage(Record, frozen=True):

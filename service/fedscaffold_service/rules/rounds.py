@@ -1,19 +1,16 @@
 """Opening a round, sampling its members, and ending it with an entry in the history."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from fedscaffold._contract.records import Outcome, Participant
 from fedscaffold_service.rules.convergence import has_stopped
 from fedscaffold_service.rules.membership import server_variate
 from fedscaffold_service.rules.metrics import mean_metrics
-from fedscaffold_service.rules.records import (
-    OpenRound,
-    Seat,
-    StoredRoundSummary,
-)
+from fedscaffold_service.rules.records import OpenRound, Seat, StoredRoundSummary
 from fedscaffold_service.rules.state import JobState
 
 _OUTCOMES: dict[str, Outcome] = {
@@ -67,10 +64,11 @@ def open_round(
 
 
 def give_seat(state: JobState, name: str, now: float) -> None:
-    seat = Seat(name, state.members[name].enrollment, "pending", now, now)
+    seat = Seat(Participant(name=name), state.members[name].enrollment, "pending", now, now)
     if earlier := state.seats.get(name):
-        kept = ("failures", "last_failure", "bytes_down", "refusal")
-        seat = replace(seat, **{field: getattr(earlier, field) for field in kept})
+        kept = {field: getattr(earlier, field) for field in ("failures", "last_failure", "refusal")}
+        moved = Participant(name=name, bytes_down=earlier.participant.bytes_down)
+        seat = replace(seat, participant=moved, **kept)
     state.seats.put(name, seat)
     state.woken.add(name)
 
@@ -121,24 +119,16 @@ def end_round(
 
 
 def _participant(seat: Seat, discarded: str | None, drift: float | None) -> Participant:
-    outcome, reason = _OUTCOMES[seat.status], seat.reason
+    outcome, reason = _OUTCOMES[seat.status], seat.participant.reason
     if discarded is not None and outcome in ("counted", "late"):
         outcome, reason = "dropped", "the round was discarded"
     elif outcome == "late":
         reason = "the round closed without its update"
     elif outcome == "counted" and seat.update is not None and seat.update.took_no_step:
         reason = "it took no step"
-    update, answered_at = seat.update, seat.answered_at
-    return Participant(
-        name=seat.member,
-        outcome=outcome,
-        reason=reason,
-        **asdict(seat.report),
-        update_norm=update.norm if update else None,
-        drift=drift,
-        bytes_down=seat.bytes_down,
-        bytes_up=update.bytes_up if update else 0,
-        seconds=None if answered_at is None else max(answered_at - seat.seated_at, 0.0),
+    seconds = None if seat.answered_at is None else max(seat.answered_at - seat.seated_at, 0.0)
+    return dataclasses.replace(
+        seat.participant, outcome=outcome, reason=reason, drift=drift, seconds=seconds
     )
 
 

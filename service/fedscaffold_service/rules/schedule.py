@@ -100,7 +100,7 @@ def _first_failure(state: JobState, overdue: bool) -> str | None:
             if status == "pending":
                 return f"member {name!r} was later than round_timeout"
             verb = "failed" if status == "failed" else "went absent"
-            return f"member {name!r} {verb} ({state.seats[name].reason})"
+            return f"member {name!r} {verb} ({state.seats[name].participant.reason})"
     return None
 
 

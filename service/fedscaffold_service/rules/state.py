@@ -1,14 +1,15 @@
 """All that the rules know of one job."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from msgspec.structs import replace
 
 from fedscaffold._contract.checks import config_to_json
 from fedscaffold._contract.options import JobOptions, with_options
+from fedscaffold._contract.records import Participant
 from fedscaffold.errors import CorruptData, InvalidOption
 from fedscaffold_service.algorithms.algorithm import AVERAGE, Algorithm, algorithm_of
 from fedscaffold_service.rules.records import (
@@ -24,9 +25,10 @@ from fedscaffold_service.rules.table import Table
 
 Answer = tuple[int, ...]
 _MOST_REMEMBERED = 100
+_SHOWN = {field.name for field in dataclasses.fields(Participant)}
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Event:
     """Something to log once it has been stored."""
 
@@ -63,7 +65,7 @@ class JobState:
             own_variate_weight=lambda m: self.weight_of(m) if m.variate is not None else 0,
             with_sums=lambda m: m.sums is not None,
         )
-        self.seats = Table({i.member: i for i in seats}, lambda i: i.status)
+        self.seats = Table({s.participant.name: s for s in seats}, lambda s: s.status)
         self.models = Table({m.number: m for m in sorted(models, key=lambda m: m.number)})
         """From the oldest to the latest."""
         self.new_history: list[StoredRoundSummary] = []
@@ -115,7 +117,12 @@ class JobState:
         self.members.put(name, replace(self.members[name], **fields), lazily=lazily)
 
     def change_seat(self, name: str, *, lazily: bool = False, **fields: Any) -> None:
-        self.seats.put(name, replace(self.seats[name], **fields), lazily=lazily)
+        """Changes fields of a seat, and of its `participant`."""
+        participant = fields.pop("participant", self.seats[name].participant)
+        if shown := {key: fields.pop(key) for key in _SHOWN.intersection(fields)}:
+            participant = dataclasses.replace(participant, **shown)
+        seat = replace(self.seats[name], participant=participant, **fields)
+        self.seats.put(name, seat, lazily=lazily)
 
     def note(self, kind: str, text: str, member: str | None = None) -> None:
         self.events.append(Event(kind, text, member))

@@ -5,10 +5,10 @@ from typing import Literal
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from fedscaffold._contract.records import ReceiptStatus
+from fedscaffold._contract.records import Participant, ReceiptStatus
 from fedscaffold.errors import InvalidUpdate
 from fedscaffold_service.rules import rounds, weighting
-from fedscaffold_service.rules.records import Report, StoredRoundSummary, StoredUpdate
+from fedscaffold_service.rules.records import StoredRoundSummary, StoredUpdate
 from fedscaffold_service.rules.state import JobState
 
 Verdict = Literal["wanted", "duplicate", "stale", "ended"]
@@ -57,18 +57,27 @@ def judge_by_history(ticket: Ticket, attempt: StoredRoundSummary | None) -> Rece
     raise _never_issued(ticket)
 
 
-def accept(state: JobState, name: str, update: StoredUpdate, report: Report, now: float) -> None:
+def accept(
+    state: JobState, name: str, update: StoredUpdate, report: Participant, now: float
+) -> None:
     """Seats an update that `judge` wants."""
     weighting.weigh_by_update(state, name, update, report, now)
     state.change_seat(
-        name, status="submitted", reason="", answered_at=now, update=update, report=report
+        name,
+        status="submitted",
+        answered_at=now,
+        update=update,
+        participant=report,
+        update_norm=update.norm,
+        bytes_down=state.seats[name].participant.bytes_down,
+        bytes_up=update.bytes_up,
     )
     member, opened = state.members[name], state.record.round
     if opened is not None and member.min_sites > opened.min_sites:
         state.change(round=replace(opened, min_sites=member.min_sites))
 
 
-def record_spending(state: JobState, name: str, report: Report) -> None:
+def record_spending(state: JobState, name: str, report: Participant) -> None:
     """Records the privacy that an update spent by leaving its site, even if it is not counted."""
     spent, known = report.privacy, state.members[name].privacy
     if spent and not (known and known.delta == spent.delta and known.epsilon >= spent.epsilon):

@@ -3,8 +3,9 @@
 from msgspec.structs import replace
 
 from fedscaffold._contract.checks import listed, quoted
+from fedscaffold._contract.records import Participant
 from fedscaffold.errors import InvalidRequest, InvalidUpdate
-from fedscaffold_service.rules.records import Member, Report, Seat, StoredUpdate
+from fedscaffold_service.rules.records import Member, Seat, StoredUpdate
 from fedscaffold_service.rules.state import JobState
 
 
@@ -45,7 +46,7 @@ def set_examples(state: JobState, member: Member, examples: int, now: float) -> 
 
 
 def weigh_by_update(
-    state: JobState, name: str, update: StoredUpdate, report: Report, now: float
+    state: JobState, name: str, update: StoredUpdate, report: Participant, now: float
 ) -> None:
     if state.options.weighting != "auto" or state.members[name].examples is not None:
         return
@@ -57,10 +58,10 @@ def weigh_by_update(
 
 
 def _needs_weight(seat: Seat) -> bool:
-    return seat.update is not None and _came_from_rows(seat.update, seat.report)
+    return seat.update is not None and _came_from_rows(seat.update, seat.participant)
 
 
-def _came_from_rows(update: StoredUpdate, report: Report) -> bool:
+def _came_from_rows(update: StoredUpdate, report: Participant) -> bool:
     return not update.took_no_step and report.examples != 0
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 
 from fedscaffold._contract.sums import Shapes, check_same_shapes
-from fedscaffold_service.rules.records import StoredCoverage, StoredEvaluation
+from fedscaffold_service.rules.records import StoredCoverage
 from fedscaffold_service.store.database import decode, encode
 from fedscaffold_service.store.schema import evaluation_sums, evaluation_totals
 
@@ -30,7 +30,7 @@ class EvaluationSums:
     connection: sa.Connection
     instance: str
 
-    def add(self, key: int, result: StoredEvaluation, sums: PackedSums) -> None:
+    def add(self, key: int, member: str, examples: int, sums: PackedSums) -> None:
         """Drops sums that come after the total, which would otherwise reveal them."""
         if self.coverage([key]):
             return
@@ -38,10 +38,10 @@ class EvaluationSums:
         if (text := self.connection.scalar(rows.limit(1))) is not None:
             whose = "those of the site that evaluated this model first"
             check_same_shapes(sums.shapes, decode(text, StoredCoverage).shapes, whose)
-        own = self._of(evaluation_sums, key) & (evaluation_sums.c.member == result.member)
+        own = self._of(evaluation_sums, key) & (evaluation_sums.c.member == member)
         self.connection.execute(evaluation_sums.delete().where(own))  # a restore can leave one
-        coverage = StoredCoverage([result.member], result.examples, sums.shapes)
-        self._insert(evaluation_sums, key, result.member, coverage, sums.arrays)
+        coverage = StoredCoverage([member], examples, sums.shapes)
+        self._insert(evaluation_sums, key, member, coverage, sums.arrays)
 
     def unpublished(self) -> list[int]:
         query = sa.select(evaluation_sums.c.key).where(evaluation_sums.c.job == self.instance)

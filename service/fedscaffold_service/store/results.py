@@ -7,10 +7,11 @@ from itertools import groupby
 
 import sqlalchemy as sa
 
+from fedscaffold._contract.records import Evaluation
 from fedscaffold.errors import JobNotFound
 from fedscaffold_service.limits import Limits
 from fedscaffold_service.rules.metrics import ModelResults
-from fedscaffold_service.rules.records import StoredCoverage, StoredEvaluation, StoredRoundSummary
+from fedscaffold_service.rules.records import StoredCoverage, StoredRoundSummary
 from fedscaffold_service.store.database import Database, decode, encode
 from fedscaffold_service.store.evaluation_sums import EvaluationSums, MakeTotal, PackedSums
 from fedscaffold_service.store.schema import evaluations, history, jobs
@@ -105,7 +106,7 @@ class Results:
         for key, group in groupby(rows, key=lambda row: row[0]):
             texts = {member: text for _, member, text in group}
             recorded = decode(texts.pop(_COORDINATOR, "{}"), dict[str, float])
-            sites = [decode(text, StoredEvaluation) for text in texts.values()]
+            sites = {member: decode(text, Evaluation) for member, text in texts.items()}
             found.append(ModelResults(keys[key], sites, recorded, totals.get(key)))
         return found
 
@@ -117,18 +118,19 @@ class Results:
     def add_evaluation(
         self,
         model: int,
-        result: StoredEvaluation,
+        member: str,
+        result: Evaluation,
         sums: PackedSums | None = None,
         average: bool = False,
     ) -> bool:
         """Stores a result. False if the member's first result for that model stands."""
         key = _key(model, average)
         with self._database.writing() as connection:
-            if self._lock_and_find(connection, key, result.member) is not None:
+            if self._lock_and_find(connection, key, member) is not None:
                 return False
             if sums:
-                EvaluationSums(connection, self._instance).add(key, result, sums)
-            self._put(connection, key, result.member, result)
+                EvaluationSums(connection, self._instance).add(key, member, result.examples, sums)
+            self._put(connection, key, member, result)
         return True
 
     def pending_sums(self, before_model: int) -> PendingSums | None:

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Struct
 
 from fedscaffold._contract.manifest import Array
-from fedscaffold_service.algorithms.rounding import Rounding
+from fedscaffold_service.algorithms.algorithm import Rounding
 from fedscaffold_service.rules.records import Blob, ServerVariate
 from fedscaffold_service.tensors.layout import Block, Layout
 from fedscaffold_service.tensors.stored import StoredTensors

@@ -13,8 +13,8 @@ from fedscaffold._contract.manifest import Array
 from fedscaffold._contract.wire import CacheDigest
 from fedscaffold.errors import JobFailed
 from fedscaffold_service.algorithms import mathematics
+from fedscaffold_service.algorithms.algorithm import Rounding
 from fedscaffold_service.algorithms.arrays import MODEL, STEP, VARIATE_SUM, Kept, KeptArray
-from fedscaffold_service.algorithms.rounding import Rounding
 from fedscaffold_service.rules.closing import Plan, Reduced
 from fedscaffold_service.rules.records import Blob, OpenRound
 from fedscaffold_service.tensors.layout import Block, Layout

@@ -12,8 +12,8 @@ from fedscaffold._contract.compression import decompress
 from fedscaffold._contract.manifest import Array
 from fedscaffold.errors import CorruptData
 from fedscaffold_service.algorithms import mathematics
+from fedscaffold_service.algorithms.algorithm import Rounding
 from fedscaffold_service.algorithms.arrays import Extent
-from fedscaffold_service.algorithms.rounding import Rounding
 from fedscaffold_service.rules.records import Blob, ServerVariate
 from fedscaffold_service.store.blobs import BlobStore
 from fedscaffold_service.store.frames import read_frame

@@ -11,7 +11,7 @@ from fedscaffold._contract.checks import Refusal, quoted
 from fedscaffold._contract.manifest import FLOATS, Array
 from fedscaffold.errors import InvalidUpdate
 from fedscaffold_service.algorithms import mathematics
-from fedscaffold_service.algorithms.rounding import LARGEST_ROUNDED
+from fedscaffold_service.algorithms.algorithm import LARGEST_ROUNDED
 from fedscaffold_service.tensors.layout import Block
 
 Stored = TypeVar("Stored")

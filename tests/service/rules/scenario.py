@@ -1,11 +1,12 @@
 """One job's state, driven by the rules alone. Blobs are only names, and time is a number."""
 
+from fedscaffold import Participant
 from fedscaffold._contract.options import JobOptions, with_options
 from fedscaffold_service.aggregation import clear
 from fedscaffold_service.algorithms.arrays import MODEL, VARIATE_SUM
 from fedscaffold_service.limits import Limits
 from fedscaffold_service.rules import closing, membership, presence, schedule, steering, tickets
-from fedscaffold_service.rules.records import JobRecord, KeptModel, Report, StoredUpdate
+from fedscaffold_service.rules.records import JobRecord, KeptModel, StoredUpdate
 from fedscaffold_service.rules.state import JobState, option_fields
 from fedscaffold_service.rules.waiting import waiting_for
 
@@ -60,8 +61,8 @@ class Scenario:
             ticket = self.ticket(name)
             assert tickets.judge(self.state, name, ticket) == "wanted"
             update = StoredUpdate(1.0, 8, f"{name}{ticket.round}", magnitude)
-            tickets.record_spending(self.state, name, Report(**report))
-            tickets.accept(self.state, name, update, Report(**report), self.now)
+            tickets.record_spending(self.state, name, Participant(name=name, **report))
+            tickets.accept(self.state, name, update, Participant(name=name, **report), self.now)
             self.advance()
 
     def fail(self, name, reason="on purpose"):

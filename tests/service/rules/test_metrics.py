@@ -1,7 +1,7 @@
 import pytest
 
+from fedscaffold import Evaluation
 from fedscaffold_service.rules.metrics import ModelResults, mean_metrics
-from fedscaffold_service.rules.records import StoredEvaluation
 
 
 @pytest.mark.parametrize(
@@ -21,7 +21,10 @@ def test_of_too_many_metrics_the_most_widely_shared_are_kept():
 
 
 def test_what_the_coordinator_recorded_outranks_the_sites_mean():
-    sites = [StoredEvaluation("a", 8, 1, {"auc": 0}), StoredEvaluation("b", 4, 3, {"auc": 0})]
+    sites = {
+        "a": Evaluation(loss=8, examples=1, metrics={"auc": 0}),
+        "b": Evaluation(loss=4, examples=3, metrics={"auc": 0}),
+    }
     results = ModelResults(0, sites, {"auc": 1})
     assert results.means(weighted=True) == {"loss": 5, "auc": 1}
     assert results.means(weighted=False) == {"loss": 6, "auc": 1}

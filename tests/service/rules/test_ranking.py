@@ -8,7 +8,7 @@ from tests.service.rules.scenario import Scenario
 
 
 def scored(model, **metrics):
-    return ModelResults(model, [], metrics)
+    return ModelResults(model, {}, metrics)
 
 
 def ranking_by(metric, mode):

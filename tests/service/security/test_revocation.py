@@ -13,7 +13,7 @@ from fedscaffold import (
     Unauthenticated,
 )
 from fedscaffold.v1 import aggregation_pb2 as pb
-from fedscaffold_service.jobs import steering
+from fedscaffold_service.rules import membership
 from tests.support.deployment import WEIGHTS, Deployment, bearer, on_loop
 from tests.support.site_certificates import issue
 from tests.support.uploads import Upload
@@ -35,7 +35,8 @@ def revoke_as_another_replica_would(deployment, job, name):
     """Changes the job's state, and tells nothing to this service's open calls."""
 
     async def revoke():
-        await steering.end_access(await deployment.running.registry.find(job.name), name, "")
+        running = await deployment.running.registry.find(job.name)
+        await running.transactions.run(lambda state, _: membership.end_access(state, name))
 
     on_loop(revoke())
 

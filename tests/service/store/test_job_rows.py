@@ -1,6 +1,7 @@
 import pytest
 import sqlalchemy as sa
 
+from fedscaffold import Participant
 from fedscaffold.errors import JobNotFound
 from fedscaffold_service.rules.records import KeptModel, Member, Seat, StoredRoundSummary
 from fedscaffold_service.store import schema
@@ -8,7 +9,7 @@ from tests.service.store.samples import add_job, add_member, contents
 
 
 def test_a_transaction_outlasts_a_restart_to_the_bit(opened):
-    invitation = Seat("é", 1, "failed", 0.1 + 0.2, 5e-324, reason='a\0"\\%s')
+    invitation = Seat(Participant(name="é", reason='a\0"\\%s'), 1, "failed", 0.1 + 0.2, 5e-324)
     with opened() as store:
         job = add_job(store)
         with job.rows.transaction() as state:

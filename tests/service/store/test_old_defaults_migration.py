@@ -12,7 +12,7 @@ from tests.system.compatibility.old_defaults import unpack
 
 
 def upgraded(**record):
-    upgrade_job(record := {"options": {}} | record, [], ())
+    upgrade_job(record := {"options": {}} | record, [], [], ())
     return record
 
 

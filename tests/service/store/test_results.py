@@ -2,9 +2,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from fedscaffold import Evaluation
 from fedscaffold.errors import JobNotFound
 from fedscaffold_service.limits import Limits
-from fedscaffold_service.rules.records import StoredCoverage, StoredEvaluation, StoredRoundSummary
+from fedscaffold_service.rules.records import StoredCoverage, StoredRoundSummary
 from fedscaffold_service.store.evaluation_sums import PackedSums
 from tests.service.store.samples import add_job
 
@@ -27,12 +28,12 @@ def test_the_history_comes_in_order_page_by_page(store):
 
 def test_of_evaluations_sent_at_once_exactly_one_stands(store):
     results = add_job(store).results
-    sent = [StoredEvaluation("a", float(loss), 1, {}) for loss in range(6)]
+    sent = [Evaluation(loss=loss, examples=1) for loss in range(6)]
     with ThreadPoolExecutor(6) as pool:
-        stood = list(pool.map(lambda each: results.add_evaluation(4, each), sent))
+        stood = list(pool.map(lambda each: results.add_evaluation(4, "a", each), sent))
     assert stood.count(True) == 1
     (found,) = results.of_models([3, 4])
-    assert (found.model, list(found.sites)) == (4, [sent[stood.index(True)]])
+    assert (found.model, found.sites) == (4, {"a": sent[stood.index(True)]})
     assert results.evaluated_models() == [4]
 
 
@@ -46,9 +47,12 @@ def test_metrics_recorded_at_once_are_all_kept(store):
 def test_a_model_and_its_average_have_their_own_results_under_one_number(store):
     results = add_job(store).results
     for model, loss, average in [(2, 1.0, False), (2, 2.0, True), (1, 3.0, True)]:
-        assert results.add_evaluation(model, StoredEvaluation("a", loss, 1, {}), average=average)
+        assert results.add_evaluation(
+            model, "a", Evaluation(loss=loss, examples=1), average=average
+        )
     assert (results.evaluated_models(), results.evaluated_models(average=True)) == ([2], [1, 2])
-    assert [(r.model, r.sites[0].loss) for r in results.of_models([1, 2], True)] == [(1, 3), (2, 2)]
+    losses = [(r.model, r.sites["a"].loss) for r in results.of_models([1, 2], True)]
+    assert losses == [(1, 3), (2, 2)]
     assert results.since(0) == (3, [2])
 
 
@@ -57,7 +61,7 @@ def test_a_total_is_published_once_and_only_if_its_members_are_unchanged(store):
 
     def give(name):
         sums = PackedSums({"n": (1,)}, name.encode())
-        results.add_evaluation(0, StoredEvaluation(name, 0.0, 1, {}), sums)
+        results.add_evaluation(0, name, Evaluation(loss=0, examples=1), sums)
         return results.pending_sums(before_model=1)
 
     def publish(pending, total):
@@ -80,4 +84,4 @@ def test_a_deleted_job_takes_no_evaluation(store):
     with job.rows.transaction() as state:
         state.deleted = True
     with pytest.raises(JobNotFound):
-        job.results.add_evaluation(0, StoredEvaluation("a", 0.0, 1, {}))
+        job.results.add_evaluation(0, "a", Evaluation(loss=0, examples=1))

@@ -16,7 +16,7 @@ from fedscaffold.errors import InvalidUpdate
 from fedscaffold.v1 import aggregation_pb2 as pb
 from fedscaffold_service.aggregation.interface import UpdateTerms
 from fedscaffold_service.algorithms import mathematics
-from fedscaffold_service.algorithms.rounding import LARGEST_ROUNDED
+from fedscaffold_service.algorithms.algorithm import LARGEST_ROUNDED
 from fedscaffold_service.rules.records import StoredUpdate
 from fedscaffold_service.store.leases import Lease
 from fedscaffold_service.tensors.layout import Block, Layout

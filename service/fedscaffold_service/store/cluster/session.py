@@ -22,7 +22,8 @@ _JOIN = f"""
 """
 _BEAT = f"""
     UPDATE replicas SET
-        beats = beats + 1, seen_at = {NOW}, serving = %(serving)s, held = coalesce(%(held)s, held),
+        beats = beats + 1, seen_at = {NOW}, serving = %(serving)s,
+        held = coalesce(%(leased)s, held),
         listening_since = coalesce(
             (SELECT min(listening_since) FROM replicas WHERE serving AND seen_at > {NOW} - %(gap)s),
             {NOW}
@@ -159,7 +160,7 @@ class Session:
             row = {"id": self.id, "serving": self.serving, "gap": timing.OUT_OF_TOUCH_AFTER}
             asked_at = time.monotonic()
             found = self._execute(
-                _BEAT, row | {"held": None if leased == self._published else [*leased]}
+                _BEAT, row | {"leased": None if leased == self._published else [*leased]}
             )
             if not found:
                 self._join()

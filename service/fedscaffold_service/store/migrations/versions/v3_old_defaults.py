@@ -1,6 +1,6 @@
 """Writes down the defaults that each job was created with, and counts its rounds.
 
-It also gives each participant in the history the fields that the SDK shows.
+It also stores each participant, of the history and of an open round, as the SDK shows it.
 """
 
 import math
@@ -23,14 +23,11 @@ down_revision = "2"
 Json = dict[str, Any]
 
 _OLD_DEFAULTS = {"weighting": "uniform", "min_clients": 2}
+_TABLES = ("members", "invitations")
 _HISTORY = sa.text("SELECT record FROM history WHERE job = :job").execution_options(yield_per=16)
 _PAGE = sa.text(
     "SELECT key, record FROM history WHERE job = :job AND key > :key ORDER BY key LIMIT 16"
 )
-_NO_RESULT: Json = {
-    **dict.fromkeys(["examples", "privacy", "update_norm", "drift", "seconds"]),
-    **{"reason": "", "metrics": {}, "bytes_down": 0, "bytes_up": 0},
-}
 
 
 class _Participant(msgspec.Struct):
@@ -50,29 +47,35 @@ def upgrade() -> None:
     for job, name, text in connection.execute(
         sa.text("SELECT instance, name, record FROM jobs")
     ).all():
-        of_job = {"job": job}
-        texts = connection.scalars(sa.text("SELECT record FROM members WHERE job = :job"), of_job)
+        of_job: Json = {"job": job}
         try:
-            record, members = decode(text, Json), [decode(each, Json) for each in texts]
-            upgrade_job(record, members, connection.scalars(_HISTORY, of_job))
+            record = decode(text, Json)
+            members, seats = (_records(connection, table, job) for table in _TABLES)
+            history = connection.scalars(_HISTORY, of_job)
+            upgrade_job(record, [*members.values()], [*seats.values()], history)
         except (CorruptData, LookupError, TypeError, ValueError) as error:
             raise CorruptData(
                 f"the store was not upgraded, since job {name!r} is damaged: {error}"
             ) from None
         update = sa.text("UPDATE jobs SET record = :record WHERE instance = :job")
         connection.execute(update, of_job | {"record": encode(record)})
-        if rows := [of_job | {"key": each["name"], "record": encode(each)} for each in members]:
-            update = sa.text("UPDATE members SET record = :record WHERE job = :job AND key = :key")
-            connection.execute(update, rows)
-        _upgrade_history(connection, job)
+        for table, records in zip(_TABLES, (members, seats), strict=True):
+            _update(connection, table, job, {key: encode(each) for key, each in records.items()})
+        last = 0
+        while page := connection.execute(_PAGE, of_job | {"key": last}).all():
+            _update(connection, "history", job, {key: upgraded_attempt(each) for key, each in page})
+            last = page[-1].key
 
 
-def _upgrade_history(connection: sa.Connection, job: str) -> None:
-    update, last = sa.text("UPDATE history SET record = :record WHERE job = :job AND key = :key"), 0
-    while page := connection.execute(_PAGE, {"job": job, "key": last}).all():
-        rows = [{"job": job, "key": key, "record": upgraded_attempt(text)} for key, text in page]
+def _records(connection: sa.Connection, table: str, job: str) -> dict[str, Json]:
+    query = sa.text(f"SELECT key, record FROM {table} WHERE job = :job")
+    return {key: decode(text, Json) for key, text in connection.execute(query, {"job": job})}
+
+
+def _update(connection: sa.Connection, table: str, job: str, texts: dict[Any, str]) -> None:
+    update = sa.text(f"UPDATE {table} SET record = :record WHERE job = :job AND key = :key")
+    if rows := [{"job": job, "key": key, "record": text} for key, text in texts.items()]:
         connection.execute(update, rows)
-        last = page[-1].key
 
 
 def upgraded_attempt(text: str) -> str:
@@ -83,13 +86,14 @@ def upgraded_attempt(text: str) -> str:
         for each in attempt["participants"]:
             if (enrollment := each.pop("enrolment", 1)) > 1:
                 attempt["enrollments"][each["name"]] = enrollment
-            report = each.pop("report", {})
-            each.update(_NO_RESULT | each | report)
+            each |= each.pop("report", {})
         text = encode(attempt)
     return text
 
 
-def upgrade_job(record: Json, members: list[Json], history: Iterable[str]) -> None:
+def upgrade_job(
+    record: Json, members: list[Json], seats: list[Json], history: Iterable[str]
+) -> None:
     """Changes the records of one job in place, be they from a store or from a backup."""
     options = record["options"] = _OLD_DEFAULTS | record["options"]
     if options.get("quorum") is None:
@@ -111,3 +115,8 @@ def upgrade_job(record: Json, members: list[Json], history: Iterable[str]) -> No
                 counted.update(one.name for one in each.participants if one.outcome == "counted")
     for member in members:
         member["counted_rounds"] = counted[member["name"]]
+    for seat in seats:
+        shown = {key: seat.pop(key) for key in ("reason", "bytes_down") if key in seat}
+        if update := seat.get("update"):
+            shown |= {"update_norm": update["norm"], "bytes_up": update["bytes_up"]}
+        seat["participant"] = {"name": seat.pop("member"), **seat.pop("report", {}), **shown}
