@@ -8,6 +8,7 @@ breaks, such as that the 0/1 columns of a category add up to one.
 import numpy as np
 
 from fedscaffold._contract.manifest import Array
+from fedscaffold._contract.moments import Moments
 
 # How many times the squared deviation of all the other rows an outlier has. Its row is then read to
 # within 1 / sqrt(16), a quarter, of each other column's standard deviation.
@@ -20,11 +21,12 @@ _MANY = 1e4
 _RIDGE, _INDEPENDENT = 1e-6, 1e-2
 
 
-def are_dominated(rows: Array, count: Array, mean: Array, variance: Array, min_cell: int) -> Array:
+def are_dominated(rows: Array, moments: Moments, min_cell: int) -> Array:
     """Whether fewer than `min_cell` of `rows` hold nearly all of each column's spread.
 
     The moments are of a table that includes `rows`.
     """
+    count, mean, variance = moments.count, moments.mean, moments.variance
     result = np.zeros(rows.shape[1], bool)
     for number in np.flatnonzero(variance > (_ROUNDING * mean) ** 2):
         far = rows[~np.isnan(rows[:, number]), number] - mean[number]

@@ -18,6 +18,7 @@ from fedscaffold._site.isolated_rows import (
     outlier_sums,
     rare_relations,
 )
+from fedscaffold._site.policy import Policy
 from fedscaffold._site.summed_rows import VALUE_COUNTS, ValueCounts, are_few
 from fedscaffold.sklearn._rows import Rows
 from fedscaffold.sklearn._study import CLASS_COUNTS, Study
@@ -44,86 +45,90 @@ def count_shapes(study: Study) -> Shapes:
     }
 
 
-def counts_of(study: Study, rows: Rows, min_cell: int) -> Tensors:
-    counts = np.array(ValueCounts.of(rows.measured(study)))
-    counts[2:, len(study.numeric) : len(study.terms)] = 0  # a category needs its size alone
-    for _, columns in _record_numbers(study, ValueCounts(*counts), min_cell):
-        counts[:, columns] = 0  # they would show who the site's patients are
-    sums = {VALUE_COUNTS: counts}
-    if study.classes:
-        sums[CLASS_COUNTS] = np.bincount(rows.outcomes, minlength=len(study.classes))
-    return sums | {_SITE_COUNTS: (_cell_sizes(study, sums, len(rows.values)) > 0) * 1.0}
-
-
-def own_small_cells(study: Study, rows: Rows, least: int) -> Iterator[str]:
-    """The small groups that only the site's own rows show, each with its remedy."""
-    for name, _ in _record_numbers(study, ValueCounts.of(rows.measured(study)), least):
-        yield (
-            f"column {quoted(name)} has another category in nearly every row, as record numbers "
-            "do; leave the column out"
-        )
-
-
-def shared_small_cells(study: Study, rows: Rows, totals: Totals, least: int) -> Iterator[str]:
-    """The small groups that one other site would be left with, after subtracting its rows."""
-    if _SITE_COUNTS not in totals.sums:  # a stored study
-        return
-    sizes = _cell_sizes(study, counts_of(study, rows, least), len(rows.values))
-    is_exposed = are_few(sizes, least) & (totals.sums[_SITE_COUNTS] == 2)
-    counts = ValueCounts(*totals.sums[VALUE_COUNTS])
-    # Among many values, no sum singles out the zeros or the gaps.
-    is_flag, always = counts.beyond_two < least, np.ones(study.measured_columns, bool)
-    # Where several sites have zeros, those counts say better than `beyond_one` which value is rare.
-    lacks_zeros = totals.sums[_SITE_COUNTS][2 * len(always) : 3 * len(always)] < 2
-    is_exposed[: 4 * len(always)] &= np.concatenate([always, lacks_zeros, is_flag, is_flag])
-    names = _column_names(study)
-    cells = names[: len(always)] * 4 + [f"column {quoted(name)}" for name in study.categories]
-    for number in np.flatnonzero(is_exposed):
-        name = cells[number] if number < len(cells) else "the outcome"
-        yield (
-            f"only two sites have some value or gap in {name}, and one has too few such rows; "
-            "merge that value with another, or drop those rows"
-        )
-
-
 def isolation_shapes(study: Study) -> Shapes:
     flags = 1 + study.measured_columns + len(study.classes)
     return {_EXCEPTIONS: (flags, flags), _OUTLIERS: (OUTLIER_SUMS, study.measured_columns)}
 
 
-def isolation_sums(study: Study, rows: Rows, min_cell: int) -> Tensors:
-    """The sums that show isolated rows. The gradient multiplies by classes, so they are flags."""
-    values, classes = rows.measured(study), rows.outcomes[:, None] == np.arange(len(study.classes))
-    exceptions = exceptions_matrix(np.column_stack([values, classes]), min_cell)
-    return {_EXCEPTIONS: exceptions, _OUTLIERS: outlier_sums(values, min_cell)}
+class OwnCells:
+    """A site's counts, and the small groups that it finds with the help of its own rows.
 
+    Each group is a sentence for the coordinator, with its remedy.
+    """
 
-def isolated_cells(
-    study: Study, rows: Rows, totals: Totals, moments: Moments, weights: Tensors, least: int
-) -> Iterator[str]:
-    """The small groups that the first round's result shows, each with its remedy."""
-    if not np.any(weights.get(_EXCEPTIONS, 0)):  # every site has passed them, in the second round
-        return
-    values, pooled = rows.measured(study), ValueCounts(*totals.sums[VALUE_COUNTS])
-    varies = moments.variance > 0
-    # Each site has a single value then, and this one's may differ from all the others'.
-    stands_out = varies & (pooled.unusual == 0) & are_few(ValueCounts.of(values).nonzero, least)
-    is_outlying = are_dominated(values, moments.count, moments.mean, moments.variance, least)
-    is_outlying |= have_outliers(weights[_OUTLIERS], least)
-    for name, number in _quantities(study):
-        if stands_out[number]:
-            yield f"{name} is constant at each site, and one has too few values; do without it"
-        elif is_outlying[number]:
+    def __init__(self, study: Study, rows: Rows, least: int) -> None:
+        self._study, self._rows, self._least = study, rows, least
+        self.values = rows.measured(study)
+        self._counts = ValueCounts.of(self.values)
+        self._record_numbers = dict(_record_numbers(study, self._counts, least))
+        counts = np.array(self._counts)
+        counts[2:, len(study.numeric) : len(study.terms)] = 0  # a category needs its size alone
+        for columns in self._record_numbers.values():
+            counts[:, columns] = 0  # they would show who the site's patients are
+        self.sums = {VALUE_COUNTS: counts}
+        if study.classes:
+            self.sums[CLASS_COUNTS] = np.bincount(rows.outcomes, minlength=len(study.classes))
+        self._sizes = _cell_sizes(study, self.sums, len(rows.values))
+        self.sums[_SITE_COUNTS] = (self._sizes > 0) * 1.0
+
+    def record_numbers(self) -> Iterator[str]:
+        for name in self._record_numbers:
             yield (
-                f"a few outlying values make nearly all the spread of {name}; give a code for "
-                "'missing' as NaN, cap the values, or take their logarithm"
+                f"column {quoted(name)} has another category in nearly every row, as record "
+                "numbers do; leave the column out"
             )
-    for relation in rare_relations(weights[_EXCEPTIONS], least)[0]:
-        names = list(dict.fromkeys(np.array(_column_names(study))[relation]))
-        yield (
-            f"too few rows break a relation, as in a rare reference category, of "
-            f"{', '.join(names[:4])}; leave one of those columns out, or merge the category"
-        )
+
+    def shared(self, totals: Totals) -> Iterator[str]:
+        """The groups that one other site would be left with, after subtracting its rows."""
+        if (sites := totals.sums.get(_SITE_COUNTS)) is None:  # a stored study
+            return
+        study, columns = self._study, self._study.measured_columns
+        is_exposed = are_few(self._sizes, self._least) & (sites == 2)
+        # Among many values, no sum singles out the zeros or the gaps.
+        is_flag = ValueCounts(*totals.sums[VALUE_COUNTS]).beyond_two < self._least
+        # Where several sites have zeros, those counts say better which value is rare.
+        lacks_zeros = sites[2 * columns : 3 * columns] < 2
+        is_exposed[columns : 4 * columns] &= np.concatenate([lacks_zeros, is_flag, is_flag])
+        cells = _column_names(study)[:columns] * 4
+        cells += [f"column {quoted(name)}" for name in study.categories]
+        for number in np.flatnonzero(is_exposed):
+            name = cells[number] if number < len(cells) else "the outcome"
+            yield (
+                f"only two sites have some value or gap in {name}, and one has too few such rows; "
+                "merge that value with another, or drop those rows"
+            )
+
+    def isolation_sums(self) -> Tensors:
+        """The sums that show isolated rows. The gradient multiplies by classes, which are flags."""
+        least = max(self._least, Policy.min_cell)  # a lenient site counts for the others' sake too
+        classes = self._rows.outcomes[:, None] == np.arange(len(self._study.classes))
+        exceptions = exceptions_matrix(np.column_stack([self.values, classes]), least)
+        return {_EXCEPTIONS: exceptions, _OUTLIERS: outlier_sums(self.values, least)}
+
+    def isolated(self, totals: Totals, moments: Moments, weights: Tensors) -> Iterator[str]:
+        """The groups that the first round's result shows."""
+        if not np.any(weights.get(_EXCEPTIONS, 0)):  # every site has passed them
+            return
+        study, least, pooled = self._study, self._least, ValueCounts(*totals.sums[VALUE_COUNTS])
+        # Each site has a single value then, and this one's may differ from all the others'.
+        stands_out = (moments.variance > 0) & (pooled.unusual == 0)
+        stands_out &= are_few(self._counts.nonzero, least)
+        is_outlying = are_dominated(self.values, moments, least)
+        is_outlying |= have_outliers(weights[_OUTLIERS], least)
+        for name, number in _quantities(study):
+            if stands_out[number]:
+                yield f"{name} is constant at each site, and one has too few values; do without it"
+            elif is_outlying[number]:
+                yield (
+                    f"a few outlying values make nearly all the spread of {name}; give a code for "
+                    "'missing' as NaN, cap the values, or take their logarithm"
+                )
+        for relation in rare_relations(weights[_EXCEPTIONS], least)[0]:
+            names = list(dict.fromkeys(np.array(_column_names(study))[relation]))
+            yield (
+                f"too few rows break a relation, as in a rare reference category, of "
+                f"{', '.join(names[:4])}; leave one of those columns out, or merge the category"
+            )
 
 
 def small_cells(study: Study, totals: Totals, least: int) -> Iterator[SmallCell]:

@@ -4,7 +4,6 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +12,7 @@ from sklearn.pipeline import Pipeline
 
 from fedscaffold._contract.checks import checked_timeout, listed
 from fedscaffold._contract.manifest import Tensors
+from fedscaffold._contract.moments import Moments
 from fedscaffold._contract.options import checked_values
 from fedscaffold._contract.records import Evaluation, JobStatus, Totals
 from fedscaffold._coordinator.coordinator import Coordinator
@@ -28,10 +28,10 @@ from fedscaffold.errors import (
     PolicyRefusal,
     WrongState,
 )
-from fedscaffold.sklearn import _cells, _newton, _scaling, _stored
+from fedscaffold.sklearn import _cells, _newton, _stored
 from fedscaffold.sklearn._families import family_of
 from fedscaffold.sklearn._newton import COEFFICIENTS
-from fedscaffold.sklearn._objective import Objective
+from fedscaffold.sklearn._objective import MOMENT_ROWS, Objective, is_scaled, moment_buffers
 from fedscaffold.sklearn._pipeline import pipeline_of
 from fedscaffold.sklearn._rows import Rows
 from fedscaffold.sklearn._study import TENSOR, Study
@@ -72,7 +72,11 @@ def create_job(
     if refused := [option for option in options if option not in _OPTIONS]:
         raise InvalidOption(f"fedscaffold.sklearn chooses {listed(refused)} itself")
     options = {"rounds": 200, "tolerance": 1e-6} | options
-    weights = _scaling.initial_weights(study)
+    shapes = Moments.shapes(study.measured_columns) | _cells.isolation_shapes(study)
+    weights = {name: np.zeros(shape) for name, shape in (shapes | {MOMENT_ROWS: ()}).items()}
+    weights = _newton.initial_weights(study.shape) | weights
+    # The first round moves them to zero. With the second, it would otherwise look like the end.
+    weights[COEFFICIENTS][:, -1] = 1
     job = coordinator.create_job(
         name,
         weights | {TENSOR: study.as_tensor()},
@@ -115,38 +119,46 @@ def train(client: Client, X: Any, y: Any, *, test: tuple[Any, Any] | None = None
     test_rows = None if test is None else Rows.read(study, test[0], test[1], ("X_test", "y_test"))
     test_rows = test_rows if test_rows and len(test_rows.values) else None
     hashes, least = rows.hashes(), policy.min_cell
+    own = _cells.OwnCells(study, rows, least)
     if is_stored:
         totals = _stored.with_counts(_stored.totals_of(client), study)
     else:
-        counts = _cells.counts_of(study, rows, least)
-        totals = join_totals(client, counts, len(hashes), int(hashes.sum()))
+        totals = join_totals(client, own.sums, len(hashes), int(hashes.sum()))
 
     def refuse(reasons: Iterable[str]) -> None:
         for why in reasons:
             parts_of(client).outlet.refuse("min_cell", why)
 
     if client.name in totals.members:
-        refuse(_cells.own_small_cells(study, rows, least))
+        refuse(own.record_numbers())
         for cell in _cells.small_cells(study, totals, least):
             parts_of(client).outlet.refuse("min_cell", cell.why, f"; {cell.remedy}")
-        refuse(_cells.shared_small_cells(study, rows, totals, least))
+        refuse(own.shared(totals))
     family_of(study).check_has_optimum(study, totals)
 
     def evaluate(weights: Tensors) -> Evaluation | None:
-        if test_rows is None or (objective := _objective(study, totals, weights)) is None:
+        if test_rows is None or (objective := Objective.of(study, totals, weights)) is None:
             return None
         return objective.evaluation(weights[COEFFICIENTS], objective.standardised(test_rows))
 
+    objective = derivatives = None
     for round in rounds_in_totals(client, totals, evaluate if test_rows else None):
-        objective = _objective(study, totals, round.weights)
-        if objective is None or (round.number == 1 and not is_stored):
-            weights = _scaling.first_update(study, rows, totals, least)
-        else:
-            moments = objective.moments
-            refuse(_cells.isolated_cells(study, rows, totals, moments, round.weights, least))
-            derivatives = partial(objective.derivatives, rows=objective.standardised(rows))
-            weights = _newton.next_weights(round.weights, objective.penalty, derivatives)
-            weights |= _scaling.later_buffers(study, round.weights)
+        weights = round.weights
+        if objective is None and (is_stored or round.number > 1):
+            objective = Objective.of(study, totals, weights)
+            derivatives = objective and objective.derivatives_of(rows)
+        if not (objective and derivatives and is_scaled(totals, weights)):
+            # The service takes the mean by rows.
+            sums = Moments.sums(own.values) | own.isolation_sums()
+            first = {name: each / (len(hashes) / totals.examples) for name, each in sums.items()}
+            first[MOMENT_ROWS] = np.array(totals.examples * 1.0)
+            first |= _newton.initial_weights(study.shape)
+            round.submit(first, lr_sum=1, examples=len(hashes))
+            continue
+        refuse(own.isolated(totals, objective.moments, weights))
+        checked = _cells.isolation_shapes(study).keys() & weights.keys()
+        weights |= moment_buffers(weights) | {name: 0 * weights[name] for name in checked}
+        weights |= _newton.next_weights(weights, objective.penalty, derivatives)
         if is_stored:
             weights[_stored.CHECKSUM] = np.array((hashes / 2.0**64).mean())
         round.submit(weights, lr_sum=1, examples=len(hashes))
@@ -203,13 +215,8 @@ def _check_not_refused(status: JobStatus) -> None:
             )
 
 
-def _objective(study: Study, totals: Totals, weights: Tensors) -> Objective | None:
-    moments = _scaling.pooled_moments(totals, weights)
-    return None if moments is None else Objective(study, totals, moments)
-
-
 def _result(job: str, study: Study, totals: Totals, weights: Tensors) -> Pipeline:
-    if (objective := _objective(study, totals, weights)) is None:
+    if (objective := Objective.of(study, totals, weights)) is None:
         raise WrongState(f"job {job!r} was finished before its first round")
     if why := _newton.why_not_converged(weights, objective.penalty):
         warnings.warn(f"job {job!r} has not converged: {why}", ConvergenceWarning, stacklevel=3)

@@ -1,18 +1,36 @@
 """The function that scikit-learn would minimise on the pooled rows, as a mean over those rows.
 
 The columns are standardised, and a regression's outcome too, so that one tolerance suits any units.
+Their moments travel as buffers in the first round, once the counts have passed.
 """
+
+from dataclasses import replace
+from functools import partial
+from typing import Self
 
 import numpy as np
 
-from fedscaffold._contract.manifest import Array
+from fedscaffold._contract.manifest import Array, Tensors
 from fedscaffold._contract.moments import Moments
 from fedscaffold._contract.records import Evaluation, Totals
 from fedscaffold.sklearn._families import family_of
+from fedscaffold.sklearn._newton import Derivatives
 from fedscaffold.sklearn._rows import Rows
 from fedscaffold.sklearn._study import Study
 
+MOMENT_ROWS = "moments.rows"
+"""The pooled rows that the moments cover. A fork starts with those of another job."""
 _ROUNDING = 4 * np.finfo(np.float64).eps
+
+
+def moment_buffers(weights: Tensors) -> Tensors:
+    """They are whole numbers, so rounding undoes the error of the service's mean."""
+    names = weights.keys() & {*Moments.shapes(1), MOMENT_ROWS}
+    return {name: np.asarray(np.rint(weights[name])) for name in names}
+
+
+def is_scaled(totals: Totals, weights: Tensors) -> bool:
+    return bool(np.rint(weights.get(MOMENT_ROWS, totals.examples)) == totals.examples)
 
 
 class Objective:
@@ -28,6 +46,14 @@ class Objective:
         """The objective adds `penalty · w² / 2` for each coefficient `w`."""
         self.penalty[:, :-1] = self.family.strength
 
+    @classmethod
+    def of(cls, study: Study, totals: Totals, weights: Tensors) -> Self | None:
+        """None until round 1 has closed. A stored study has its moments in its totals."""
+        if not is_scaled(totals, weights):
+            return None
+        sums = totals.sums | moment_buffers(weights)
+        return cls(study, totals, Moments.from_totals(replace(totals, sums=sums)))
+
     def standardised(self, rows: Rows) -> Rows:
         """The rows in standard units, with a last column of ones, for the intercept."""
         values = np.ones((len(rows.values), len(self.mean) + 1))
@@ -36,7 +62,10 @@ class Objective:
         values[np.isnan(values)] = 0
         return Rows(values, self.family.standardised(rows.outcomes))
 
-    def derivatives(self, coefficients: Array, rows: Rows) -> tuple[float, Array, Array]:
+    def derivatives_of(self, rows: Rows) -> Derivatives:
+        return partial(self._derivatives, self.standardised(rows))
+
+    def _derivatives(self, rows: Rows, coefficients: Array) -> tuple[float, Array, Array]:
         """The mean loss of standardised rows, its gradient and its Hessian, without the penalty."""
         x, y = rows.values, rows.outcomes
         share = np.full((len(x), 1), 1 / len(x)) * self.family.row_weights(y)

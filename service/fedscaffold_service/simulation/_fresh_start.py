@@ -11,8 +11,7 @@ import numpy as np
 
 from fedscaffold import InvalidRequest
 from fedscaffold._contract.checks import quoted
-from fedscaffold_service.simulation._generators import seed_of
-from fedscaffold_service.simulation._turns import seeded, seeding_torch
+from fedscaffold_service.simulation._turns import seed_of, seeded, seeding_torch
 
 
 class FirstModel:

@@ -26,10 +26,9 @@ from fedscaffold._contract.records import ModelChoice
 from fedscaffold._tooling import manifest_of
 from fedscaffold_service.simulation._comparison import SITES, Metrics, Run
 from fedscaffold_service.simulation._fresh_start import FirstModel, own_copy
-from fedscaffold_service.simulation._generators import seed_of
 from fedscaffold_service.simulation._service import DROPPED, simulated_service
 from fedscaffold_service.simulation._splits import count_rows
-from fedscaffold_service.simulation._turns import Deadlocked, Turns, seeding_torch
+from fedscaffold_service.simulation._turns import Deadlocked, Turns, seed_of
 from fedscaffold_service.tensors.upload import Diverged
 
 SiteFunction = Callable[[Client, Any], object]
@@ -52,21 +51,13 @@ class Trial:
     refit_options: Mapping[str, Any] = field(default_factory=dict)
 
 
-def run_trial(setting: str, trial: Trial, on_round: Callable[[], None]) -> Run:
-    return seeding_torch(partial(_lead, setting, trial, lambda lead: lead.run(on_round)))
-
-
-def check_trial(setting: str, trial: Trial) -> None:
-    """Creates the jobs, and raises what the service finds wrong with them."""
-    _lead(setting, trial, _Lead.check)
-
-
-def _lead(setting: str, trial: Trial, action: Callable[["_Lead"], object]) -> Run:
+def run_trial(setting: str, trial: Trial, on_round: Callable[[], None] | None) -> Run:
+    """Without `on_round`, it only creates the jobs, and raises what is wrong with them."""
     turns, run = Turns(), Run(setting=setting, seed=trial.seed)
 
     def lead() -> None:
         with simulated_service(turns) as connect:
-            action(_Lead(trial, turns, connect, run))
+            _Lead(trial, turns, connect, run).run(on_round)
 
     turns.run(lead, seed_of(trial.seed, 0))
     return run
@@ -88,13 +79,12 @@ class _Lead:
             "seed": trial.seed,
         }
 
-    def check(self) -> None:
-        job = self._create_job()
-        if self._trial.refit is not None:
-            self._create_refit_job(job)
-
-    def run(self, on_round: Callable[[], None]) -> None:
+    def run(self, on_round: Callable[[], None] | None) -> None:
         trial, run, job = self._trial, self._run, self._create_job()
+        if on_round is None:
+            if trial.refit is not None:
+                self._create_refit_job(job)
+            return
         options = job.status().options
         if manifest_of(job).uncorrected and not trial.options.get("corrected"):
             run.notes.append(f"it {notice_of(options.corrected or ())}")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from fedscaffold import InvalidRequest
@@ -11,8 +12,9 @@ from fedscaffold._contract.compression import checked_compression
 from fedscaffold._contract.manifest import Tensors
 from fedscaffold_service.simulation._comparison import Comparison, Run, mean_curve, mean_of_runs
 from fedscaffold_service.simulation._fresh_start import first_models
-from fedscaffold_service.simulation._run import SiteFunction, Trial, check_trial, run_trial
+from fedscaffold_service.simulation._run import SiteFunction, Trial, run_trial
 from fedscaffold_service.simulation._splits import pooled
+from fedscaffold_service.simulation._turns import seeding_torch
 
 Shares = list[Any] | Mapping[str, Any]
 
@@ -81,7 +83,7 @@ def simulate(
     )
     runs = []
     with bar:
-        task = bar.add_task("")
+        advance = partial(bar.advance, task := bar.add_task(""))
         for done, seed in enumerate(chosen):
             shares = _named(sites(seed) if callable(sites) else sites)
             usual = Trial(
@@ -104,7 +106,7 @@ def simulate(
             bar.update(task, completed=done * rounds, total=len(chosen) * rounds)
             for name, each in trials.items():
                 bar.update(task, description=f"{name}, seed {seed}")
-                parts = [run_trial(name, trial, lambda: bar.advance(task)) for trial in each]
+                parts = [seeding_torch(partial(run_trial, name, trial, advance)) for trial in each]
                 runs.append(_baseline_of(parts) if name in _BASELINES else parts[0])
     return Comparison(sorted(runs, key=lambda run: list(plans).index(run.setting)))
 
@@ -147,7 +149,7 @@ def _merged(usual: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
 def _check(name: str, trial: Trial) -> None:
     try:
         checked_compression(trial.compression)
-        check_trial(name, trial)
+        run_trial(name, trial, None)
     except InvalidRequest as error:
         is_unknown = re.fullmatch("there is no option [^;]*", str(error))
         hint = "; put what a site's function reads in 'config'" if is_unknown else ""

@@ -5,6 +5,7 @@ runs, and it drives the service's event loop too. The clock moves only when ever
 """
 
 import asyncio
+import random
 import selectors
 import sys
 import threading
@@ -14,12 +15,14 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from fedscaffold_service.simulation._generators import Generators, seed_generators
+import numpy as np
 
 T = TypeVar("T")
 
 THREAD_NAME = "fedscaffold-simulation"
 _generators_in_use = threading.RLock()
+# NumPy's stubs omit the functions that swap its bit generator.
+_numpy_random: Any = np.random
 
 
 class Deadlocked(Exception):
@@ -62,6 +65,36 @@ class _NeverSleeps(selectors.SelectSelector):
         return []
 
 
+class Generators:
+    """The states of Python's, NumPy's and PyTorch's generators, of which a site has its own."""
+
+    def __init__(self) -> None:
+        self._python = random.getstate()
+        self._numpy = _numpy_random.get_bit_generator(), np.random.get_state(legacy=False)
+        torch = sys.modules.get("torch")
+        self._torch = None if torch is None else torch.get_rng_state()
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        generator, state = self._numpy
+        _numpy_random.set_bit_generator(generator)
+        np.random.set_state(state)  # which also has the spare one of a pair of normals
+        if self._torch is not None:
+            sys.modules["torch"].set_rng_state(self._torch)
+
+
+def seed_generators(seed: int) -> None:
+    random.seed(seed)
+    _numpy_random.set_bit_generator(np.random.MT19937(seed))
+    if (torch := sys.modules.get("torch")) is not None:
+        torch.manual_seed(seed)
+
+
+def seed_of(seed: int, place: int) -> int:
+    """The seed of the coordinator, at place 0, or of a site, at the places from 1."""
+    return int(np.random.SeedSequence([seed, place]).generate_state(1)[0])
+
+
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """A process has one set of generators, so a run waits for any other that it is no part of."""
@@ -101,7 +134,7 @@ class Turns:
         self._interruption: BaseException | None = None
         self._is_ending = False
 
-    def run(self, lead: Callable[[], T], seed: int) -> T:
+    def run(self, lead: Callable[[], None], seed: int) -> None:
         """Runs the lead on a thread, since a notebook's own thread already runs an event loop."""
         with seeded(seed), ThreadPoolExecutor(1, THREAD_NAME) as thread:
             running = thread.submit(lead)
@@ -110,7 +143,7 @@ class Turns:
             except KeyboardInterrupt:
                 self.interrupt(_Ended())
                 raise
-        return running.result()
+        running.result()
 
     def start_site(self, function: Callable[[], None], seed: int) -> None:
         """Starts a site's thread. If its function raises, the lead's call raises the same."""
