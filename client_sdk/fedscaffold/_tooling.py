@@ -2,7 +2,13 @@
 
 from fedscaffold._coordinator.coordinator import connection_of, max_model_bytes
 from fedscaffold._coordinator.job import manifest_of, reference_of, round_variate_of
-from fedscaffold._coordinator.paging import evaluations_from, history_after, statuses_of
+from fedscaffold._coordinator.paging import (
+    Entry,
+    evaluated_models,
+    evaluations_from,
+    history_after,
+    statuses_of,
+)
 from fedscaffold._site.assignment import Assignment, assignment_of
 from fedscaffold._site.budget_rule import BudgetTerms, why_withheld
 from fedscaffold._site.calls import SiteCalls
@@ -14,6 +20,7 @@ __all__ = [
     "Assignment",
     "BudgetTerms",
     "Connection",
+    "Entry",
     "SiteCalls",
     "Update",
     "assignment_of",
@@ -21,6 +28,7 @@ __all__ = [
     "checked_untrained",
     "connection_of",
     "diagnose",
+    "evaluated_models",
     "evaluations_from",
     "history_after",
     "manifest_of",

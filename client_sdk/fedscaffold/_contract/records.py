@@ -87,6 +87,10 @@ class MemberStatus:
     missed_rounds: int
     privacy: PrivacySpent | None
     counted_rounds: int = 0
+    last_round: int | None = None
+    """The last one that counted it."""
+    left: bool = False
+    """It is retired by its own choice, and not for missing rounds."""
     needs_own_statistics: bool = False
     """Its last evaluation was much worse with the shared BatchNorm statistics than its own."""
     refusals: tuple[str, ...] = ()
@@ -116,6 +120,19 @@ class JobStatus:
     created_at: float
     options: JobOptions
     members: dict[str, MemberStatus]
+    since: float = 0.0
+    """When its state last changed, or a round last opened or ended; 0 if that is not known."""
+    activity: str = ""
+    """The part of `detail` that says what it is doing."""
+    problems: tuple[str, ...] = ()
+    """What is wrong with it, or with its result."""
+    stalled: bool = False
+    """It needs members that are away, or has waited for some far longer than usual."""
+    remedy: str = ""
+    """How to go on without them."""
+    member_count: int = 0
+    lost_rounds: int = 0
+    """The rounds that the latest model does not descend from, because of rollbacks."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,6 +169,10 @@ class RoundSummary:
     participants: dict[str, Participant]
     rolled_back_to: int | None = None
     """Set if a rollback used up this round, whose model is then a copy of that one."""
+    unavailable: dict[str, str] = field(default_factory=dict)
+    """The members that it could not ask: "invited", "absent", "left", "retired" or "evicted"."""
+    member_count: int = 0
+    """The job's members, with those that sampling passed over."""
 
     @property
     def counted(self) -> list[str]:

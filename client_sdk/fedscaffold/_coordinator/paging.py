@@ -1,9 +1,10 @@
 """Reads a job's results a stretch at a time, for a program that follows a long job."""
 
+import math
 import time
 from collections.abc import Iterable, Iterator
 from itertools import groupby
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from fedscaffold._contract.records import JobStatus, ModelEvaluation, RoundSummary
 from fedscaffold._coordinator import replies
@@ -22,24 +23,48 @@ def statuses_of(coordinator: Coordinator) -> list[JobStatus]:
     return [replies.job_status(reply.status, ()) for reply in listed]
 
 
-def history_after(
-    job: Job, sequence: int, seconds: float
-) -> tuple[list[tuple[int, RoundSummary]], bool]:
-    """The attempts that arrive in about `seconds`, by sequence, and whether that was all."""
-    connection = connection_of(job)
-    request = pb.ReadHistoryRequest(job=reference_of(job), after_sequence=sequence)
+class Entry(NamedTuple):
+    """An attempt in the history, with the counted participants that were left out of it."""
 
-    def attempt() -> tuple[list[tuple[int, RoundSummary]], bool]:
+    sequence: int
+    summary: RoundSummary
+    omitted: int
+    omitted_bytes: int
+
+
+def history_after(
+    job: Job, sequence: int, seconds: float, **detail: int
+) -> tuple[list[Entry], bool]:
+    """The attempts that arrive in about `seconds`, and whether that was all."""
+    connection = connection_of(job)
+    request = pb.ReadHistoryRequest(job=reference_of(job), after_sequence=sequence, **detail)
+
+    def entries(stream: Iterable[pb.ReadHistoryResponse]) -> Iterator[Entry]:
+        for _, (*parts, last) in groupby((r.round for r in stream), lambda part: part.sequence):
+            for number, summary in replies.round_summaries([*parts, last]):
+                yield Entry(number, summary, last.omitted, last.omitted_bytes)
+
+    def attempt() -> tuple[list[Entry], bool]:
         stream = connection.coordinator.ReadHistory(request)
-        return _read(replies.round_summaries(reply.round for reply in stream), stream, seconds)
+        return _read(entries(stream), stream, seconds)
 
     return connection.call(attempt)
 
 
-def evaluations_from(job: Job, model: int, seconds: float) -> tuple[list[ModelEvaluation], bool]:
+def evaluated_models(job: Job, serial: int | None) -> tuple[int, list[int]]:
+    """A new serial, and the models with results, or with new ones since an earlier serial."""
+    connection = connection_of(job)
+    request = pb.ListEvaluationsRequest(job=reference_of(job), after_serial=serial)
+    reply = connection.call(lambda: connection.coordinator.ListEvaluations(request))
+    return reply.serial, list(reply.models)
+
+
+def evaluations_from(
+    job: Job, model: int = 0, seconds: float = math.inf, only: Iterable[int] = ()
+) -> tuple[list[ModelEvaluation], bool]:
     """The evaluations that arrive in about `seconds`, and whether that was all."""
     connection = connection_of(job)
-    request = pb.ReadEvaluationsRequest(job=reference_of(job), from_model=model)
+    request = pb.ReadEvaluationsRequest(job=reference_of(job), from_model=model, models=only)
 
     def attempt() -> tuple[list[ModelEvaluation], bool]:
         stream = connection.coordinator.ReadEvaluations(request)

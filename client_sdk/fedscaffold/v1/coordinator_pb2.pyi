@@ -4,8 +4,8 @@ isort:skip_file
 What the engineer who runs a job calls. Status codes are as in aggregation.proto, and models
 are read with its FetchModel. Times are seconds since the Unix epoch. Where the
 service has credentials, every call here needs the admin token, except that the viewer token may
-call ListJobs, GetJob without the manifest, WatchJob, ListMembers, ReadHistory and
-ReadEvaluations. A viewer's status has an empty config.
+call ListJobs, GetJob without the manifest, WatchJob, ListMembers, ReadHistory,
+ListEvaluations and ReadEvaluations. A viewer's status has an empty config.
 
 A `request_id` is optional, and has at most 64 characters. A repeat of one of a job's last 100
 requests that had one changes nothing, and gets the same answer.
@@ -310,6 +310,13 @@ class JobStatus(google.protobuf.message.Message):
     KEPT_MODELS_FIELD_NUMBER: builtins.int
     BEST_MODEL_FIELD_NUMBER: builtins.int
     CREATED_AT_FIELD_NUMBER: builtins.int
+    SINCE_FIELD_NUMBER: builtins.int
+    ACTIVITY_FIELD_NUMBER: builtins.int
+    PROBLEMS_FIELD_NUMBER: builtins.int
+    STALLED_FIELD_NUMBER: builtins.int
+    REMEDY_FIELD_NUMBER: builtins.int
+    MEMBER_COUNT_FIELD_NUMBER: builtins.int
+    LOST_ROUNDS_FIELD_NUMBER: builtins.int
     name: builtins.str
     instance: builtins.str
     state: builtins.str
@@ -329,6 +336,18 @@ class JobStatus(google.protobuf.message.Message):
     submitted: builtins.int
     best_model: builtins.int
     created_at: builtins.float
+    since: builtins.float
+    """When its state last changed, or a round last opened or ended. 0 if that is not known."""
+    activity: builtins.str
+    """The part of `detail` that says what it is doing."""
+    stalled: builtins.bool
+    """Whether it needs members that are away, or has waited for some far longer than usual."""
+    remedy: builtins.str
+    """How to go on without them."""
+    member_count: builtins.int
+    """Its members in any state."""
+    lost_rounds: builtins.int
+    """The rounds that the latest model does not descend from, because of rollbacks."""
     @property
     def options(self) -> global___JobOptions: ...
     @property
@@ -337,6 +356,10 @@ class JobStatus(google.protobuf.message.Message):
 
     @property
     def kept_models(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def problems(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What is wrong with it, or with its result. Those of one member are in its MemberStatus."""
+
     def __init__(
         self,
         *,
@@ -356,9 +379,16 @@ class JobStatus(google.protobuf.message.Message):
         kept_models: collections.abc.Iterable[builtins.int] | None = ...,
         best_model: builtins.int | None = ...,
         created_at: builtins.float = ...,
+        since: builtins.float = ...,
+        activity: builtins.str = ...,
+        problems: collections.abc.Iterable[builtins.str] | None = ...,
+        stalled: builtins.bool = ...,
+        remedy: builtins.str = ...,
+        member_count: builtins.int = ...,
+        lost_rounds: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_attempt", b"_attempt", "_best_model", b"_best_model", "_round", b"_round", "attempt", b"attempt", "best_model", b"best_model", "options", b"options", "round", b"round"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "_best_model", b"_best_model", "_round", b"_round", "attempt", b"attempt", "best_model", b"best_model", "created_at", b"created_at", "detail", b"detail", "enrolled", b"enrolled", "instance", b"instance", "invited", b"invited", "kept_models", b"kept_models", "model", b"model", "name", b"name", "options", b"options", "present", b"present", "round", b"round", "state", b"state", "submitted", b"submitted", "waiting_for", b"waiting_for"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "_best_model", b"_best_model", "_round", b"_round", "activity", b"activity", "attempt", b"attempt", "best_model", b"best_model", "created_at", b"created_at", "detail", b"detail", "enrolled", b"enrolled", "instance", b"instance", "invited", b"invited", "kept_models", b"kept_models", "lost_rounds", b"lost_rounds", "member_count", b"member_count", "model", b"model", "name", b"name", "options", b"options", "present", b"present", "problems", b"problems", "remedy", b"remedy", "round", b"round", "since", b"since", "stalled", b"stalled", "state", b"state", "submitted", b"submitted", "waiting_for", b"waiting_for"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_attempt", b"_attempt"]) -> typing.Literal["attempt"] | None: ...
     @typing.overload
@@ -382,6 +412,8 @@ class MemberStatus(google.protobuf.message.Message):
     COUNTED_ROUNDS_FIELD_NUMBER: builtins.int
     NEEDS_OWN_STATISTICS_FIELD_NUMBER: builtins.int
     REFUSALS_FIELD_NUMBER: builtins.int
+    LEFT_FIELD_NUMBER: builtins.int
+    LAST_ROUND_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: builtins.str
     """"invited" (it was named or given access, and has never enrolled), "enrolled", "retired" or "evicted"."""
@@ -397,6 +429,10 @@ class MemberStatus(google.protobuf.message.Message):
     """Whether the last model that it scored did much worse with the shared normalisation statistics
     than with its own.
     """
+    left: builtins.bool
+    """Whether it is retired by its own choice."""
+    last_round: builtins.int
+    """The last round that counted it."""
     @property
     def privacy(self) -> fedscaffold.v1.aggregation_pb2.PrivacySpent: ...
     @property
@@ -416,11 +452,15 @@ class MemberStatus(google.protobuf.message.Message):
         counted_rounds: builtins.int = ...,
         needs_own_statistics: builtins.bool = ...,
         refusals: collections.abc.Iterable[builtins.str] | None = ...,
+        left: builtins.bool = ...,
+        last_round: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_examples", b"_examples", "_variate_age", b"_variate_age", "examples", b"examples", "privacy", b"privacy", "variate_age", b"variate_age"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_examples", b"_examples", "_variate_age", b"_variate_age", "counted_rounds", b"counted_rounds", "examples", b"examples", "missed_rounds", b"missed_rounds", "name", b"name", "needs_own_statistics", b"needs_own_statistics", "present", b"present", "privacy", b"privacy", "refusals", b"refusals", "state", b"state", "variate_age", b"variate_age"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_examples", b"_examples", "_last_round", b"_last_round", "_variate_age", b"_variate_age", "examples", b"examples", "last_round", b"last_round", "privacy", b"privacy", "variate_age", b"variate_age"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_examples", b"_examples", "_last_round", b"_last_round", "_variate_age", b"_variate_age", "counted_rounds", b"counted_rounds", "examples", b"examples", "last_round", b"last_round", "left", b"left", "missed_rounds", b"missed_rounds", "name", b"name", "needs_own_statistics", b"needs_own_statistics", "present", b"present", "privacy", b"privacy", "refusals", b"refusals", "state", b"state", "variate_age", b"variate_age"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_examples", b"_examples"]) -> typing.Literal["examples"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_last_round", b"_last_round"]) -> typing.Literal["last_round"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_variate_age", b"_variate_age"]) -> typing.Literal["variate_age"] | None: ...
 
@@ -524,6 +564,22 @@ class RoundSummary(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class UnavailableEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     SEQUENCE_FIELD_NUMBER: builtins.int
     NUMBER_FIELD_NUMBER: builtins.int
     ATTEMPT_FIELD_NUMBER: builtins.int
@@ -534,6 +590,10 @@ class RoundSummary(google.protobuf.message.Message):
     PARTICIPANTS_FIELD_NUMBER: builtins.int
     CONTINUED_FIELD_NUMBER: builtins.int
     ROLLED_BACK_TO_FIELD_NUMBER: builtins.int
+    UNAVAILABLE_FIELD_NUMBER: builtins.int
+    MEMBER_COUNT_FIELD_NUMBER: builtins.int
+    OMITTED_FIELD_NUMBER: builtins.int
+    OMITTED_BYTES_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     """Counts the job's attempts, closed or discarded, from 1."""
     number: builtins.int
@@ -546,12 +606,21 @@ class RoundSummary(google.protobuf.message.Message):
     """Whether the next message goes on with this attempt."""
     rolled_back_to: builtins.int
     """Set if a rollback used up this round: its model is a copy of that one."""
+    member_count: builtins.int
+    """The job's members in any state. 0 for a rollback, and for an attempt that an old release stored."""
+    omitted: builtins.int
+    """The counted participants that `detail_every` left out, and the bytes that they moved."""
+    omitted_bytes: builtins.int
     @property
     def metrics(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """The mean of the counted members' training metrics."""
 
     @property
     def participants(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Participant]: ...
+    @property
+    def unavailable(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Up to 1,000 members that it could not ask: "invited", "absent", "left", "retired" or "evicted"."""
+
     def __init__(
         self,
         *,
@@ -565,9 +634,13 @@ class RoundSummary(google.protobuf.message.Message):
         participants: collections.abc.Iterable[global___Participant] | None = ...,
         continued: builtins.bool = ...,
         rolled_back_to: builtins.int | None = ...,
+        unavailable: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        member_count: builtins.int = ...,
+        omitted: builtins.int = ...,
+        omitted_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_discarded", b"_discarded", "_rolled_back_to", b"_rolled_back_to", "discarded", b"discarded", "rolled_back_to", b"rolled_back_to"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_discarded", b"_discarded", "_rolled_back_to", b"_rolled_back_to", "attempt", b"attempt", "closed_at", b"closed_at", "continued", b"continued", "discarded", b"discarded", "metrics", b"metrics", "number", b"number", "opened_at", b"opened_at", "participants", b"participants", "rolled_back_to", b"rolled_back_to", "sequence", b"sequence"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_discarded", b"_discarded", "_rolled_back_to", b"_rolled_back_to", "attempt", b"attempt", "closed_at", b"closed_at", "continued", b"continued", "discarded", b"discarded", "member_count", b"member_count", "metrics", b"metrics", "number", b"number", "omitted", b"omitted", "omitted_bytes", b"omitted_bytes", "opened_at", b"opened_at", "participants", b"participants", "rolled_back_to", b"rolled_back_to", "sequence", b"sequence", "unavailable", b"unavailable"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_discarded", b"_discarded"]) -> typing.Literal["discarded"] | None: ...
     @typing.overload
@@ -1401,7 +1474,12 @@ class ReadHistoryRequest(google.protobuf.message.Message):
 
     JOB_FIELD_NUMBER: builtins.int
     AFTER_SEQUENCE_FIELD_NUMBER: builtins.int
+    DETAIL_EVERY_FIELD_NUMBER: builtins.int
+    DETAIL_FROM_FIELD_NUMBER: builtins.int
     after_sequence: builtins.int
+    detail_every: builtins.int
+    """Of the rounds before `detail_from`, only each `detail_every`-th has its counted participants."""
+    detail_from: builtins.int
     @property
     def job(self) -> fedscaffold.v1.aggregation_pb2.JobRef: ...
     def __init__(
@@ -1409,9 +1487,11 @@ class ReadHistoryRequest(google.protobuf.message.Message):
         *,
         job: fedscaffold.v1.aggregation_pb2.JobRef | None = ...,
         after_sequence: builtins.int = ...,
+        detail_every: builtins.int = ...,
+        detail_from: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["after_sequence", b"after_sequence", "job", b"job"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after_sequence", b"after_sequence", "detail_every", b"detail_every", "detail_from", b"detail_from", "job", b"job"]) -> None: ...
 
 global___ReadHistoryRequest = ReadHistoryRequest
 
@@ -1433,27 +1513,74 @@ class ReadHistoryResponse(google.protobuf.message.Message):
 global___ReadHistoryResponse = ReadHistoryResponse
 
 @typing.final
-class ReadEvaluationsRequest(google.protobuf.message.Message):
+class ListEvaluationsRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     JOB_FIELD_NUMBER: builtins.int
-    FROM_MODEL_FIELD_NUMBER: builtins.int
-    AVERAGE_FIELD_NUMBER: builtins.int
-    from_model: builtins.int
-    """Leaves out earlier models."""
-    average: builtins.bool
-    """Reads the results of the average in place of the models'."""
+    AFTER_SERIAL_FIELD_NUMBER: builtins.int
+    after_serial: builtins.int
+    """An earlier answer's `serial`."""
     @property
     def job(self) -> fedscaffold.v1.aggregation_pb2.JobRef: ...
     def __init__(
         self,
         *,
         job: fedscaffold.v1.aggregation_pb2.JobRef | None = ...,
+        after_serial: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_after_serial", b"_after_serial", "after_serial", b"after_serial", "job", b"job"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_after_serial", b"_after_serial", "after_serial", b"after_serial", "job", b"job"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_after_serial", b"_after_serial"]) -> typing.Literal["after_serial"] | None: ...
+
+global___ListEvaluationsRequest = ListEvaluationsRequest
+
+@typing.final
+class ListEvaluationsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODELS_FIELD_NUMBER: builtins.int
+    SERIAL_FIELD_NUMBER: builtins.int
+    serial: builtins.int
+    @property
+    def models(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        models: collections.abc.Iterable[builtins.int] | None = ...,
+        serial: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["models", b"models", "serial", b"serial"]) -> None: ...
+
+global___ListEvaluationsResponse = ListEvaluationsResponse
+
+@typing.final
+class ReadEvaluationsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    FROM_MODEL_FIELD_NUMBER: builtins.int
+    AVERAGE_FIELD_NUMBER: builtins.int
+    MODELS_FIELD_NUMBER: builtins.int
+    from_model: builtins.int
+    """Leaves out earlier models."""
+    average: builtins.bool
+    """Reads the results of the average in place of the models'."""
+    @property
+    def job(self) -> fedscaffold.v1.aggregation_pb2.JobRef: ...
+    @property
+    def models(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Reads only these, if any are given."""
+
+    def __init__(
+        self,
+        *,
+        job: fedscaffold.v1.aggregation_pb2.JobRef | None = ...,
         from_model: builtins.int = ...,
         average: builtins.bool = ...,
+        models: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["average", b"average", "from_model", b"from_model", "job", b"job"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["average", b"average", "from_model", b"from_model", "job", b"job", "models", b"models"]) -> None: ...
 
 global___ReadEvaluationsRequest = ReadEvaluationsRequest
 

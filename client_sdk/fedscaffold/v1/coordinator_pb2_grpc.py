@@ -144,6 +144,11 @@ class CoordinatorServiceStub(object):
                 request_serializer=fedscaffold_dot_v1_dot_coordinator__pb2.ReadHistoryRequest.SerializeToString,
                 response_deserializer=fedscaffold_dot_v1_dot_coordinator__pb2.ReadHistoryResponse.FromString,
                 _registered_method=True)
+        self.ListEvaluations = channel.unary_unary(
+                '/fedscaffold.v1.CoordinatorService/ListEvaluations',
+                request_serializer=fedscaffold_dot_v1_dot_coordinator__pb2.ListEvaluationsRequest.SerializeToString,
+                response_deserializer=fedscaffold_dot_v1_dot_coordinator__pb2.ListEvaluationsResponse.FromString,
+                _registered_method=True)
         self.ReadEvaluations = channel.unary_stream(
                 '/fedscaffold.v1.CoordinatorService/ReadEvaluations',
                 request_serializer=fedscaffold_dot_v1_dot_coordinator__pb2.ReadEvaluationsRequest.SerializeToString,
@@ -316,6 +321,13 @@ class CoordinatorServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListEvaluations(self, request, context):
+        """Says which models have results, or which have had new ones since an earlier call.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ReadEvaluations(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -449,6 +461,11 @@ def add_CoordinatorServiceServicer_to_server(servicer, server):
                     servicer.ReadHistory,
                     request_deserializer=fedscaffold_dot_v1_dot_coordinator__pb2.ReadHistoryRequest.FromString,
                     response_serializer=fedscaffold_dot_v1_dot_coordinator__pb2.ReadHistoryResponse.SerializeToString,
+            ),
+            'ListEvaluations': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListEvaluations,
+                    request_deserializer=fedscaffold_dot_v1_dot_coordinator__pb2.ListEvaluationsRequest.FromString,
+                    response_serializer=fedscaffold_dot_v1_dot_coordinator__pb2.ListEvaluationsResponse.SerializeToString,
             ),
             'ReadEvaluations': grpc.unary_stream_rpc_method_handler(
                     servicer.ReadEvaluations,
@@ -1060,6 +1077,33 @@ class CoordinatorService(object):
             '/fedscaffold.v1.CoordinatorService/ReadHistory',
             fedscaffold_dot_v1_dot_coordinator__pb2.ReadHistoryRequest.SerializeToString,
             fedscaffold_dot_v1_dot_coordinator__pb2.ReadHistoryResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListEvaluations(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/fedscaffold.v1.CoordinatorService/ListEvaluations',
+            fedscaffold_dot_v1_dot_coordinator__pb2.ListEvaluationsRequest.SerializeToString,
+            fedscaffold_dot_v1_dot_coordinator__pb2.ListEvaluationsResponse.FromString,
             options,
             channel_credentials,
             insecure,

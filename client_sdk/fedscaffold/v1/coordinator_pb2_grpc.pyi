@@ -4,8 +4,8 @@ isort:skip_file
 What the engineer who runs a job calls. Status codes are as in aggregation.proto, and models
 are read with its FetchModel. Times are seconds since the Unix epoch. Where the
 service has credentials, every call here needs the admin token, except that the viewer token may
-call ListJobs, GetJob without the manifest, WatchJob, ListMembers, ReadHistory and
-ReadEvaluations. A viewer's status has an empty config.
+call ListJobs, GetJob without the manifest, WatchJob, ListMembers, ReadHistory,
+ListEvaluations and ReadEvaluations. A viewer's status has an empty config.
 
 A `request_id` is optional, and has at most 64 characters. A repeat of one of a job's last 100
 requests that had one changes nothing, and gets the same answer.
@@ -160,6 +160,12 @@ class CoordinatorServiceStub:
         fedscaffold.v1.coordinator_pb2.ReadHistoryResponse,
     ]
 
+    ListEvaluations: grpc.UnaryUnaryMultiCallable[
+        fedscaffold.v1.coordinator_pb2.ListEvaluationsRequest,
+        fedscaffold.v1.coordinator_pb2.ListEvaluationsResponse,
+    ]
+    """Says which models have results, or which have had new ones since an earlier call."""
+
     ReadEvaluations: grpc.UnaryStreamMultiCallable[
         fedscaffold.v1.coordinator_pb2.ReadEvaluationsRequest,
         fedscaffold.v1.coordinator_pb2.ReadEvaluationsResponse,
@@ -312,6 +318,12 @@ class CoordinatorServiceAsyncStub:
         fedscaffold.v1.coordinator_pb2.ReadHistoryRequest,
         fedscaffold.v1.coordinator_pb2.ReadHistoryResponse,
     ]
+
+    ListEvaluations: grpc.aio.UnaryUnaryMultiCallable[
+        fedscaffold.v1.coordinator_pb2.ListEvaluationsRequest,
+        fedscaffold.v1.coordinator_pb2.ListEvaluationsResponse,
+    ]
+    """Says which models have results, or which have had new ones since an earlier call."""
 
     ReadEvaluations: grpc.aio.UnaryStreamMultiCallable[
         fedscaffold.v1.coordinator_pb2.ReadEvaluationsRequest,
@@ -509,6 +521,14 @@ class CoordinatorServiceServicer(metaclass=abc.ABCMeta):
         request: fedscaffold.v1.coordinator_pb2.ReadHistoryRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[fedscaffold.v1.coordinator_pb2.ReadHistoryResponse], collections.abc.AsyncIterator[fedscaffold.v1.coordinator_pb2.ReadHistoryResponse]]: ...
+
+    @abc.abstractmethod
+    def ListEvaluations(
+        self,
+        request: fedscaffold.v1.coordinator_pb2.ListEvaluationsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[fedscaffold.v1.coordinator_pb2.ListEvaluationsResponse, collections.abc.Awaitable[fedscaffold.v1.coordinator_pb2.ListEvaluationsResponse]]:
+        """Says which models have results, or which have had new ones since an earlier call."""
 
     @abc.abstractmethod
     def ReadEvaluations(

@@ -1,6 +1,6 @@
 """Reading a job: its status, models, variates and history."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -34,15 +34,18 @@ class Status:
     seats: int
     submitted: int
     kept: KeptModels
+    member_count: int
+    lost_rounds: int
     best_model: int | None = None
 
 
 async def status(job: RunningJob) -> Status:
     def read(state: JobState, now: float) -> Status:
-        waiting = waiting_for(state)
+        waiting = waiting_for(state, now)
         troubles = (job.trouble, *map(job.failed_transfers.get, waiting.members))
         if (trouble := next(filter(None, troubles), None)) and state.record.phase != "failed":
-            waiting = Waiting(f"{waiting.detail}: {trouble}", waiting.members)
+            problems = (str(trouble), *waiting.problems)
+            waiting = replace(waiting, detail=f"{waiting.detail}: {trouble}", problems=problems)
         present, absent = (len(state.members.group(group)) for group in ("present", "absent"))
         seats, submitted = len(state.seats), len(state.seats.group("submitted"))
         return Status(
@@ -54,6 +57,8 @@ async def status(job: RunningJob) -> Status:
             seats,
             submitted,
             KeptModels(state),
+            len(state.members),
+            state.models[state.record.model].lost_rounds,
         )
 
     found = await job.transactions.run(read)
@@ -155,15 +160,24 @@ async def watch(job: RunningJob, after: int | None) -> AsyncIterator[StoredRound
             return
 
 
+async def evaluated_models(job: RunningJob, after: int | None) -> tuple[int, list[int]]:
+    """The last serial, and the models with results, or with new ones since the serial `after`."""
+    if after is not None:
+        return await job.runtime.query(partial(job.results.since, after))
+    serial = await job.runtime.query(job.results.last_serial)
+    return serial, await job.runtime.query(job.results.evaluated_models)
+
+
 async def evaluations(
-    job: RunningJob, average: bool, from_model: int
+    job: RunningJob, average: bool, from_model: int, only: Iterable[int] = ()
 ) -> AsyncIterator[tuple[ModelResults, dict[str, float]]]:
     """Each evaluated model's results, with their means."""
     weighted, due = await job.transactions.run(
         lambda state, _: (state.options.weighted_eval_losses, Publishing.of(state))
     )
     await job.sums.publish(due)
-    models = await job.runtime.query(partial(job.results.evaluated_models, from_model, average))
+    every = partial(job.results.evaluated_models, from_model, average)
+    models = sorted(set(only)) or await job.runtime.query(every)
     for start in range(0, len(models), _MODELS_PER_QUERY):
         page = partial(job.results.of_models, models[start : start + _MODELS_PER_QUERY], average)
         for results in await job.runtime.query(page):

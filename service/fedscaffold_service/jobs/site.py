@@ -94,7 +94,7 @@ class SiteRequests:
     async def leave(self, request_id: str) -> None:
         await self._run(
             lambda state, _: state.once(
-                request_id, lambda: membership.depart(state, self.name, "retired", "it left")
+                request_id, lambda: membership.depart(state, self.name, "retired", membership.LEFT)
             )
         )
 

@@ -104,10 +104,10 @@ class Timeline:
         self.changes += average != self.average
         self.average = average
         attempts, caught_up = history_after(self._job, self._sequence, seconds / 2)
-        for sequence, summary in attempts:
+        for sequence, summary, *_ in attempts:
             self._add_attempt(summary)
             self._sequence = sequence
-        if any(summary.rolled_back_to is not None for _, summary in attempts):
+        if any(summary.rolled_back_to is not None for _, summary, *_ in attempts):
             self.undone = Undone(self.attempts)
         self.changes += bool(attempts) or self.complete != (evaluated and caught_up)
         self.complete = evaluated and caught_up

@@ -22,7 +22,8 @@ Audience = Literal["coordinator", "named member", "any caller", "public"]
 
 # Their replies hold no tensor and no sums. `replies.job_status` leaves out the config.
 _VIEWER_CALLS = {
-    *("ListJobs", "GetJob", "WatchJob", "ListMembers", "ReadHistory", "ReadEvaluations"),
+    *("ListJobs", "GetJob", "WatchJob", "ListMembers"),
+    *("ReadHistory", "ListEvaluations", "ReadEvaluations"),
     *("CheckAccess", "ServerReflectionInfo"),
 }
 _REVIEW_SECONDS = 1.0

@@ -210,13 +210,24 @@ class CoordinatorService:
         return pb.AbortRoundResponse()
 
     async def ReadHistory(self, call: Call[pb.ReadHistoryRequest]) -> None:
+        every, whole_from = call.request.detail_every or 1, call.request.detail_from
         async for attempt in reading.history(await self._job(call), _after_sequence(call)):
-            for part in replies.round_summaries(attempt):
+            is_brief = attempt.number < whole_from and attempt.number % every > 0
+            for part in replies.round_summaries(attempt, is_brief):
                 await call.send(pb.ReadHistoryResponse(round=part))
+
+    async def ListEvaluations(
+        self, call: Call[pb.ListEvaluationsRequest]
+    ) -> pb.ListEvaluationsResponse:
+        request = call.request
+        after = min(request.after_serial, 2**63 - 1) if request.HasField("after_serial") else None
+        serial, models = await reading.evaluated_models(await self._job(call), after)
+        return pb.ListEvaluationsResponse(serial=serial, models=models)
 
     async def ReadEvaluations(self, call: Call[pb.ReadEvaluationsRequest]) -> None:
         request, job = call.request, await self._job(call)
-        async for results, means in reading.evaluations(job, request.average, request.from_model):
+        found = reading.evaluations(job, request.average, request.from_model, request.models)
+        async for results, means in found:
             for part in replies.evaluations(results, means):
                 await call.send(part)
 

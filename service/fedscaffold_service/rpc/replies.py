@@ -15,7 +15,7 @@ from fedscaffold_service.jobs.site import Work
 from fedscaffold_service.jobs.totals import FoundTotals
 from fedscaffold_service.rules.metrics import ModelResults
 from fedscaffold_service.rules.records import Member, StoredRoundSummary
-from fedscaffold_service.rules.waiting import Waiting
+from fedscaffold_service.rules.waiting import Waiting, since
 from fedscaffold_service.security.gate import Caller
 
 Item = TypeVar("Item", bound=Message)
@@ -56,6 +56,13 @@ def job_status(status: Status, caller: Caller) -> coordinator_pb2.JobStatus:
         submitted=status.submitted,
         kept_models=status.kept.models,
         best_model=status.best_model,
+        since=since(record),
+        activity=status.waiting.activity,
+        problems=status.waiting.problems,
+        stalled=status.waiting.stalled,
+        remedy=status.waiting.remedy,
+        member_count=status.member_count,
+        lost_rounds=status.lost_rounds,
     )
 
 
@@ -69,12 +76,18 @@ def member_pages(model: int, members: list[Member]) -> Iterator[list[coordinator
     return _pages(map(status, members))
 
 
-def round_summaries(attempt: StoredRoundSummary) -> Iterator[coordinator_pb2.RoundSummary]:
-    left = len(attempt.participants)
-    for page in _pages(to_message(coordinator_pb2.Participant, p) for p in attempt.participants):
+def round_summaries(
+    attempt: StoredRoundSummary, is_brief: bool = False
+) -> Iterator[coordinator_pb2.RoundSummary]:
+    sent, omitted = attempt.participants, []
+    if is_brief:
+        omitted = [each.bytes_down + each.bytes_up for each in sent if each.outcome == "counted"]
+        sent = [each for each in sent if each.outcome != "counted"]
+    left, brief = len(sent), {"omitted": len(omitted), "omitted_bytes": sum(omitted)}
+    for page in _pages(to_message(coordinator_pb2.Participant, each) for each in sent):
         left -= len(page)
         yield to_message(
-            coordinator_pb2.RoundSummary, attempt, participants=page, continued=left > 0
+            coordinator_pb2.RoundSummary, attempt, participants=page, continued=left > 0, **brief
         )
 
 

@@ -107,11 +107,13 @@ def commit(state: JobState, done: Plan, reduced: Reduced, best: int | None, now:
             variate_digest=each.update.variate_digest,
             variate_round=opened.number if each.update.variate else None,
             missed_rounds=0,
+            last_round=opened.number,
             counted_rounds=state.members[each.member].counted_rounds + (opened.number > 0),
         )
     missing = _missing(state, opened)
     summary = rounds.end_round(state, opened, now, discarded=None, drifts=reduced.drifts)
     state.change(model=opened.number, warmed=True, attempts=0, failed_attempts=0)
+    state.change(round_seconds=now - opened.opened_at)
     state.change(stepless=tuple(each.member for each in done.counted if each.update.took_no_step))
     if opened.number > 0:
         lost = state.models[opened.number - 1].lost_rounds

@@ -54,12 +54,20 @@ def divergence(state: JobState) -> str | None:
 
 def verdict(state: JobState) -> str:
     """What the status of a job that has ended says of both."""
-    return _tolerance_verdict(state) + _divergence_verdict(state)
+    text = ", which has stopped moving" * has_stopped(state)
+    if why := _not_converged(state):
+        text = f", which {why}"
+    return f"{text}; it {why}" if (why := _suspect(state)) else text
 
 
-def _divergence_verdict(state: JobState) -> str:
+def doubts(state: JobState) -> list[str]:
+    """The reasons to distrust the model of a job that has ended."""
+    return [f"the model {why}" for why in (_not_converged(state), _suspect(state)) if why]
+
+
+def _suspect(state: JobState) -> str:
     growth = _grown(state, _SUSPECT)
-    return f"; it may be diverging: {_account(state, growth)}" if growth else ""
+    return f"may be diverging: {_account(state, growth)}" if growth else ""
 
 
 def _grown(state: JobState, factor: float) -> Growth | None:
@@ -99,13 +107,11 @@ def has_stopped(state: JobState) -> bool:
     return movement is not None and movement.has_stopped
 
 
-def _tolerance_verdict(state: JobState) -> str:
-    if state.options.tolerance is None or (movement := _latest(state)) is None:
+def _not_converged(state: JobState) -> str:
+    if state.options.tolerance is None or not (movement := _latest(state)) or movement.has_stopped:
         return ""
-    if movement.has_stopped:
-        return ", which has stopped moving"
     return (
-        f", which has not converged: its round changed a weight by {movement.largest_change:.2g}, "
+        f"has not converged: its round changed a weight by {movement.largest_change:.2g}, "
         f"and the tolerance is {state.options.tolerance:g}"
     )
 

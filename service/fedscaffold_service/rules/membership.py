@@ -9,6 +9,8 @@ from fedscaffold_service.rules import weighting
 from fedscaffold_service.rules.records import Identity, Member, ServerVariate
 from fedscaffold_service.rules.state import JobState
 
+LEFT = "it left"
+
 
 def known_member(state: JobState, name: str) -> Member:
     member = state.members.get(name)
@@ -43,7 +45,7 @@ def enroll(state: JobState, name: str, examples: int | None, limits: Limits, now
     elif name not in state.members:
         state.members.put(name, member)
     if member.standing != "enrolled":
-        state.change_member(name, standing="enrolled", enrollment=member.enrollment + 1)
+        state.change_member(name, standing="enrolled", enrollment=member.enrollment + 1, left=False)
         state.note("enrolled", f"member {name!r} enrolled", name)
 
 
@@ -96,6 +98,8 @@ def depart(state: JobState, name: str, standing: Literal["retired", "evicted"], 
         min_sites=member.min_sites,
         refusals=member.refusals,
         counted_rounds=member.counted_rounds,
+        last_round=member.last_round,
+        left=why == LEFT,
         departed_at=state.record.model,
     )
     state.members.put(name, remains)
@@ -135,17 +139,18 @@ def give_access(state: JobState, name: str, limits: Limits, **credential: str | 
     state.woken.add(name)
 
 
+def has_stayed(state: JobState, member: Member) -> bool:
+    """Whether it is enrolled, or went home only after the last round."""
+    went_home = member.departed_at == state.record.model and state.record.phase == "finished"
+    return member.standing == "enrolled" or (member.standing == "retired" and went_home)
+
+
 def carried_over(state: JobState) -> tuple[Member, ...]:
     """The members that a fork starts with. It waits for those that stayed to the end."""
-
-    def stayed(member: Member) -> bool:
-        went_home = member.departed_at == state.record.model and state.record.phase == "finished"
-        return member.standing == "enrolled" or (member.standing == "retired" and went_home)
-
     return tuple(
         Member(
             member.name,
-            "invited" if stayed(member) else member.standing,
+            "invited" if has_stayed(state, member) else member.standing,
             privacy=member.privacy,
             identity=member.identity,
         )

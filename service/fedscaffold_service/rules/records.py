@@ -90,6 +90,8 @@ class Member(Record, frozen=True):
     """The one before it, whose repeated enrollment must not win the name back."""
     counted_rounds: int = 0
     """How many of the job's `closed_rounds` counted it."""
+    last_round: int | None = None
+    left: bool = False
     departed_at: int = 0
     """The job's latest model when it was retired or evicted."""
     needs_own_statistics: bool = False
@@ -266,6 +268,10 @@ class JobRecord(Record, frozen=True):
     growth: Growth | None = None
     closed_rounds: int = 0
     """Those that updates made a model in, which leaves out a warm start and rollbacks."""
+    since: float = 0.0
+    """When its phase last changed, or a round last opened or ended."""
+    round_seconds: float = 0.0
+    """How long the last closed round took."""
 
     blob_fields = ("frozen", "initial_variates", "variate_sum", "arrays", "round", "totals")
 
@@ -284,6 +290,8 @@ class StoredRoundSummary(Record, frozen=True):
     rolled_back_to: int | None = None
     enrollments: dict[str, int] = {}
     """That of each participant whose ticket was not from its first."""
+    unavailable: dict[str, str] = {}
+    member_count: int = 0
 
 
 class StoredCoverage(Record, frozen=True):

@@ -1,7 +1,8 @@
 """Opening a round, sampling its members, and ending it with an entry in the history."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
 
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
@@ -13,6 +14,7 @@ from fedscaffold_service.rules.metrics import mean_metrics
 from fedscaffold_service.rules.records import OpenRound, Seat, StoredRoundSummary
 from fedscaffold_service.rules.state import JobState
 
+_MOST_UNAVAILABLE = 1000
 _OUTCOMES: dict[str, Outcome] = {
     "submitted": "counted",
     "pending": "late",
@@ -110,12 +112,23 @@ def end_round(
         metrics=mean_metrics((each.examples, each.metrics) for each in counted),
         participants=participants,
         enrollments={name: n for name, seat in state.seats.items() if (n := seat.enrollment) > 1},
+        unavailable=dict(islice(_unavailable(state), _MOST_UNAVAILABLE)),
+        member_count=len(state.members),
     )
     state.new_history.append(summary)
     for each in participants:
         state.seats.remove(each.name)
     state.change(round=None, sequence=summary.sequence)
     return summary
+
+
+def _unavailable(state: JobState) -> Iterator[tuple[str, str]]:
+    """The members with no seat that were not there to be asked, and why."""
+    for group in ("absent", "retired", "invited", "evicted"):
+        for name in sorted(state.members.group(group) - state.seats.keys()):
+            member = state.members[name]
+            if group != "absent" or state.trains(member):
+                yield name, "left" if member.left else group
 
 
 def _participant(seat: Seat, discarded: str | None, drift: float | None) -> Participant:

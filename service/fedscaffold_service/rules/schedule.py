@@ -15,7 +15,10 @@ _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.25, 30.0
 def advance(state: JobState, now: float) -> float:
     """Does all that is due, and returns the time at which more may be."""
     presence.mark_absences(state, now)
-    return min(_advance_rounds(state, now), state.next_absence)
+    due_at = _advance_rounds(state, now)
+    if len({(r.phase, r.sequence, not r.round) for r in (state.record, state.stored_record)}) > 1:
+        state.change(since=now)
+    return min(due_at, state.next_absence)
 
 
 def _advance_rounds(state: JobState, now: float) -> float:

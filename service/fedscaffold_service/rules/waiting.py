@@ -5,29 +5,75 @@ from dataclasses import dataclass
 from fedscaffold._contract.checks import listed, quoted
 from fedscaffold._contract.own_statistics import remedy
 from fedscaffold_service.rules import convergence, ending, policies, quorum, rounds, totals
-from fedscaffold_service.rules.records import OpenRound
+from fedscaffold_service.rules.membership import has_stayed
+from fedscaffold_service.rules.records import JobRecord, OpenRound
 from fedscaffold_service.rules.state import JobState
 
 _MOST_NAMED = 5
+# A wait is too long once it exceeds both these seconds and this many times the last round.
+_SHORTEST_STALL, _STALL_FACTOR = 60.0, 3
 
 
 @dataclass(frozen=True)
 class Waiting:
     detail: str
     members: tuple[str, ...] = ()
+    remedy: str = ""
+    """How to go on without those who hold it up."""
+    activity: str = ""
+    problems: tuple[str, ...] = ()
+    stalled: bool = False
 
 
-def waiting_for(state: JobState) -> Waiting:
-    waiting, stepless = _by_phase(state), state.record.stepless
+def waiting_for(state: JobState, now: float = 0.0) -> Waiting:
+    waiting, record = _by_phase(state), state.record
     misfits = sorted(m.name for m in state.members.values() if m.needs_own_statistics)
-    remarks = (
+    cause = _cause(state)
+    problems = [
+        f"{listed(record.stepless)} took no step in the last round" * bool(record.stepless),
+        totals.mismatch(state) or "",
+        remedy(misfits) if misfits else "",
+    ]
+    detail = waiting.detail
+    if record.phase == "finished":
+        detail += convergence.verdict(state) + _shortfall(state)
+        if lost := state.models[record.model].lost_rounds:
+            problems.insert(
+                0, f"rollbacks took {lost} of its rounds, so raise rounds to make them up"
+            )
+    remarks = (cause, detail, waiting.remedy, *problems, *policies.remarks(state))
+    if record.phase == "finished":
+        problems = [*convergence.doubts(state), _finished_without(state), *problems]
+    is_overdue = bool(waiting.members) and _is_overdue(state, now)
+    return Waiting(
+        "; ".join(filter(None, remarks)),
+        waiting.members,
+        waiting.remedy or (_without_them(state) if is_overdue else ""),
         waiting.detail,
-        stepless and f"{listed(stepless)} took no step in the last round",
-        *policies.remarks(state),
-        totals.mismatch(state),
-        misfits and remedy(misfits),
+        tuple(filter(None, (cause, *problems))),
+        stalled=is_overdue or bool(waiting.members and waiting.remedy),
     )
-    return Waiting("; ".join(str(remark) for remark in remarks if remark), waiting.members)
+
+
+def since(record: JobRecord) -> float:
+    """When the present wait began. An older release did not store that."""
+    if record.round is not None and record.phase == "running":
+        return record.round.opened_at
+    return record.since or (0.0 if record.sequence else record.created_at)
+
+
+def _is_overdue(state: JobState, now: float) -> bool:
+    record = state.record
+    if record.round and not record.round_seconds and not state.seats.group("submitted"):
+        return False  # nothing tells yet how long a round should take
+    longest = max(_SHORTEST_STALL, _STALL_FACTOR * record.round_seconds)
+    return 0 < since(record) < now - longest
+
+
+def _finished_without(state: JobState) -> str:
+    members = state.members.values()
+    gone = sorted(m.name for m in members if m.missed_rounds or not has_stayed(state, m))
+    return f"it finished without {listed(gone)}" if gone else ""
 
 
 def _shortfall(state: JobState) -> str:
@@ -46,26 +92,20 @@ def _by_phase(state: JobState) -> Waiting:
     if record.phase == "failed":
         return Waiting(record.failure)
     if record.phase == "finished":
-        verdicts = convergence.verdict(state) + _shortfall(state)
-        if lost := state.models[record.model].lost_rounds:
-            verdicts += f"; rollbacks took {lost} of its rounds, so raise rounds to make them up"
-        return Waiting(f"finished at model {record.model}{verdicts}")
+        return Waiting(f"finished at model {record.model}")
     if record.phase == "evaluating":
         names = tuple(sorted(ending.awaited_evaluators(state)))
         return Waiting(f"waiting for {listed(names)} to evaluate the final model", names)
     if totals.are_awaited(state):
         return _for_sums(state)
-    if record.round is None:
-        return _between_rounds(state)
-    waiting = _within(state, record.round)
-    if not record.round.sealed and (cause := _cause(state)):
-        return Waiting(f"{cause}; {waiting.detail}", waiting.members)
-    return waiting
+    return _within(state, record.round) if record.round else _between_rounds(state)
 
 
 def _cause(state: JobState) -> str:
     """Why the open round lacks updates, if it has been offered some or cannot get more."""
-    seats = state.seats
+    seats, opened = state.seats, state.record.round
+    if opened is None or opened.sealed or state.record.phase == "failed":
+        return ""
     unanswered = sorted(n for each in ("pending", "failed", "absent") for n in seats.group(each))
     if refused := [name for name in unanswered if seats[name].refusal]:
         return f"the update of {listed(refused)} was refused: {seats[refused[0]].refusal}"
@@ -96,7 +136,7 @@ def _between_rounds(state: JobState) -> Waiting:
         return Waiting(f"pausing before attempt {attempt} at round {number}")
     away = quorum.unavailable(state)
     detail = f"waiting for members before round {number}: {present} of the {needed} needed present"
-    return Waiting(detail + _describe_awaited(state, away), tuple(away))
+    return Waiting(detail + _whereabouts(state, away), tuple(away), _remedy(state, away))
 
 
 def _within(state: JobState, opened: OpenRound) -> Waiting:
@@ -117,11 +157,11 @@ def _within(state: JobState, opened: OpenRound) -> Waiting:
     failed = sorted(seats.group("failed"))
     away = [name for name in quorum.unavailable(state) if name not in seats.group("submitted")]
     detail += f"; failed: {listed(failed)}" if failed else ""
-    return Waiting(detail + _describe_awaited(state, away), tuple(sorted({*failed, *away})))
+    awaited = tuple(sorted({*failed, *away}))
+    return Waiting(detail + _whereabouts(state, away), awaited, _remedy(state, away))
 
 
-def _describe_awaited(state: JobState, away: list[str]) -> str:
-    """Where the awaited members are, and how to go on without them."""
+def _whereabouts(state: JobState, away: list[str]) -> str:
     labels = {
         "invited": "not joined yet",
         "absent": "absent",
@@ -132,11 +172,19 @@ def _describe_awaited(state: JobState, away: list[str]) -> str:
     for group, label in labels.items():
         if names := [name for name in away if name in state.members.group(group)]:
             text += f"; {label}: {listed(names)}"
-    if away and state.options.fixed_members:
-        return f"{text}; the totals include them, so only a new job can do without them"
-    option = "min_clients" if state.record.phase == "waiting" else "quorum"
-    if away and not getattr(state.options, option):
-        return f"{text}; `fedscaffold member evict` lets the job go on without one"
-    if away or state.members.group("evicted") or state.members.group("retired"):
-        return f"{text}; a lower {option} would let it go on"
     return text
+
+
+def _remedy(state: JobState, away: list[str]) -> str:
+    option = "min_clients" if state.record.phase == "waiting" else "quorum"
+    if away and (state.options.fixed_members or not getattr(state.options, option)):
+        return _without_them(state)
+    if away or state.members.group("evicted") or state.members.group("retired"):
+        return f"a lower {option} would let it go on"
+    return ""
+
+
+def _without_them(state: JobState) -> str:
+    if state.options.fixed_members and not totals.are_awaited(state):
+        return "the totals include them, so only a new job can do without them"
+    return "`fedscaffold member evict` lets the job go on without one"

@@ -59,6 +59,7 @@ EXPECTED = {
     "another site's certificate with the token": (DENIED, DENIED, DENIED),
 }
 VIEWER_READS = {"ListJobs", "GetJob", "WatchJob", "ListMembers", "ReadHistory", "ReadEvaluations"}
+VIEWER_READS |= {"ListEvaluations"}
 
 pytestmark = pytest.mark.usefixtures("no_way_out")
 
