@@ -167,6 +167,35 @@ def test_a_refit_goes_on_if_all_its_sites_forget_their_steps(
     assert_are_pooled(kind, run_sites(kind, service, job, tables, faults), tables)
 
 
+@pytest.mark.parametrize("fault", ["restart", "no variates"])
+def test_a_refit_recovers_without_a_value_that_masks_could_not_carry(
+    service, coordinator, job_name, fault
+):
+    tables, kind = hospitals([2, 80, 2000]), Refit()
+    job = kind.create(coordinator, job_name, list(tables))
+    if fault == "no variates":
+
+        def fit(client, X, y):
+            def rounds(all=client.rounds, **given):
+                for round in all(**given):
+                    for tensor in round.correction.values():
+                        tensor *= round.number != 4
+                    yield round
+
+            client.rounds = rounds
+            return Refit.fit(kind, client, X, y)
+
+        kind.fit = fit
+
+    def site(name):
+        faults = {4: "die"} if (name, fault) == ("site-0", "restart") else {}
+        return run_site(kind, service.address, job, name, tables[name], faults)
+
+    with ThreadPoolExecutor(3) as pool:
+        assert_are_pooled(kind, list(pool.map(site, tables)), tables)
+    assert max(each.drift for round in job.history() for each in round.participants.values()) < 100
+
+
 @pytest.mark.slow
 def test_a_refit_waits_for_a_site_that_is_killed_and_counts_as_absent(
     service, coordinator, job_name

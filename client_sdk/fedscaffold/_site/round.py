@@ -24,6 +24,7 @@ class Round:
 
     Attributes:
         number: From 1; a warm start is round 0.
+        attempt: From 1; it grows when the service discards the round and runs it again.
         total: The job's `rounds`, or None.
         config: The job's `config`, with what `open_round` added.
         weights: Every tensor of the model. They are the site's to change, except frozen ones.
@@ -40,6 +41,7 @@ class Round:
     ) -> None:
         header = work.header
         self.number: int = header.ticket.round
+        self.attempt: int = header.ticket.attempt
         self.total: int | None = header.total_rounds if header.HasField("total_rounds") else None
         self.config: dict[str, Any] = json.loads(header.config_json or "{}")
         self.weights: Tensors = work.weights

@@ -24,7 +24,7 @@ from fedscaffold.sklearn._rows import Rows
 from fedscaffold.sklearn._study import CLASS_COUNTS, Study
 
 _SITE_COUNTS = "site_counts"
-_EXCEPTIONS, _OUTLIERS = "exceptions", "outliers"
+_EXCEPTIONS, OUTLIERS = "exceptions", "outliers"
 TOO_FEW = "too few of the pooled rows"
 _FEWEST_RECORD_NUMBERS = 50
 
@@ -47,7 +47,7 @@ def count_shapes(study: Study) -> Shapes:
 
 def isolation_shapes(study: Study) -> Shapes:
     flags = 1 + study.measured_columns + len(study.classes)
-    return {_EXCEPTIONS: (flags, flags), _OUTLIERS: (OUTLIER_SUMS, study.measured_columns)}
+    return {_EXCEPTIONS: (flags, flags), OUTLIERS: (OUTLIER_SUMS, study.measured_columns)}
 
 
 class OwnCells:
@@ -98,37 +98,45 @@ class OwnCells:
                 "merge that value with another, or drop those rows"
             )
 
-    def isolation_sums(self) -> Tensors:
-        """The sums that show isolated rows. The gradient multiplies by classes, which are flags."""
+    def outlying(self, totals: Totals, moments: Moments) -> Iterator[str]:
+        """The groups that the moments show."""
+        # Each site has a single value then, and this one's may differ from all the others'.
+        stands_out = (moments.variance > 0) & (ValueCounts(*totals.sums[VALUE_COUNTS]).unusual == 0)
+        stands_out &= are_few(self._counts.nonzero, self._least)
+        for name, number in _quantities(self._study):
+            if stands_out[number]:
+                yield f"{name} is constant at each site, and one has too few values; do without it"
+        yield from self._outliers(are_dominated(self.values, moments, self._least))
+
+    def isolation_sums(self, mean: Array, scale: Array) -> Tensors:
+        """The sums that show isolated rows. The gradient multiplies by classes, which are flags.
+
+        They are in standard units, since masks round all of a tensor's values to one scale.
+        """
         least = max(self._least, Policy.min_cell)  # a lenient site counts for the others' sake too
         classes = self._rows.outcomes[:, None] == np.arange(len(self._study.classes))
         exceptions = exceptions_matrix(np.column_stack([self.values, classes]), least)
-        return {_EXCEPTIONS: exceptions, _OUTLIERS: outlier_sums(self.values, least)}
+        outliers = outlier_sums((self.values - mean) / scale, least)
+        return {_EXCEPTIONS: exceptions, OUTLIERS: outliers}
 
-    def isolated(self, totals: Totals, moments: Moments, weights: Tensors) -> Iterator[str]:
-        """The groups that the first round's result shows."""
-        if not np.any(weights.get(_EXCEPTIONS, 0)):  # every site has passed them
-            return
-        study, least, pooled = self._study, self._least, ValueCounts(*totals.sums[VALUE_COUNTS])
-        # Each site has a single value then, and this one's may differ from all the others'.
-        stands_out = (moments.variance > 0) & (pooled.unusual == 0)
-        stands_out &= are_few(self._counts.nonzero, least)
-        is_outlying = are_dominated(self.values, moments, least)
-        is_outlying |= have_outliers(weights[_OUTLIERS], least)
-        for name, number in _quantities(study):
-            if stands_out[number]:
-                yield f"{name} is constant at each site, and one has too few values; do without it"
-            elif is_outlying[number]:
-                yield (
-                    f"a few outlying values make nearly all the spread of {name}; give a code for "
-                    "'missing' as NaN, cap the values, or take their logarithm"
-                )
+    def isolated(self, weights: Tensors) -> Iterator[str]:
+        """The groups that the total of `isolation_sums` shows."""
+        study, least = self._study, self._least
+        yield from self._outliers(have_outliers(weights[OUTLIERS], least))
         for relation in rare_relations(weights[_EXCEPTIONS], least)[0]:
             names = list(dict.fromkeys(np.array(_column_names(study))[relation]))
             yield (
                 f"too few rows break a relation, as in a rare reference category, of "
                 f"{', '.join(names[:4])}; leave one of those columns out, or merge the category"
             )
+
+    def _outliers(self, is_outlying: Array) -> Iterator[str]:
+        for name, number in _quantities(self._study):
+            if is_outlying[number]:
+                yield (
+                    f"a few outlying values make nearly all the spread of {name}; give a code for "
+                    "'missing' as NaN, cap the values, or take their logarithm"
+                )
 
 
 def small_cells(study: Study, totals: Totals, least: int) -> Iterator[SmallCell]:

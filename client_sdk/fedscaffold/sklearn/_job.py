@@ -72,11 +72,7 @@ def create_job(
     if refused := [option for option in options if option not in _OPTIONS]:
         raise InvalidOption(f"fedscaffold.sklearn chooses {listed(refused)} itself")
     options = {"rounds": 200, "tolerance": 1e-6} | options
-    shapes = Moments.shapes(study.measured_columns) | _cells.isolation_shapes(study)
-    weights = {name: np.zeros(shape) for name, shape in (shapes | {MOMENT_ROWS: ()}).items()}
-    weights = _newton.initial_weights(study.shape) | weights
-    # The first round moves them to zero. With the second, it would otherwise look like the end.
-    weights[COEFFICIENTS][:, -1] = 1
+    weights = _initial_weights(study)
     job = coordinator.create_job(
         name,
         weights | {TENSOR: study.as_tensor()},
@@ -93,6 +89,15 @@ def create_job(
     if exist_ok and Study.from_weights(job.weights(), name) != study:
         raise JobExists(f"job {name!r} exists with another estimator, or other columns or classes")
     return job
+
+
+def _initial_weights(study: Study) -> Tensors:
+    shapes = Moments.shapes(study.measured_columns) | _cells.isolation_shapes(study)
+    weights = {name: np.zeros(shape) for name, shape in (shapes | {MOMENT_ROWS: ()}).items()}
+    weights = _newton.initial_weights(study.shape) | weights
+    # The second round moves them to zero, since two rounds with no move would end the job.
+    weights[COEFFICIENTS][:, -1] = 1
+    return weights
 
 
 def train(client: Client, X: Any, y: Any, *, test: tuple[Any, Any] | None = None) -> Pipeline:
@@ -137,28 +142,31 @@ def train(client: Client, X: Any, y: Any, *, test: tuple[Any, Any] | None = None
     family_of(study).check_has_optimum(study, totals)
 
     def evaluate(weights: Tensors) -> Evaluation | None:
-        if test_rows is None or (objective := Objective.of(study, totals, weights)) is None:
+        objective = Objective.of(study, totals, weights) if _newton.has_begun(weights) else None
+        if test_rows is None or objective is None:
             return None
         return objective.evaluation(weights[COEFFICIENTS], objective.standardised(test_rows))
 
     objective = derivatives = None
+    share = len(hashes) / totals.examples  # the service takes the buffers' mean by rows
     for round in rounds_in_totals(client, totals, evaluate if test_rows else None):
-        weights = round.weights
-        if objective is None and (is_stored or round.number > 1):
-            objective = Objective.of(study, totals, weights)
-            derivatives = objective and objective.derivatives_of(rows)
+        weights = round.weights | moment_buffers(round.weights)
+        may_be_scaled = objective is None and (is_stored or round.number > 1)
+        if may_be_scaled and (objective := Objective.of(study, totals, weights)):
+            refuse(own.outlying(totals, objective.moments) if not is_stored else ())
+            derivatives = objective.derivatives_of(rows)
         if not (objective and derivatives and is_scaled(totals, weights)):
-            # The service takes the mean by rows.
-            sums = Moments.sums(own.values) | own.isolation_sums()
-            first = {name: each / (len(hashes) / totals.examples) for name, each in sums.items()}
-            first[MOMENT_ROWS] = np.array(totals.examples * 1.0)
-            first |= _newton.initial_weights(study.shape)
-            round.submit(first, lr_sum=1, examples=len(hashes))
-            continue
-        refuse(own.isolated(totals, objective.moments, weights))
-        checked = _cells.isolation_shapes(study).keys() & weights.keys()
-        weights |= moment_buffers(weights) | {name: 0 * weights[name] for name in checked}
-        weights |= _newton.next_weights(weights, objective.penalty, derivatives)
+            weights = _initial_weights(study) | {MOMENT_ROWS: np.array(totals.examples * 1.0)}
+            weights |= {name: each / share for name, each in Moments.sums(own.values).items()}
+        elif is_stored or _newton.has_begun(weights):
+            weights |= _newton.next_weights(weights, objective.penalty, derivatives)
+        elif not weights[_cells.OUTLIERS].any():
+            weights |= {n: each / share for n, each in own.isolation_sums(*objective.units).items()}
+            weights[COEFFICIENTS] = np.zeros(study.shape)
+        else:
+            refuse(own.isolated(weights))
+            weights |= {n: np.zeros(each) for n, each in _cells.isolation_shapes(study).items()}
+            weights |= _newton.next_weights(weights, objective.penalty, derivatives)
         if is_stored:
             weights[_stored.CHECKSUM] = np.array((hashes / 2.0**64).mean())
         round.submit(weights, lr_sum=1, examples=len(hashes))

@@ -40,6 +40,10 @@ def initial_weights(shape: tuple[int, int]) -> Tensors:
     }
 
 
+def has_begun(weights: Tensors) -> bool:
+    return bool(weights["hessian"].any())
+
+
 def next_weights(weights: Tensors, penalty: Array, derivatives: Derivatives) -> Tensors:
     moved, _ = _move(weights, penalty)
     loss, gradient, hessian = derivatives(moved[COEFFICIENTS])
@@ -47,7 +51,7 @@ def next_weights(weights: Tensors, penalty: Array, derivatives: Derivatives) -> 
 
 
 def why_not_converged(weights: Tensors, penalty: Array) -> str | None:
-    if not weights["hessian"].any():
+    if not has_begun(weights):
         return "it has taken no step"
     moved, has_flattened = _move(weights, penalty)
     if has_flattened:
@@ -68,7 +72,7 @@ def _move(weights: Tensors, penalty: Array) -> tuple[Tensors, bool]:
     has_risen = objective - weights["origin_objective"] > _LOSS_ROUNDING
     if has_risen and np.abs(point - origin).max() > _SHORTEST_RETREAT:
         return moved | {COEFFICIENTS: (point + origin) / 2}, False
-    if not weights["hessian"].any():
+    if not has_begun(weights):
         return moved, False
     curvatures, directions = np.linalg.eigh(weights["hessian"] + np.diag(penalty.ravel()))
     shares = curvatures / max(curvatures[-1], 1)

@@ -41,6 +41,8 @@ class Objective:
         variance = np.nan_to_num(moments.variance) * moments.count / totals.examples
         scale = np.where(variance > (_ROUNDING * mean) ** 2, np.sqrt(variance), 1)
         self.mean, self.variance, self.scale = mean[:terms], variance[:terms], scale[:terms]
+        self.units = mean, scale
+        """Of every measured column."""
         self.family = family_of(study)(study, totals, mean[-1], scale[-1])
         self.penalty = np.zeros(study.shape)
         """The objective adds `penalty · w² / 2` for each coefficient `w`."""

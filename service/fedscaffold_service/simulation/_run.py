@@ -70,7 +70,7 @@ class _Lead:
         self._trial, self._turns, self._connect, self._run = trial, turns, connect, run
         self._coordinator = Coordinator(connect(lambda: False))
         self._joining: set[str] = set()
-        self._participation, self._bytes_moved = Participation(()), 0
+        self._participation, self._bytes_moved, self._drop_rate = Participation(()), 0, 0.0
         sites = len(trial.shares)
         self._defaults: dict[str, Any] = {
             "sites": list(trial.shares),
@@ -162,7 +162,8 @@ class _Lead:
         turns, run, options = self._turns, self._run, job.status().options
         stall_seconds = _STALL_SECONDS + 2 * options.presence_timeout
         weights = _weights_of(self._trial.shares, options)
-        self._bytes_moved = 0
+        # A job with fixed members would only ask again.
+        self._bytes_moved, self._drop_rate = 0, self._trial.drop_rate * (not options.fixed_members)
         self._joining = set(self._trial.shares)
         self._participation = Participation(self._trial.shares)
         for place, name in enumerate(self._trial.shares, 1):
@@ -198,7 +199,7 @@ class _Lead:
         self, job: str, name: str, examples: int | None, function: SiteFunction, seed: int
     ) -> None:
         trial, dice = self._trial, random.Random(f"drops {seed}")
-        connection = self._connect(lambda: dice.random() < trial.drop_rate)
+        connection = self._connect(lambda: dice.random() < self._drop_rate)
         try:
             client = Client(
                 connection, job=job, name=name, examples=examples, compression=trial.compression

@@ -353,7 +353,8 @@ def test_a_regressions_gram_matrix_lacks_no_single_row_that_its_gradients_would_
     sites = refit(X, X.sum(1, keepdims=True), 1, parts, loss="squared_error", rounds=1)
     gram = sites.job.totals().sums["gram"]
     # Its gradients are linear in the whole matrix, so grant the attacker that.
-    assert count_found(np.array([gram[0], X.T @ X[:, 0] - gram[0]]), X) == 0
+    assert np.abs(X.T @ X[:, 0] - gram[0])[1:].min() > 1000 * np.abs(X[-1]).max()
+    assert np.abs(gram).max() < 2.0**60  # so that wide words of fixed point keep the other entries
 
 
 def test_a_sites_variate_does_not_give_the_coordinator_its_one_sick_patient(refit):

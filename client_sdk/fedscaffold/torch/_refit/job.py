@@ -15,6 +15,7 @@ from fedscaffold._coordinator.coordinator import Coordinator
 from fedscaffold._coordinator.job import Job
 from fedscaffold._site.client import Client, parts_of
 from fedscaffold._site.evaluator import Evaluate, Evaluator
+from fedscaffold._site.quasi_newton import JOB_OPTIONS, MOST_ROUNDS, QuasiNewton
 from fedscaffold._site.round import Round
 from fedscaffold._site.summed_rows import rounds_in_totals
 from fedscaffold.errors import InvalidOption, InvalidRequest, WrongState
@@ -25,17 +26,11 @@ from fedscaffold.torch._model.names import matching, named_tensors
 from fedscaffold.torch._refit.last_layer import find_layer, inputs_of_layer, names_of
 from fedscaffold.torch._refit.objective import LOSSES, LayerObjective
 from fedscaffold.torch._refit.probe import LossName
-from fedscaffold.torch._refit.quasi_newton import QuasiNewton
 from fedscaffold.torch._refit.rare_rows import join_without_rare_rows, sum_shapes
 
 _CONFIG_KEY = "fedscaffold.refit"
-# The sites leave the layer exactly as it is once it has converged, and that ends the job.
-_CHOSEN = {
-    "algorithm": "scaffold",
-    "fixed_members": True,
-    "weighting": "examples",
-    "tolerance": 1e-38,
-}
+# Each site gives its gradient as its variate, so that `c` is the pooled gradient.
+_CHOSEN = {"algorithm": "scaffold", "fixed_members": True, "weighting": "examples", **JOB_OPTIONS}
 # These would change the step that the sites agree on, or the gradient that they read.
 _REFUSED = {
     *_CHOSEN,
@@ -43,7 +38,6 @@ _REFUSED = {
     *("server_optimizer", "server_learning_rate", "server_momentum"),
     *("download_compression", "max_variate_norm"),
 }
-_MOST_ROUNDS = 2000
 _MOST_FEATURES = 2048
 _LEAST_LIKENESS = 0.5
 
@@ -99,7 +93,7 @@ def create_refit_job(
         local=found.local,
         sums=sum_shapes(linear),
         config=config,
-        **{"rounds": _MOST_ROUNDS, **options, **_CHOSEN},
+        **{"rounds": MOST_ROUNDS, **options, **_CHOSEN},
     )
 
 
@@ -140,10 +134,10 @@ def refit(
                     f"the model's last step, after the layer, suits loss={listed(losses)}; "
                     f"give create_refit_job that in place of {quoted(loss)}"
                 )
-            search = QuasiNewton(
-                LayerObjective(features, targets, totals, linear, loss=loss, penalty=penalty)
+            search = _Search(
+                LayerObjective(features, targets, totals, linear, loss=loss, penalty=penalty), names
             )
-        _answer(round, search, names, len(features))
+        search.answer(round, len(features))
     load(model, client.weights(), local=local)
     if search is not None and not search.has_converged:
         warnings.warn(
@@ -176,16 +170,28 @@ def _load_body(
     load(model, weights, local=local)
 
 
-def _answer(round: Round, search: QuasiNewton, names: list[str], examples: int) -> None:
-    def joined(tensors: Tensors) -> torch.Tensor:
-        return torch.column_stack([to_tensor(tensors[name]) for name in names])
+class _Search(QuasiNewton):
+    """The search, with the layer as one matrix and the gradients as variates."""
 
-    def parted(matrix: torch.Tensor) -> Tensors:
-        parts = [matrix[:, :-1], matrix[:, -1]] if len(names) == 2 else [matrix]
-        return dict(zip(names, map(to_array, parts), strict=True))
+    def __init__(self, objective: LayerObjective, names: list[str]) -> None:
+        super().__init__(objective)
+        self._objective, self._names, self._variate = objective, names, torch.zeros(())
 
-    weights, variate = search.answer(round.number, joined(round.weights), joined(round.correction))
-    round.submit(parted(weights), variate=parted(variate), examples=examples)
+    def answer(self, round: Round, examples: int) -> None:
+        correction = self._joined(round.correction)
+        gradient = None if round.number == 1 else correction.double() + self._variate
+        if (point := self.propose(round, self._joined(round.weights), gradient)) is not None:
+            self._variate = self._objective.own_gradient(point).to(correction.dtype)
+            round.submit(
+                self._parted(point), variate=self._parted(self._variate), examples=examples
+            )
+
+    def _joined(self, tensors: Tensors) -> torch.Tensor:
+        return torch.column_stack([to_tensor(tensors[name]) for name in self._names])
+
+    def _parted(self, matrix: torch.Tensor) -> Tensors:
+        parts = [matrix[:, :-1], matrix[:, -1]] if len(self._names) == 2 else [matrix]
+        return dict(zip(self._names, map(to_array, parts), strict=True))
 
 
 def _loss_and_penalty(job: str, round: Round) -> tuple[str, float]:

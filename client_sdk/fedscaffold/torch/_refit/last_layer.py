@@ -7,7 +7,7 @@ import torch
 
 from fedscaffold._contract.checks import listed, quoted
 from fedscaffold.errors import InvalidRequest
-from fedscaffold.torch._model.names import named_tensors
+from fedscaffold.torch._model.names import first_names
 from fedscaffold.torch._refit.probe import (
     ADVICE,
     IGNORED_TARGET,
@@ -19,7 +19,7 @@ from fedscaffold.torch._refit.probe import (
 
 
 def find_layer(model: torch.nn.Module, path: str | None) -> tuple[str, torch.nn.Linear]:
-    names = {id(tensor): name for name, tensor in reversed(named_tensors(model).items())}
+    names = first_names(model)
     linears = {name: m for name, m in model.named_modules() if isinstance(m, torch.nn.Linear)}
     # Those with a stored weight, by the job's names.
     layers = {

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 import torch
 
 from fedscaffold._contract.records import Totals
+from fedscaffold._site.quasi_newton import dot
 from fedscaffold.errors import InvalidRequest
 from fedscaffold.torch._refit.rare_rows import pooled_gram
 
 # In the mean log loss, or as a share of the variance that a regression explains.
 _TOLERANCE = 1e-7
+# What rounding the weights adds to the objective, for a `rounding` of 1. It stops a 16-bit layer.
+_ROUNDING_COST = 0.005
 _BLOCK_VALUES = 2**17
 
 
@@ -92,16 +95,21 @@ class LayerObjective:
     def step_between(self, start: torch.Tensor, end: torch.Tensor) -> torch.Tensor:
         return torch.matmul(end.double() - start.double(), self._factor)
 
+    def nudged(self, weights: torch.Tensor) -> torch.Tensor:
+        if weights.any():
+            return weights * (1 - 2 * torch.finfo(weights.dtype).eps)
+        return self.moved(weights, 0.1 * torch.eye(*weights.shape, dtype=torch.float64))
+
     def rounding(self, weights: torch.Tensor) -> float:
-        """The length of a step that is lost in the dtype of `weights`."""
         return torch.finfo(weights.dtype).eps * float((weights.double() * self._sizes).norm())
 
-    def tolerance(self, weights: torch.Tensor) -> float:
-        """The fall in the objective that is not worth another step."""
-        if not self._is_regression:
-            return self._tolerance
-        explained = weights.double() @ self._factor[:, : self._features.shape[1]]
-        return self._tolerance * float(explained.square().sum())
+    def is_solved(self, weights: torch.Tensor, gradient: torch.Tensor, step: torch.Tensor) -> bool:
+        """Whether the fall in the objective is not worth another step."""
+        tolerance = self._tolerance
+        if self._is_regression:
+            explained = weights.double() @ self._factor[:, : self._features.shape[1]]
+            tolerance *= dot(explained, explained)
+        return -dot(gradient, step) / 2 <= tolerance + _ROUNDING_COST * self.rounding(weights) ** 2
 
 
 def _check_targets(targets: torch.Tensor, loss: str, outputs: int) -> None:

@@ -4,6 +4,8 @@ The Gram matrix and the gradient each have a part for every feature, and the gra
 every class. Such a part is a sum over just the rows that have that feature or class.
 """
 
+import math
+
 import numpy as np
 import torch
 
@@ -24,9 +26,9 @@ from fedscaffold.torch._arrays import to_array
 
 _TARGET_COUNTS = "target_counts"
 _OUTLIERS, _TARGET_OUTLIERS, _BREACHES = "outliers", "target_outliers", "breaches"
-# It swamps the other sites' part of an entry too. The gradients show the whole of it, so that part
-# alone would give this site's away.
-_MASKED = 1e200
+_HIDDEN = "hidden"
+"""For each feature, the sites that give noise in place of its products with the others."""
+_NOISE_BITS = 16
 
 
 def sum_shapes(layer: torch.nn.Linear) -> Shapes:
@@ -39,7 +41,8 @@ def sum_shapes(layer: torch.nn.Linear) -> Shapes:
         _OUTLIERS: (OUTLIER_SUMS, size),
         _TARGET_OUTLIERS: (OUTLIER_SUMS, layer.out_features),
     }
-    return {"feature_sum": (size,), "gram": (size, size), _BREACHES: (size,), **counts, **outliers}
+    by_feature = dict.fromkeys(("feature_sum", _BREACHES, _HIDDEN), (size,))
+    return {"gram": (size, size), **by_feature, **counts, **outliers}
 
 
 def join_without_rare_rows(
@@ -85,11 +88,11 @@ def join_without_rare_rows(
 
 
 def pooled_gram(totals: Totals) -> tuple[Array, bool]:
-    """The matrix, with the bias last, and whether it is whole. A masked entry is no correlation."""
+    """The matrix, with the bias last, and whether it is whole. A hidden entry is no correlation."""
     gram, feature_sum = totals.sums["gram"], np.append(totals.sums["feature_sum"], totals.examples)
     result = np.outer(feature_sum, feature_sum) / totals.examples
-    np.copyto(result[:-1, :-1], gram, where=(is_known := gram < _MASKED / 2))
-    return result, bool(is_known.all())
+    np.copyto(result[:-1, :-1], gram, where=~(is_noise := _pairs(totals.sums[_HIDDEN] > 0.5)))
+    return result, not is_noise.any()
 
 
 def _sums(values: Array, rare: Array, isolating: Array) -> Tensors:
@@ -104,12 +107,19 @@ def _sums(values: Array, rare: Array, isolating: Array) -> Tensors:
         rows[:, rare] = levelled[start : start + 4096]
         wide = torch.from_numpy(rows)
         gram, feature_sum = gram.addmm_(wide.T, wide), feature_sum + wide.sum(0)
-    hidden = rare | isolating
-    is_masked = (hidden | hidden[:, None]) & ~np.eye(len(rare), dtype=bool)
-    return {
-        "feature_sum": to_array(feature_sum),
-        "gram": np.where(is_masked, _MASKED, to_array(gram)),
-    }
+    products, hidden = to_array(gram), rare | isolating
+    if (is_noise := _pairs(hidden)).any():
+        # The gradients show the whole of an entry, so without noise the total's lack of this site's
+        # part would give that part away. The noise's size is too coarse to show a value.
+        largest = max(products.max(), float(np.abs(values[:, hidden]).max()) ** 2 * len(values))
+        bits = (math.frexp(largest)[1] // _NOISE_BITS + 2) * _NOISE_BITS
+        products[is_noise] = np.random.default_rng().normal(0, 2.0**bits, is_noise.sum())
+    return {"feature_sum": to_array(feature_sum), "gram": products, _HIDDEN: hidden * 1.0}
+
+
+def _pairs(features: Array) -> Array:
+    """The entries for one of those features with any other."""
+    return np.asarray((features | features[:, None]) & ~np.eye(len(features), dtype=bool))
 
 
 def _levelled(columns: Array) -> Array:
