@@ -5,7 +5,7 @@ import logging
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -178,6 +178,15 @@ def config_from_json(text: str, refusal: Refusal = InvalidRequest) -> dict[str, 
         raise refusal(f"config is not JSON: {error}") from None
     config_to_json(config, refusal)
     return config
+
+
+def json_levels(value: object) -> Iterator[list[object]]:
+    """A JSON value, then the keys and values in it, then those in them, and so on."""
+    level = [value]
+    while level:
+        yield level
+        parts = ([*v, *v.values()] if isinstance(v, dict) else v for v in level)
+        level = [each for part in parts if isinstance(part, list) for each in part]
 
 
 def _plain_value(value: object) -> object:

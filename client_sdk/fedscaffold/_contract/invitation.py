@@ -1,8 +1,9 @@
-"""The one file that holds all that a site needs to join a job."""
+"""What a site needs to join a job: one file, and under `site run` some variables."""
 
 import json
 import os
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,32 @@ class Invitation:
             )
         texts = {name: _text(content, name, where) for name in ("address", "job", "name", "token")}
         return cls(**texts, tls=_tls(content.get("tls"), where))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assigned:
+    """The job that `site run` gives a program. The field `job` travels as FEDSCAFFOLD_JOB."""
+
+    invitation: str
+    job: str
+    job_instance: str
+    policy: str
+    """The path of its file, or empty."""
+    site_state: str
+    site_key: str
+
+    def variables(self) -> dict[str, str]:
+        return {f"FEDSCAFFOLD_{name.upper()}": value for name, value in vars(self).items()}
+
+    @classmethod
+    def read(cls, variables: Mapping[str, str]) -> "Assigned":
+        try:
+            return cls(**{f.name: variables[f"FEDSCAFFOLD_{f.name.upper()}"] for f in fields(cls)})
+        except KeyError as missing:
+            raise InvalidRequest(
+                f"{missing.args[0]} is not set; start this program with `fedscaffold site run "
+                "INVITATION -- COMMAND`, or join one job with Client.from_file"
+            ) from None
 
 
 def _load(path: Path, where: str) -> object:

@@ -197,7 +197,7 @@ class Manifest:
                     f"tensor {quoted(spec.name)} must have a SHA-256 digest if, and only if, "
                     "it is frozen"
                 )
-        if not self.uploaded:
+        if self.tensors and not self.uploaded:
             raise InvalidRequest("the model has no tensor to train or average")
 
     def differences_from(self, job: "Manifest") -> list[str]:

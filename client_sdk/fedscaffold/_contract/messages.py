@@ -38,7 +38,7 @@ CODES: dict[type[errors.FedScaffoldError], str] = {
 
 def to_message(kind: type[AnyMessage], record: object, **given: Any) -> AnyMessage:
     """Fills the fields not `given` from the record's of the same name, where it has them."""
-    for name in _names(kind):
+    for name in _names(kind):  # type: ignore[arg-type]
         if name not in given and (value := getattr(record, name, None)) != {}:  # it would be slow
             given[name] = vars(value) if isinstance(value, PrivacySpent) else value
     return kind(**given)

@@ -22,6 +22,8 @@ from fedscaffold.v1 import coordinator_pb2
 # Far more than any model needs, and small enough for a status message to list.
 _MOST_KEPT_MODELS = 100_000
 _MOST_PATTERN_CHARACTERS = 4096
+# Whatever copies or prints a status goes through the config by recursion.
+_DEEPEST_CONFIG = 64
 
 
 @dataclass(frozen=True)
@@ -125,7 +127,17 @@ def _typed_metric_and_mode(text: str, flag: str) -> tuple[str, str]:
 
 def _json_object(value: Any, name: str) -> dict[str, Any]:
     text = checks.config_to_json({} if value is None else value, InvalidOption)
-    return checks.config_from_json(text)
+    config = checks.config_from_json(text)
+    if len(list(checks.json_levels(config))) > _DEEPEST_CONFIG + 1:
+        raise InvalidOption(f"{name} is nested more than {_DEEPEST_CONFIG} deep")
+    return config
+
+
+def _program(value: Any, name: str) -> str:
+    try:
+        return checks.checked_name(value, name)
+    except InvalidRequest as error:
+        raise InvalidOption(str(error)) from None
 
 
 def _sum_shapes(value: Any, name: str) -> dict[str, tuple[int, ...]]:
@@ -169,7 +181,7 @@ class JobOptions:
     )
     seed: int = _option(0, _count(0, 2**64 - 1), "Seeds the sampling of members.", fixed=True)
     rounds: int | None = _option(
-        None, _count(), "How many to run. Unset, until you finish the job."
+        None, _count(0), "How many to run; 0 only sums or scores. Unset, until you finish the job."
     )
     server_learning_rate: float = _option(1.0, _positive("RATE"), "Scales the mean update.")
     min_clients: int | None = _option(
@@ -240,6 +252,12 @@ class JobOptions:
     fixed_members: bool = _option(
         False, _SWITCH, "Only members in the totals train, and rounds need them all.", fixed=True
     )
+    program: str | None = _option(
+        None,
+        Values(str, "NAME", _program),
+        "Which of the programs in its policy each site runs.",
+        fixed=True,
+    )
 
 
 OPTIONS: dict[str, Option] = {f.name: f.metadata["option"] for f in dataclasses.fields(JobOptions)}
@@ -262,6 +280,14 @@ def with_options(options: JobOptions, changes: Mapping[str, Any]) -> JobOptions:
         )
     _check_server_optimizer(options, before, changes)
     return options
+
+
+def check_needs_no_model(options: JobOptions) -> None:
+    if options.rounds != 0 or not options.sums:
+        raise InvalidRequest(
+            "the model has no tensor to train or average; only a job with sums and rounds=0 "
+            "needs none"
+        )
 
 
 def needs_everyone(options: JobOptions) -> bool:

@@ -2,17 +2,27 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from numpy.typing import ArrayLike
 
+from fedscaffold._contract.checks import json_levels, listed, quoted
 from fedscaffold._contract.manifest import Tensors
 from fedscaffold._contract.options import JobOptions
 from fedscaffold._contract.scores import summarise
+from fedscaffold.errors import InvalidRequest
 
 ModelChoice = int | Literal["best", "average"] | None
 Outcome = Literal["counted", "late", "failed", "absent", "dropped"]
 ReceiptStatus = Literal["accepted", "duplicate", "stale"]
+Finding = Literal["empty", "constant", "another scale", "coded otherwise"]
+FAILURES = {
+    "command": "its program stopped with an error",
+    "data": "it cannot read its data",
+    "ended": "its program ended before the job did",
+    "program": "its policy (programs) has no program for this job",
+}
+"""All that a site can say of why it has stopped, since its own words might quote a record."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +105,18 @@ class MemberStatus:
     """Its last evaluation was much worse with the shared BatchNorm statistics than its own."""
     refusals: tuple[str, ...] = ()
     """What its site's policy has refused, each as "RULE: WHY"."""
+    failure: str = ""
+    """Why its program has stopped: "command", "data", "ended" or "program"."""
+    stopped: bool = False
+    """It has a `failure`, or its policy has refused the whole job. Its next process clears both."""
+    queued: bool = False
+    """Its `site run` is busy with another job."""
+    findings: dict[str, Finding] = field(default_factory=dict)
+    """The columns that differ from the other sites', and how."""
+    evaluates_only: bool = False
+    bytes_down: int = field(default=0, compare=False)
+    bytes_up: int = field(default=0, compare=False)
+    """All the tensors and sums that it has moved in this job, within rounds and outside them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -248,3 +270,15 @@ class JobInstance:
 
     def __str__(self) -> str:
         return f"{self.original}.{self.restoration}" if self.restoration else self.original
+
+
+def check_findings(findings: object, config: object) -> None:
+    """Refuses any word that is not the job's own or a `Finding`, since it might quote a record."""
+    if not isinstance(findings, Mapping):
+        raise InvalidRequest(f"findings must map columns to findings, not be {quoted(findings)}")
+    known = {str(v) for level in json_levels(config) for v in level if isinstance(v, str | int)}
+    for column, kind in findings.items():
+        if kind not in (kinds := get_args(Finding)):
+            raise InvalidRequest(f"a finding is one of {listed(kinds)}, not {quoted(kind)}")
+        if column not in known:
+            raise InvalidRequest(f"the job's config names no column {quoted(column)}")

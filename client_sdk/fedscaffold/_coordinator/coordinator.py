@@ -16,6 +16,7 @@ from fedscaffold._contract.messages import from_message
 from fedscaffold._contract.options import (
     JobOptions,
     changed_options,
+    check_needs_no_model,
     options_from_proto,
     options_to_proto,
     with_options,
@@ -86,6 +87,8 @@ class Coordinator:
             raise InvalidRequest(f"sites must be a list of names, not {quoted(sites)}")
         tensors = as_arrays(weights, "weights", InvalidRequest)
         manifest = describe(tensors, buffers, frozen, {} if tied is None else tied)
+        if not manifest.tensors:
+            check_needs_no_model(wanted)
         manifest = dataclasses.replace(manifest, local=checked_patterns(local, "local"))
         manifest = manifest.correcting(wanted.corrected)
         _check_none_is_local(manifest)

@@ -11,6 +11,7 @@ import grpc
 from fedscaffold._contract.checks import (
     checked_name,
     checked_timeout,
+    config_from_json,
     config_to_json,
     finite_metrics,
     optional_examples,
@@ -65,6 +66,13 @@ class Job:
         status = self._get().status
         pages = self._collect(self._stub.ListMembers, pb.ListMembersRequest(job=self._reference))
         return replies.job_status(status, (member for page in pages for member in page.members))
+
+    def site_summaries(self) -> dict[str, dict[str, Any]]:
+        """What each site has given `Client.report_findings` as its summary, by name."""
+        request = pb.ListMembersRequest(job=self._reference, with_summaries=True)
+        pages = self._collect(self._stub.ListMembers, request)
+        members = (member for page in pages for member in page.members)
+        return {m.name: config_from_json(m.summary_json) for m in members if m.summary_json}
 
     def weights(self, model: ModelChoice = None) -> Tensors:
         """The latest model, a kept one by number, `"best"` or `"average"`."""

@@ -205,6 +205,16 @@ class SiteCalls:
         )
         self.connection.call(lambda: self._stub.ReportFailure(request))
 
+    def report_stop(self, member: str, failure: str, *, deadline: float = math.inf) -> None:
+        request = pb.ReportFailureRequest(job=self.job, member=member, failure=failure)
+        self.connection.call(lambda: self._stub.ReportFailure(request), deadline=deadline)
+
+    def report_columns(self, member: str, findings: Mapping[str, str], summary_json: str) -> None:
+        request = pb.ReportColumnsRequest(
+            job=self.job, member=member, findings=findings, summary_json=summary_json
+        )
+        self.connection.call(lambda: self._stub.ReportColumns(request))
+
     def heartbeat(self, member: str) -> float:
         """Makes one attempt at a heartbeat, and returns the seconds until the next."""
         request = pb.HeartbeatRequest(job=self.job, member=member)

@@ -1,5 +1,6 @@
 """A site's membership of one job."""
 
+import json
 import logging
 import math
 import os
@@ -9,8 +10,9 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from types import TracebackType
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from numpy.typing import ArrayLike
 
@@ -18,15 +20,24 @@ from fedscaffold._contract.checks import (
     MAX_EXAMPLES,
     checked_name,
     checked_timeout,
+    config_to_json,
     optional_examples,
     quoted,
     real_number,
     whole_number,
 )
 from fedscaffold._contract.compression import Compression, checked_compression
-from fedscaffold._contract.invitation import Invitation
+from fedscaffold._contract.invitation import Assigned, Invitation
 from fedscaffold._contract.manifest import Manifest, Tensors
-from fedscaffold._contract.records import Evaluation, ModelChoice, PrivacySpent, Receipt, Totals
+from fedscaffold._contract.records import (
+    Evaluation,
+    Finding,
+    ModelChoice,
+    PrivacySpent,
+    Receipt,
+    Totals,
+    check_findings,
+)
 from fedscaffold._contract.sums import (
     Shapes,
     check_same_shapes,
@@ -46,7 +57,15 @@ from fedscaffold._site.round import Round, drop_correction
 from fedscaffold._transport.channel import answered_by_service
 from fedscaffold._transport.connection import connect
 from fedscaffold._transport.streams import fetch_model, fetch_totals
-from fedscaffold.errors import FedScaffoldError, InvalidRequest, MemberDisplaced, WrongState
+from fedscaffold.errors import (
+    FedScaffoldError,
+    InvalidRequest,
+    JobNotFound,
+    MemberDisplaced,
+    PolicyRefusal,
+    ServiceUnavailable,
+    WrongState,
+)
 from fedscaffold.v1 import aggregation_pb2 as pb
 
 # A site that is crashing should not hang on a service that is down too.
@@ -65,11 +84,17 @@ class Client:
         token: This member's token, or the `Path` of a file that holds it.
         tls: True to trust the system's roots, or a `TLS`.
         examples: The rows of the site's data, which are its weight in the job.
+        evaluates_only: The site has test rows only; see `evaluate_only`.
         policy: What the site refuses to let out. By default, `Policy()`.
         frozen: Tensors that the site already has and will not change. Those that equal the job's
             frozen ones are not downloaded.
         compression: Rounds each upload's change in weights to 16 or 8 bits, for a slow link.
         retry_timeout: Seconds for which a call rides out an unreachable service; None for ever.
+
+    Attributes:
+        job: The job's name.
+        config: The job's `config` when the site enrolled.
+        state_dir: Under `fedscaffold site run`, the folder for what the site keeps of this job.
     """
 
     def __init__(
@@ -81,6 +106,7 @@ class Client:
         token: Token | None = None,
         tls: TLS | bool | None = None,
         examples: int | None = None,
+        evaluates_only: bool = False,
         policy: Policy | None = None,
         frozen: Mapping[str, ArrayLike] | None = None,
         compression: Compression | None = None,
@@ -94,11 +120,12 @@ class Client:
                 f"policy must be a Policy, such as Policy.from_file(path), not {quoted(policy)}"
             )
         self.policy = policy or Policy()
-        request = pb.EnrollRequest(
+        self._enrollment = request = pb.EnrollRequest(
             job=pb.JobRef(name=self.job, process=uuid.uuid4().hex),
             member=self.name,
             examples=optional_examples(examples, 1),
             min_sites=self.policy.min_sites,
+            evaluates_only=bool(evaluates_only),
         )
         connection = connect(address, retry_timeout, token=token, tls=tls)
         try:
@@ -113,6 +140,8 @@ class Client:
         except BaseException:
             connection.close()
             raise
+        self.config: dict[str, Any] = json.loads(reply.config_json or "{}")
+        self.state_dir: Path | None = None
         spent = PrivacySpent(epsilon=reply.privacy.epsilon, delta=reply.privacy.delta)
         self._outlet = Outlet(
             self._calls,
@@ -149,6 +178,24 @@ class Client:
                 "choose one with job="
             )
         return cls(**vars(invitation) | options)
+
+    @classmethod
+    def from_environment(cls, **options: Any) -> Self:
+        """Joins the job for which `fedscaffold site run` has started this program.
+
+        It has the site's policy, and waits out any outage. `options` add to that.
+        """
+        job = Assigned.read(os.environ)
+        if job.policy and "policy" in options:
+            raise InvalidRequest(f"the site's policy is {job.policy}, so its program can give none")
+        policy = Policy.from_file(job.policy) if job.policy else None
+        given = {"job": job.job, "policy": policy, "retry_timeout": None, **options}
+        client = cls.from_file(job.invitation, **given)
+        if parts_of(client).calls.job.instance != job.job_instance:
+            client.close()
+            raise JobNotFound(f"job {job.job!r} was deleted, and another has its name")
+        client.state_dir = Path(job.site_state)
+        return client
 
     def rounds(self, *, evaluate: Evaluate | None = None) -> Iterator[Round]:
         """Each round that this site has a seat in, until the job finishes or the site leaves.
@@ -222,6 +269,34 @@ class Client:
         """Waits until the totals of the sites' sums are fixed. Raises TimeoutError."""
         return fetch_totals(self._calls.connection, self._calls.job, self.name, timeout)
 
+    def evaluate_only(self) -> None:
+        """Says that this site has test rows only, before it has given any sums or update.
+
+        It gets no weight and no round. `rounds` scores the final model, and the job waits for that.
+        """
+        connection, request = self._calls.connection, self._enrollment
+        request.job.instance, request.evaluates_only = self._calls.job.instance, True
+        connection.call(lambda: connection.aggregation.Enroll(request))
+
+    def report_failure(self, failure: Literal["command", "data"] = "command") -> None:
+        """Shows the coordinator that this program has failed, or cannot read its data."""
+        if failure not in ("command", "data"):
+            raise InvalidRequest("a failure is 'command' or 'data', since no text leaves a site")
+        self._calls.report_stop(self.name, failure)
+
+    def report_findings(
+        self, findings: Mapping[str, Finding], *, summary: Mapping[str, Any] | None = None
+    ) -> None:
+        """Shows the coordinator which columns differ here, in place of any earlier report.
+
+        Args:
+            findings: "empty", "constant", "another scale" or "coded otherwise", for columns that
+                the job's `config` names.
+            summary: JSON values for `Job.site_summaries`. It must show no small group of patients.
+        """
+        check_findings(findings, self.config)
+        self._outlet.send_findings(findings, "" if summary is None else config_to_json(summary))
+
     def leave(self) -> None:
         """Takes this site's variate out of the job, with its update in the open round.
 
@@ -250,7 +325,10 @@ class Client:
             if error is None:
                 self._outlet.send_deferred()
             elif not isinstance(error, MemberDisplaced):
-                self._fail_unanswered(_reason_for(error), time.monotonic() + _LAST_REPORT_SECONDS)
+                deadline = time.monotonic() + _LAST_REPORT_SECONDS
+                if self._unanswered is None and _is_own_failure(error):
+                    self._calls.report_stop(self.name, "command", deadline=deadline)
+                self._fail_unanswered(_reason_for(error), deadline)
         except (FedScaffoldError, TimeoutError) as unreported:
             _log.warning("could not report this site's failure: %s", unreported)
         finally:
@@ -281,7 +359,8 @@ class Client:
             # A job that is given more rounds must not wait for a site whose loop has ended.
             self._heartbeat.is_paused = work.header.task == pb.TASK_DONE
             if work.header.task == pb.TASK_DONE:
-                if work.header.model and not work.header.counted_rounds:
+                has_part = work.header.counted_rounds or self._enrollment.evaluates_only
+                if work.header.model and not has_part:
                     _log.warning("job %r has finished without any update from this site", self.job)
                 break
             if work.header.task == pb.TASK_TRAIN:
@@ -345,6 +424,14 @@ def _is_defined(result: Evaluation, model: int) -> bool:
         return True
     _log.warning("the evaluation of model %d is left out, since %s", model, why)
     return False
+
+
+def _is_own_failure(error: BaseException) -> bool:
+    """Whether it is news to the service, as an interruption or the service's own answer is not."""
+    is_known = isinstance(error, PolicyRefusal | ServiceUnavailable) or (
+        isinstance(error, FedScaffoldError) and error in answered_by_service
+    )
+    return isinstance(error, Exception) and not is_known
 
 
 def _reason_for(error: BaseException) -> str:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NoReturn
 
@@ -121,6 +122,12 @@ class Outlet:
             _log.warning(
                 "job %r had finished, so its results leave out this site's: %s", self._job, result
             )
+
+    def send_findings(self, findings: Mapping[str, str], summary_json: str) -> None:
+        if self.rows is not None and self.rows < self._min_rows:
+            self.withhold("min_rows", "its columns cover too few rows to be described")
+        elif self._budget_allows("metrics"):
+            self._calls.report_columns(self._member, findings, summary_json)
 
     def drop_deferred(self) -> None:
         self._deferred = None

@@ -3,12 +3,12 @@
 import difflib
 import os
 import tomllib
-from collections.abc import Collection
-from dataclasses import dataclass, fields
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Self
 
-from fedscaffold._contract.checks import listed, quoted, whole_number
+from fedscaffold._contract.checks import checked_name, listed, quoted, whole_number
 from fedscaffold.errors import InvalidRequest
 
 
@@ -23,12 +23,15 @@ class Policy:
             with credentials, and 1 for any other.
         columns: It refuses a study that asks for any other column.
         min_sites: It refuses a job that would show a total or a round of fewer sites.
+        programs: The commands that `fedscaffold site run` may start, each as a list of words, by
+            the name that a job gives as its `program`.
     """
 
     min_cell: int = 5
     min_rows: int | None = None
     columns: Collection[str] | None = None
     min_sites: int = 1
+    programs: Mapping[str, Sequence[str]] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         for name in ("min_cell", "min_sites", *(() if self.min_rows is None else ["min_rows"])):
@@ -38,6 +41,7 @@ class Policy:
             if not (is_list and all(isinstance(name, str) for name in columns)):
                 raise InvalidRequest(f"columns must be a list of names, not {quoted(columns)}")
             object.__setattr__(self, "columns", tuple(columns))
+        object.__setattr__(self, "programs", _checked_programs(self.programs))
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
@@ -53,4 +57,19 @@ class Policy:
             raise InvalidRequest(f"cannot read the policy in {path}: {error}") from None
 
 
-RULES = tuple(field.name for field in fields(Policy))
+def _checked_programs(programs: object) -> dict[str, tuple[str, ...]]:
+    if not isinstance(programs, Mapping):
+        raise InvalidRequest(f"programs must map names to commands, not be {quoted(programs)}")
+    for name, words in programs.items():
+        if name in RULES:  # in TOML, it would silently protect nothing
+            raise InvalidRequest(f"{name} is a rule, so it must come before [programs]")
+        is_list = isinstance(words, list | tuple) and all(isinstance(w, str) for w in words)
+        if not (is_list and words):
+            raise InvalidRequest(
+                f'the program {quoted(name)} must be a list of words, such as ["python", '
+                f'"train.py"], not {quoted(words)}'
+            )
+    return {checked_name(name, "program"): tuple(words) for name, words in programs.items()}
+
+
+RULES = tuple(each.name for each in fields(Policy))

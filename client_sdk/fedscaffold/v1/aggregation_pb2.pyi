@@ -209,11 +209,16 @@ class EnrollRequest(google.protobuf.message.Message):
     MEMBER_FIELD_NUMBER: builtins.int
     EXAMPLES_FIELD_NUMBER: builtins.int
     MIN_SITES_FIELD_NUMBER: builtins.int
+    EVALUATES_ONLY_FIELD_NUMBER: builtins.int
     member: builtins.str
     examples: builtins.int
     """The member's weight; see `weighting` in coordinator.proto."""
     min_sites: builtins.int
     """No round with an update of this member closes with fewer updates, whoever departs meanwhile."""
+    evaluates_only: builtins.bool
+    """The site has test rows only. It gives no sums, has no weight and gets no TASK_TRAIN, and the
+    job's end waits for its evaluation. Refused once the member has given sums or an update.
+    """
     @property
     def job(self) -> global___JobRef: ...
     def __init__(
@@ -223,9 +228,10 @@ class EnrollRequest(google.protobuf.message.Message):
         member: builtins.str = ...,
         examples: builtins.int | None = ...,
         min_sites: builtins.int = ...,
+        evaluates_only: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_examples", b"_examples", "examples", b"examples", "job", b"job"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_examples", b"_examples", "examples", b"examples", "job", b"job", "member", b"member", "min_sites", b"min_sites"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_examples", b"_examples", "evaluates_only", b"evaluates_only", "examples", b"examples", "job", b"job", "member", b"member", "min_sites", b"min_sites"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_examples", b"_examples"]) -> typing.Literal["examples"] | None: ...
 
 global___EnrollRequest = EnrollRequest
@@ -241,12 +247,15 @@ class EnrollResponse(google.protobuf.message.Message):
     MIN_SUM_SITES_FIELD_NUMBER: builtins.int
     PRIVACY_FIELD_NUMBER: builtins.int
     ROWS_DIGEST_FIELD_NUMBER: builtins.int
+    CONFIG_JSON_FIELD_NUMBER: builtins.int
     instance: builtins.str
     heartbeat_seconds: builtins.float
     min_sum_sites: builtins.int
     """The fewest sites whose sums the job shows as a total."""
     rows_digest: builtins.str
     """The `rows_digest` of the sums that stand for this member, if they had one."""
+    config_json: builtins.str
+    """The job's config, as it stands."""
     @property
     def manifest(self) -> fedscaffold.v1.tensor_pb2.Manifest: ...
     @property
@@ -267,9 +276,10 @@ class EnrollResponse(google.protobuf.message.Message):
         min_sum_sites: builtins.int = ...,
         privacy: global___PrivacySpent | None = ...,
         rows_digest: builtins.str = ...,
+        config_json: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["manifest", b"manifest", "privacy", b"privacy"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["heartbeat_seconds", b"heartbeat_seconds", "instance", b"instance", "manifest", b"manifest", "min_sum_sites", b"min_sum_sites", "privacy", b"privacy", "rows_digest", b"rows_digest", "sums", b"sums"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["config_json", b"config_json", "heartbeat_seconds", b"heartbeat_seconds", "instance", b"instance", "manifest", b"manifest", "min_sum_sites", b"min_sum_sites", "privacy", b"privacy", "rows_digest", b"rows_digest", "sums", b"sums"]) -> None: ...
 
 global___EnrollResponse = EnrollResponse
 
@@ -898,6 +908,8 @@ class ReportFailureRequest(google.protobuf.message.Message):
     REASON_FIELD_NUMBER: builtins.int
     RULE_FIELD_NUMBER: builtins.int
     STOPS_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
+    QUEUED_FIELD_NUMBER: builtins.int
     member: builtins.str
     reason: builtins.str
     """Shown in the history, cut to 500 characters."""
@@ -907,6 +919,13 @@ class ReportFailureRequest(google.protobuf.message.Message):
     """
     stops: builtins.bool
     """With `rule`: the site takes no further part."""
+    failure: builtins.str
+    """In place of a ticket: why the site's program has stopped, which the status shows until another
+    process enrols. It is "command" (an error), "data" (it cannot read its data), "ended" (it ended
+    before the job did) or "program" (the site has none for this job). The member is absent.
+    """
+    queued: builtins.bool
+    """In place of a ticket: the member is absent, since its site is busy with another job."""
     @property
     def job(self) -> global___JobRef: ...
     @property
@@ -920,9 +939,11 @@ class ReportFailureRequest(google.protobuf.message.Message):
         reason: builtins.str = ...,
         rule: builtins.str = ...,
         stops: builtins.bool = ...,
+        failure: builtins.str = ...,
+        queued: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["job", b"job", "ticket", b"ticket"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["job", b"job", "member", b"member", "reason", b"reason", "rule", b"rule", "stops", b"stops", "ticket", b"ticket"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["failure", b"failure", "job", b"job", "member", b"member", "queued", b"queued", "reason", b"reason", "rule", b"rule", "stops", b"stops", "ticket", b"ticket"]) -> None: ...
 
 global___ReportFailureRequest = ReportFailureRequest
 
@@ -935,6 +956,131 @@ class ReportFailureResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 global___ReportFailureResponse = ReportFailureResponse
+
+@typing.final
+class ReportColumnsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class FindingsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    JOB_FIELD_NUMBER: builtins.int
+    MEMBER_FIELD_NUMBER: builtins.int
+    FINDINGS_FIELD_NUMBER: builtins.int
+    SUMMARY_JSON_FIELD_NUMBER: builtins.int
+    member: builtins.str
+    summary_json: builtins.str
+    """Optional: a JSON object of up to 64 KiB, which only the coordinator can read."""
+    @property
+    def job(self) -> global___JobRef: ...
+    @property
+    def findings(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """"empty", "constant", "another scale" or "coded otherwise", by the name of a column. Each name
+        must occur in the job's config, as a key or a value.
+        """
+
+    def __init__(
+        self,
+        *,
+        job: global___JobRef | None = ...,
+        member: builtins.str = ...,
+        findings: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        summary_json: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["findings", b"findings", "job", b"job", "member", b"member", "summary_json", b"summary_json"]) -> None: ...
+
+global___ReportColumnsRequest = ReportColumnsRequest
+
+@typing.final
+class ReportColumnsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ReportColumnsResponse = ReportColumnsResponse
+
+@typing.final
+class ListSiteJobsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    MEMBER_FIELD_NUMBER: builtins.int
+    member: builtins.str
+    @property
+    def job(self) -> global___JobRef:
+        """Empty for an identity. With a name, only that job is listed."""
+
+    def __init__(
+        self,
+        *,
+        job: global___JobRef | None = ...,
+        member: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job", "member", b"member"]) -> None: ...
+
+global___ListSiteJobsRequest = ListSiteJobsRequest
+
+@typing.final
+class ListSiteJobsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    INSTANCE_FIELD_NUMBER: builtins.int
+    PROGRAM_FIELD_NUMBER: builtins.int
+    NEEDED_FIELD_NUMBER: builtins.int
+    ABSENT_FIELD_NUMBER: builtins.int
+    STALLED_FIELD_NUMBER: builtins.int
+    STOPPED_FIELD_NUMBER: builtins.int
+    QUEUED_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    instance: builtins.str
+    program: builtins.str
+    """The job's option."""
+    needed: builtins.bool
+    """The site's program should be running. The fields below are set only then."""
+    stalled: builtins.bool
+    """The member is present, and the job can do nothing until one of those comes."""
+    stopped: builtins.bool
+    """As in coordinator.proto's MemberStatus."""
+    queued: builtins.bool
+    @property
+    def absent(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The first 1,000 of the other members that are not present."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        instance: builtins.str = ...,
+        program: builtins.str | None = ...,
+        needed: builtins.bool = ...,
+        absent: collections.abc.Iterable[builtins.str] | None = ...,
+        stalled: builtins.bool = ...,
+        stopped: builtins.bool = ...,
+        queued: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_program", b"_program", "program", b"program"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_program", b"_program", "absent", b"absent", "instance", b"instance", "name", b"name", "needed", b"needed", "program", b"program", "queued", b"queued", "stalled", b"stalled", "stopped", b"stopped"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_program", b"_program"]) -> typing.Literal["program"] | None: ...
+
+global___ListSiteJobsResponse = ListSiteJobsResponse
 
 @typing.final
 class HeartbeatRequest(google.protobuf.message.Message):

@@ -69,6 +69,16 @@ class AggregationServiceStub(object):
                 request_serializer=fedscaffold_dot_v1_dot_aggregation__pb2.ReportFailureRequest.SerializeToString,
                 response_deserializer=fedscaffold_dot_v1_dot_aggregation__pb2.ReportFailureResponse.FromString,
                 _registered_method=True)
+        self.ReportColumns = channel.unary_unary(
+                '/fedscaffold.v1.AggregationService/ReportColumns',
+                request_serializer=fedscaffold_dot_v1_dot_aggregation__pb2.ReportColumnsRequest.SerializeToString,
+                response_deserializer=fedscaffold_dot_v1_dot_aggregation__pb2.ReportColumnsResponse.FromString,
+                _registered_method=True)
+        self.ListSiteJobs = channel.unary_stream(
+                '/fedscaffold.v1.AggregationService/ListSiteJobs',
+                request_serializer=fedscaffold_dot_v1_dot_aggregation__pb2.ListSiteJobsRequest.SerializeToString,
+                response_deserializer=fedscaffold_dot_v1_dot_aggregation__pb2.ListSiteJobsResponse.FromString,
+                _registered_method=True)
         self.Heartbeat = channel.unary_unary(
                 '/fedscaffold.v1.AggregationService/Heartbeat',
                 request_serializer=fedscaffold_dot_v1_dot_aggregation__pb2.HeartbeatRequest.SerializeToString,
@@ -148,7 +158,23 @@ class AggregationServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ReportFailure(self, request, context):
-        """Gives up a round, or tells the coordinator that the site's policy has refused something.
+        """Gives up a round, or tells the coordinator that the site has failed, or that its policy has
+        refused something.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReportColumns(self, request, context):
+        """Tells the coordinator how the site's columns compare with the totals, in place of any earlier
+        report.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListSiteJobs(self, request, context):
+        """The jobs that admit a site, oldest first, for a process that runs its programs.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -227,6 +253,16 @@ def add_AggregationServiceServicer_to_server(servicer, server):
                     servicer.ReportFailure,
                     request_deserializer=fedscaffold_dot_v1_dot_aggregation__pb2.ReportFailureRequest.FromString,
                     response_serializer=fedscaffold_dot_v1_dot_aggregation__pb2.ReportFailureResponse.SerializeToString,
+            ),
+            'ReportColumns': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReportColumns,
+                    request_deserializer=fedscaffold_dot_v1_dot_aggregation__pb2.ReportColumnsRequest.FromString,
+                    response_serializer=fedscaffold_dot_v1_dot_aggregation__pb2.ReportColumnsResponse.SerializeToString,
+            ),
+            'ListSiteJobs': grpc.unary_stream_rpc_method_handler(
+                    servicer.ListSiteJobs,
+                    request_deserializer=fedscaffold_dot_v1_dot_aggregation__pb2.ListSiteJobsRequest.FromString,
+                    response_serializer=fedscaffold_dot_v1_dot_aggregation__pb2.ListSiteJobsResponse.SerializeToString,
             ),
             'Heartbeat': grpc.unary_unary_rpc_method_handler(
                     servicer.Heartbeat,
@@ -443,6 +479,60 @@ class AggregationService(object):
             '/fedscaffold.v1.AggregationService/ReportFailure',
             fedscaffold_dot_v1_dot_aggregation__pb2.ReportFailureRequest.SerializeToString,
             fedscaffold_dot_v1_dot_aggregation__pb2.ReportFailureResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReportColumns(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/fedscaffold.v1.AggregationService/ReportColumns',
+            fedscaffold_dot_v1_dot_aggregation__pb2.ReportColumnsRequest.SerializeToString,
+            fedscaffold_dot_v1_dot_aggregation__pb2.ReportColumnsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListSiteJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/fedscaffold.v1.AggregationService/ListSiteJobs',
+            fedscaffold_dot_v1_dot_aggregation__pb2.ListSiteJobsRequest.SerializeToString,
+            fedscaffold_dot_v1_dot_aggregation__pb2.ListSiteJobsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -103,7 +103,23 @@ class AggregationServiceStub:
         fedscaffold.v1.aggregation_pb2.ReportFailureRequest,
         fedscaffold.v1.aggregation_pb2.ReportFailureResponse,
     ]
-    """Gives up a round, or tells the coordinator that the site's policy has refused something."""
+    """Gives up a round, or tells the coordinator that the site has failed, or that its policy has
+    refused something.
+    """
+
+    ReportColumns: grpc.UnaryUnaryMultiCallable[
+        fedscaffold.v1.aggregation_pb2.ReportColumnsRequest,
+        fedscaffold.v1.aggregation_pb2.ReportColumnsResponse,
+    ]
+    """Tells the coordinator how the site's columns compare with the totals, in place of any earlier
+    report.
+    """
+
+    ListSiteJobs: grpc.UnaryStreamMultiCallable[
+        fedscaffold.v1.aggregation_pb2.ListSiteJobsRequest,
+        fedscaffold.v1.aggregation_pb2.ListSiteJobsResponse,
+    ]
+    """The jobs that admit a site, oldest first, for a process that runs its programs."""
 
     Heartbeat: grpc.UnaryUnaryMultiCallable[
         fedscaffold.v1.aggregation_pb2.HeartbeatRequest,
@@ -188,7 +204,23 @@ class AggregationServiceAsyncStub:
         fedscaffold.v1.aggregation_pb2.ReportFailureRequest,
         fedscaffold.v1.aggregation_pb2.ReportFailureResponse,
     ]
-    """Gives up a round, or tells the coordinator that the site's policy has refused something."""
+    """Gives up a round, or tells the coordinator that the site has failed, or that its policy has
+    refused something.
+    """
+
+    ReportColumns: grpc.aio.UnaryUnaryMultiCallable[
+        fedscaffold.v1.aggregation_pb2.ReportColumnsRequest,
+        fedscaffold.v1.aggregation_pb2.ReportColumnsResponse,
+    ]
+    """Tells the coordinator how the site's columns compare with the totals, in place of any earlier
+    report.
+    """
+
+    ListSiteJobs: grpc.aio.UnaryStreamMultiCallable[
+        fedscaffold.v1.aggregation_pb2.ListSiteJobsRequest,
+        fedscaffold.v1.aggregation_pb2.ListSiteJobsResponse,
+    ]
+    """The jobs that admit a site, oldest first, for a process that runs its programs."""
 
     Heartbeat: grpc.aio.UnaryUnaryMultiCallable[
         fedscaffold.v1.aggregation_pb2.HeartbeatRequest,
@@ -287,7 +319,27 @@ class AggregationServiceServicer(metaclass=abc.ABCMeta):
         request: fedscaffold.v1.aggregation_pb2.ReportFailureRequest,
         context: _ServicerContext,
     ) -> typing.Union[fedscaffold.v1.aggregation_pb2.ReportFailureResponse, collections.abc.Awaitable[fedscaffold.v1.aggregation_pb2.ReportFailureResponse]]:
-        """Gives up a round, or tells the coordinator that the site's policy has refused something."""
+        """Gives up a round, or tells the coordinator that the site has failed, or that its policy has
+        refused something.
+        """
+
+    @abc.abstractmethod
+    def ReportColumns(
+        self,
+        request: fedscaffold.v1.aggregation_pb2.ReportColumnsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[fedscaffold.v1.aggregation_pb2.ReportColumnsResponse, collections.abc.Awaitable[fedscaffold.v1.aggregation_pb2.ReportColumnsResponse]]:
+        """Tells the coordinator how the site's columns compare with the totals, in place of any earlier
+        report.
+        """
+
+    @abc.abstractmethod
+    def ListSiteJobs(
+        self,
+        request: fedscaffold.v1.aggregation_pb2.ListSiteJobsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[fedscaffold.v1.aggregation_pb2.ListSiteJobsResponse], collections.abc.AsyncIterator[fedscaffold.v1.aggregation_pb2.ListSiteJobsResponse]]:
+        """The jobs that admit a site, oldest first, for a process that runs its programs."""
 
     @abc.abstractmethod
     def Heartbeat(

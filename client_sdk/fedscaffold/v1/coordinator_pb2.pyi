@@ -101,6 +101,7 @@ class JobOptions(google.protobuf.message.Message):
     MIN_SUM_SITES_FIELD_NUMBER: builtins.int
     TOLERANCE_FIELD_NUMBER: builtins.int
     FIXED_MEMBERS_FIELD_NUMBER: builtins.int
+    PROGRAM_FIELD_NUMBER: builtins.int
     algorithm: builtins.str
     """"scaffold" or "fedavg". Default: "scaffold". Fixed."""
     weighting: builtins.str
@@ -116,7 +117,9 @@ class JobOptions(google.protobuf.message.Message):
     seed: builtins.int
     """Seeds the sampling of members. Default: 0. Fixed."""
     rounds: builtins.int
-    """Without it, the job runs until FinishJob. Default: none."""
+    """Without it, the job runs until FinishJob. With 0, it only adds up its `sums`, for which its
+    manifest may be empty, and waits for every member to evaluate model 0. Default: none.
+    """
     server_learning_rate: builtins.float
     """Scales the mean update. Default: 1."""
     min_clients: builtins.int
@@ -176,6 +179,8 @@ class JobOptions(google.protobuf.message.Message):
     """Only the members in the totals of the `sums` train, and every round needs all of them.
     Default: false. Fixed.
     """
+    program: builtins.str
+    """Which of the programs in its policy each site runs. Default: none. Fixed."""
     @property
     def keep_best(self) -> global___KeepBest:
         """Also keeps the best evaluated model. Default: none."""
@@ -224,9 +229,10 @@ class JobOptions(google.protobuf.message.Message):
         min_sum_sites: builtins.int | None = ...,
         tolerance: builtins.float | None = ...,
         fixed_members: builtins.bool | None = ...,
+        program: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_accept_failures", b"_accept_failures", "_algorithm", b"_algorithm", "_averaging", b"_averaging", "_config_json", b"_config_json", "_download_compression", b"_download_compression", "_fixed_members", b"_fixed_members", "_fraction", b"_fraction", "_keep_models", b"_keep_models", "_manual", b"_manual", "_max_attempts", b"_max_attempts", "_max_update_norm", b"_max_update_norm", "_max_variate_norm", b"_max_variate_norm", "_min_clients", b"_min_clients", "_min_sum_sites", b"_min_sum_sites", "_presence_timeout", b"_presence_timeout", "_quorum", b"_quorum", "_retire_after_rounds", b"_retire_after_rounds", "_round_timeout", b"_round_timeout", "_rounds", b"_rounds", "_seed", b"_seed", "_server_beta1", b"_server_beta1", "_server_beta2", b"_server_beta2", "_server_learning_rate", b"_server_learning_rate", "_server_momentum", b"_server_momentum", "_server_optimizer", b"_server_optimizer", "_server_tau", b"_server_tau", "_tolerance", b"_tolerance", "_warm_start", b"_warm_start", "_weighted_eval_losses", b"_weighted_eval_losses", "_weighting", b"_weighting", "accept_failures", b"accept_failures", "algorithm", b"algorithm", "averaging", b"averaging", "config_json", b"config_json", "corrected", b"corrected", "download_compression", b"download_compression", "fixed_members", b"fixed_members", "fraction", b"fraction", "keep_best", b"keep_best", "keep_models", b"keep_models", "manual", b"manual", "max_attempts", b"max_attempts", "max_update_norm", b"max_update_norm", "max_variate_norm", b"max_variate_norm", "min_clients", b"min_clients", "min_sum_sites", b"min_sum_sites", "presence_timeout", b"presence_timeout", "quorum", b"quorum", "retire_after_rounds", b"retire_after_rounds", "round_timeout", b"round_timeout", "rounds", b"rounds", "seed", b"seed", "server_beta1", b"server_beta1", "server_beta2", b"server_beta2", "server_learning_rate", b"server_learning_rate", "server_momentum", b"server_momentum", "server_optimizer", b"server_optimizer", "server_tau", b"server_tau", "tolerance", b"tolerance", "warm_start", b"warm_start", "weighted_eval_losses", b"weighted_eval_losses", "weighting", b"weighting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_accept_failures", b"_accept_failures", "_algorithm", b"_algorithm", "_averaging", b"_averaging", "_config_json", b"_config_json", "_download_compression", b"_download_compression", "_fixed_members", b"_fixed_members", "_fraction", b"_fraction", "_keep_models", b"_keep_models", "_manual", b"_manual", "_max_attempts", b"_max_attempts", "_max_update_norm", b"_max_update_norm", "_max_variate_norm", b"_max_variate_norm", "_min_clients", b"_min_clients", "_min_sum_sites", b"_min_sum_sites", "_presence_timeout", b"_presence_timeout", "_quorum", b"_quorum", "_retire_after_rounds", b"_retire_after_rounds", "_round_timeout", b"_round_timeout", "_rounds", b"_rounds", "_seed", b"_seed", "_server_beta1", b"_server_beta1", "_server_beta2", b"_server_beta2", "_server_learning_rate", b"_server_learning_rate", "_server_momentum", b"_server_momentum", "_server_optimizer", b"_server_optimizer", "_server_tau", b"_server_tau", "_tolerance", b"_tolerance", "_warm_start", b"_warm_start", "_weighted_eval_losses", b"_weighted_eval_losses", "_weighting", b"_weighting", "accept_failures", b"accept_failures", "algorithm", b"algorithm", "averaging", b"averaging", "config_json", b"config_json", "corrected", b"corrected", "download_compression", b"download_compression", "fixed_members", b"fixed_members", "fraction", b"fraction", "keep_best", b"keep_best", "keep_models", b"keep_models", "manual", b"manual", "max_attempts", b"max_attempts", "max_update_norm", b"max_update_norm", "max_variate_norm", b"max_variate_norm", "min_clients", b"min_clients", "min_sum_sites", b"min_sum_sites", "presence_timeout", b"presence_timeout", "quorum", b"quorum", "retire_after_rounds", b"retire_after_rounds", "round_timeout", b"round_timeout", "rounds", b"rounds", "seed", b"seed", "server_beta1", b"server_beta1", "server_beta2", b"server_beta2", "server_learning_rate", b"server_learning_rate", "server_momentum", b"server_momentum", "server_optimizer", b"server_optimizer", "server_tau", b"server_tau", "sums", b"sums", "tolerance", b"tolerance", "warm_start", b"warm_start", "weighted_eval_losses", b"weighted_eval_losses", "weighting", b"weighting"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_accept_failures", b"_accept_failures", "_algorithm", b"_algorithm", "_averaging", b"_averaging", "_config_json", b"_config_json", "_download_compression", b"_download_compression", "_fixed_members", b"_fixed_members", "_fraction", b"_fraction", "_keep_models", b"_keep_models", "_manual", b"_manual", "_max_attempts", b"_max_attempts", "_max_update_norm", b"_max_update_norm", "_max_variate_norm", b"_max_variate_norm", "_min_clients", b"_min_clients", "_min_sum_sites", b"_min_sum_sites", "_presence_timeout", b"_presence_timeout", "_program", b"_program", "_quorum", b"_quorum", "_retire_after_rounds", b"_retire_after_rounds", "_round_timeout", b"_round_timeout", "_rounds", b"_rounds", "_seed", b"_seed", "_server_beta1", b"_server_beta1", "_server_beta2", b"_server_beta2", "_server_learning_rate", b"_server_learning_rate", "_server_momentum", b"_server_momentum", "_server_optimizer", b"_server_optimizer", "_server_tau", b"_server_tau", "_tolerance", b"_tolerance", "_warm_start", b"_warm_start", "_weighted_eval_losses", b"_weighted_eval_losses", "_weighting", b"_weighting", "accept_failures", b"accept_failures", "algorithm", b"algorithm", "averaging", b"averaging", "config_json", b"config_json", "corrected", b"corrected", "download_compression", b"download_compression", "fixed_members", b"fixed_members", "fraction", b"fraction", "keep_best", b"keep_best", "keep_models", b"keep_models", "manual", b"manual", "max_attempts", b"max_attempts", "max_update_norm", b"max_update_norm", "max_variate_norm", b"max_variate_norm", "min_clients", b"min_clients", "min_sum_sites", b"min_sum_sites", "presence_timeout", b"presence_timeout", "program", b"program", "quorum", b"quorum", "retire_after_rounds", b"retire_after_rounds", "round_timeout", b"round_timeout", "rounds", b"rounds", "seed", b"seed", "server_beta1", b"server_beta1", "server_beta2", b"server_beta2", "server_learning_rate", b"server_learning_rate", "server_momentum", b"server_momentum", "server_optimizer", b"server_optimizer", "server_tau", b"server_tau", "tolerance", b"tolerance", "warm_start", b"warm_start", "weighted_eval_losses", b"weighted_eval_losses", "weighting", b"weighting"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_accept_failures", b"_accept_failures", "_algorithm", b"_algorithm", "_averaging", b"_averaging", "_config_json", b"_config_json", "_download_compression", b"_download_compression", "_fixed_members", b"_fixed_members", "_fraction", b"_fraction", "_keep_models", b"_keep_models", "_manual", b"_manual", "_max_attempts", b"_max_attempts", "_max_update_norm", b"_max_update_norm", "_max_variate_norm", b"_max_variate_norm", "_min_clients", b"_min_clients", "_min_sum_sites", b"_min_sum_sites", "_presence_timeout", b"_presence_timeout", "_program", b"_program", "_quorum", b"_quorum", "_retire_after_rounds", b"_retire_after_rounds", "_round_timeout", b"_round_timeout", "_rounds", b"_rounds", "_seed", b"_seed", "_server_beta1", b"_server_beta1", "_server_beta2", b"_server_beta2", "_server_learning_rate", b"_server_learning_rate", "_server_momentum", b"_server_momentum", "_server_optimizer", b"_server_optimizer", "_server_tau", b"_server_tau", "_tolerance", b"_tolerance", "_warm_start", b"_warm_start", "_weighted_eval_losses", b"_weighted_eval_losses", "_weighting", b"_weighting", "accept_failures", b"accept_failures", "algorithm", b"algorithm", "averaging", b"averaging", "config_json", b"config_json", "corrected", b"corrected", "download_compression", b"download_compression", "fixed_members", b"fixed_members", "fraction", b"fraction", "keep_best", b"keep_best", "keep_models", b"keep_models", "manual", b"manual", "max_attempts", b"max_attempts", "max_update_norm", b"max_update_norm", "max_variate_norm", b"max_variate_norm", "min_clients", b"min_clients", "min_sum_sites", b"min_sum_sites", "presence_timeout", b"presence_timeout", "program", b"program", "quorum", b"quorum", "retire_after_rounds", b"retire_after_rounds", "round_timeout", b"round_timeout", "rounds", b"rounds", "seed", b"seed", "server_beta1", b"server_beta1", "server_beta2", b"server_beta2", "server_learning_rate", b"server_learning_rate", "server_momentum", b"server_momentum", "server_optimizer", b"server_optimizer", "server_tau", b"server_tau", "sums", b"sums", "tolerance", b"tolerance", "warm_start", b"warm_start", "weighted_eval_losses", b"weighted_eval_losses", "weighting", b"weighting"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_accept_failures", b"_accept_failures"]) -> typing.Literal["accept_failures"] | None: ...
     @typing.overload
@@ -257,6 +263,8 @@ class JobOptions(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_min_sum_sites", b"_min_sum_sites"]) -> typing.Literal["min_sum_sites"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_presence_timeout", b"_presence_timeout"]) -> typing.Literal["presence_timeout"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_program", b"_program"]) -> typing.Literal["program"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_quorum", b"_quorum"]) -> typing.Literal["quorum"] | None: ...
     @typing.overload
@@ -402,6 +410,22 @@ global___JobStatus = JobStatus
 class MemberStatus(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class FindingsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NAME_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
     PRESENT_FIELD_NUMBER: builtins.int
@@ -412,6 +436,14 @@ class MemberStatus(google.protobuf.message.Message):
     COUNTED_ROUNDS_FIELD_NUMBER: builtins.int
     NEEDS_OWN_STATISTICS_FIELD_NUMBER: builtins.int
     REFUSALS_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
+    STOPPED_FIELD_NUMBER: builtins.int
+    QUEUED_FIELD_NUMBER: builtins.int
+    FINDINGS_FIELD_NUMBER: builtins.int
+    SUMMARY_JSON_FIELD_NUMBER: builtins.int
+    EVALUATES_ONLY_FIELD_NUMBER: builtins.int
+    BYTES_DOWN_FIELD_NUMBER: builtins.int
+    BYTES_UP_FIELD_NUMBER: builtins.int
     LEFT_FIELD_NUMBER: builtins.int
     LAST_ROUND_FIELD_NUMBER: builtins.int
     name: builtins.str
@@ -429,6 +461,17 @@ class MemberStatus(google.protobuf.message.Message):
     """Whether the last model that it scored did much worse with the shared normalisation statistics
     than with its own.
     """
+    failure: builtins.str
+    """As in ReportFailureRequest, or empty."""
+    stopped: builtins.bool
+    """It has a `failure`, or its policy has refused the whole job."""
+    queued: builtins.bool
+    summary_json: builtins.str
+    evaluates_only: builtins.bool
+    """As in EnrollRequest."""
+    bytes_down: builtins.int
+    """All the tensors and sums that it has moved in this job, within rounds and outside them."""
+    bytes_up: builtins.int
     left: builtins.bool
     """Whether it is retired by its own choice."""
     last_round: builtins.int
@@ -438,6 +481,10 @@ class MemberStatus(google.protobuf.message.Message):
     @property
     def refusals(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """What its policy has refused, each as "RULE: WHY"."""
+
+    @property
+    def findings(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """As in ReportColumnsRequest. The summary comes only if the request asks for it."""
 
     def __init__(
         self,
@@ -452,11 +499,19 @@ class MemberStatus(google.protobuf.message.Message):
         counted_rounds: builtins.int = ...,
         needs_own_statistics: builtins.bool = ...,
         refusals: collections.abc.Iterable[builtins.str] | None = ...,
+        failure: builtins.str = ...,
+        stopped: builtins.bool = ...,
+        queued: builtins.bool = ...,
+        findings: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        summary_json: builtins.str = ...,
+        evaluates_only: builtins.bool = ...,
+        bytes_down: builtins.int = ...,
+        bytes_up: builtins.int = ...,
         left: builtins.bool = ...,
         last_round: builtins.int | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_examples", b"_examples", "_last_round", b"_last_round", "_variate_age", b"_variate_age", "examples", b"examples", "last_round", b"last_round", "privacy", b"privacy", "variate_age", b"variate_age"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_examples", b"_examples", "_last_round", b"_last_round", "_variate_age", b"_variate_age", "counted_rounds", b"counted_rounds", "examples", b"examples", "last_round", b"last_round", "left", b"left", "missed_rounds", b"missed_rounds", "name", b"name", "needs_own_statistics", b"needs_own_statistics", "present", b"present", "privacy", b"privacy", "refusals", b"refusals", "state", b"state", "variate_age", b"variate_age"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_examples", b"_examples", "_last_round", b"_last_round", "_variate_age", b"_variate_age", "bytes_down", b"bytes_down", "bytes_up", b"bytes_up", "counted_rounds", b"counted_rounds", "evaluates_only", b"evaluates_only", "examples", b"examples", "failure", b"failure", "findings", b"findings", "last_round", b"last_round", "left", b"left", "missed_rounds", b"missed_rounds", "name", b"name", "needs_own_statistics", b"needs_own_statistics", "present", b"present", "privacy", b"privacy", "queued", b"queued", "refusals", b"refusals", "state", b"state", "stopped", b"stopped", "summary_json", b"summary_json", "variate_age", b"variate_age"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_examples", b"_examples"]) -> typing.Literal["examples"] | None: ...
     @typing.overload
@@ -1123,15 +1178,19 @@ class ListMembersRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     JOB_FIELD_NUMBER: builtins.int
+    WITH_SUMMARIES_FIELD_NUMBER: builtins.int
+    with_summaries: builtins.bool
+    """Not for a viewer."""
     @property
     def job(self) -> fedscaffold.v1.aggregation_pb2.JobRef: ...
     def __init__(
         self,
         *,
         job: fedscaffold.v1.aggregation_pb2.JobRef | None = ...,
+        with_summaries: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["job", b"job"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job", "with_summaries", b"with_summaries"]) -> None: ...
 
 global___ListMembersRequest = ListMembersRequest
 

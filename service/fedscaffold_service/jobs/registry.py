@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from fedscaffold._contract.checks import quoted
 from fedscaffold._contract.manifest import Manifest, summarised
-from fedscaffold._contract.options import FIXED_OPTIONS, JobOptions
+from fedscaffold._contract.options import FIXED_OPTIONS, JobOptions, check_needs_no_model
 from fedscaffold.errors import FedScaffoldError, InvalidOption, JobExists, JobNotFound
 from fedscaffold_service.algorithms.algorithm import algorithm_of
 from fedscaffold_service.jobs import journal
@@ -61,6 +61,8 @@ class Registry:
         runtime = self.runtime
         if new.with_variates and not algorithm_of(new.options).keeps_variates:
             raise InvalidOption("initial_variates are given, and algorithm='fedavg' keeps none")
+        if not new.manifest.tensors:
+            check_needs_no_model(new.options)
         if (job := await self.same_job(new)) is not None:
             return job
         runtime.capacity.check_memory("job")

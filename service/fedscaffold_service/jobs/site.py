@@ -24,7 +24,6 @@ from fedscaffold_service.jobs.transfers import Sink, Source
 from fedscaffold_service.rules import (
     ending,
     membership,
-    policies,
     presence,
     quorum,
     tickets,
@@ -66,7 +65,9 @@ class SiteRequests:
         self.job, self.name = job, name
         self._process, self._guard = process, guard
 
-    async def enroll(self, examples: int | None, min_sites: int) -> pb.EnrollResponse:
+    async def enroll(
+        self, examples: int | None, min_sites: int, evaluates_only: bool
+    ) -> pb.EnrollResponse:
         def join(state: JobState, now: float) -> pb.EnrollResponse:
             self._guard(state)
             if (known := state.members.get(self.name)) is not None:
@@ -77,7 +78,12 @@ class SiteRequests:
             self.job.runtime.capacity.check_room_for_site(is_member=is_member)
             membership.check_is_expected(state, self.name)
             totals.check_knows_its_members(state)
-            membership.enroll(state, self.name, examples, self.job.runtime.limits, now)
+            if evaluates_only:
+                membership.enroll_to_evaluate(state, self.name, self.job.runtime.limits)
+            else:
+                membership.enroll(state, self.name, examples, self.job.runtime.limits, now)
+                if known and known.evaluates_only:
+                    state.change_member(self.name, evaluates_only=False)
             membership.set_process(state, self.name, self._process, min_sites)
             presence.touch(state, self.name, now)
             return to_message(
@@ -87,6 +93,7 @@ class SiteRequests:
                 heartbeat_seconds=presence.heartbeat_seconds(state),
                 sums=shapes_to_proto(state.options.sums),
                 min_sum_sites=state.options.min_sum_sites,
+                config_json=state.record.config_json,
             )
 
         return await self.job.transactions.run(join)
@@ -202,8 +209,9 @@ class SiteRequests:
             lambda state, now: tickets.record_failure(state, self.name, ticket, reason, now)
         )
 
-    async def report_refusal(self, refusal: str, stops: bool) -> None:
-        await self._run(lambda state, _: policies.record_refusal(state, self.name, refusal, stops))
+    async def report(self, record: Callable[[JobState, str], None]) -> None:
+        """Applies a rule that records what the member says outside a round."""
+        await self._run(lambda state, _: record(state, self.name))
 
     async def submit_evaluation(
         self, model: int, result: Evaluation, given: Sequence[SumValues], average: bool

@@ -5,6 +5,7 @@ Operations that arrive during a commit share the next one.
 
 import asyncio
 import math
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from fedscaffold_service.jobs.open_calls import OpenCalls, Waiters, is_woken_in_
 from fedscaffold_service.jobs.pauses import PauseMeter
 from fedscaffold_service.jobs.runtime import Runtime
 from fedscaffold_service.jobs.tasks import UncancellableFuture
-from fedscaffold_service.rules import presence, schedule
+from fedscaffold_service.rules import membership, presence, schedule
 from fedscaffold_service.rules.records import JobRecord, StoredRoundSummary
 from fedscaffold_service.rules.state import Event, JobState
 from fedscaffold_service.store.interface import StoredJob
@@ -65,6 +66,7 @@ class Transactions:
         self._last_state: JobState | None = None
         self._last_record: JobRecord | None = None
         self._must_run_again = False
+        self._moved: deque[tuple[str, int, int]] = deque()
 
     def run(self, operation: Operation[T]) -> asyncio.Future[T]:
         """Queues an operation. An idle job runs it at once, so awaiting it may never yield."""
@@ -94,6 +96,12 @@ class Transactions:
 
     async def eventually(self, operation: Operation[T | None]) -> T:
         return cast(T, await self.until(operation))
+
+    def count_bytes(self, member: str, down: int, up: int) -> None:
+        """Adds to what a member has moved. It is stored with the next change, if one is to come."""
+        self._moved.append((member, down, up))
+        if self._last_record and self._last_record.phase == "finished":
+            self._run_rules_unless_busy()
 
     def run_rules(self) -> None:
         """Has the rules run, even with no operation."""
@@ -187,6 +195,8 @@ class Transactions:
         if pause := self.pauses.take():  # which may have ended after `now` was read
             presence.extend_clocks(state, pause, self._runtime.clock())
         self._could_not_listen = False
+        while self._moved:
+            membership.count_bytes(state, *self._moved.popleft())
         batch.answers = [_answer(operation, state, now) for operation in operations]
         if not state.deleted:
             self.open_calls.renew_presence(state, now)

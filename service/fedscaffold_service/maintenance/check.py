@@ -102,7 +102,7 @@ def _reason_not_to_measure(job: Snapshot) -> str | None:
 def _measure(job: Snapshot) -> Invariant:
     """Compares the c that the next round would hand out with a sum from nothing."""
     state, stored, record = job.state, StoredTensors(job.blobs), job.state.record
-    members = [member for member in state.members.values() if member.standing == "enrolled"]
+    members = [m for m in state.members.values() if m.standing == "enrolled" and state.trains(m)]
     terms = [(state.weight_of(member), member.variate) for member in members if member.variate]
     weight = sum(map(state.weight_of, members))
     if initial_weight := weight - sum(each for each, _ in terms):

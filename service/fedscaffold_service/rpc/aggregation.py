@@ -1,12 +1,19 @@
 """The handlers of AggregationService."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 
-from fedscaffold._contract.checks import MAX_REASON_LENGTH, optional_examples, printable
+from fedscaffold._contract.checks import (
+    MAX_REASON_LENGTH,
+    config_from_json,
+    config_to_json,
+    optional_examples,
+    printable,
+)
 from fedscaffold._contract.sums import shapes_from_proto
 from fedscaffold._contract.wire import PROTOCOL, RECEIPT_CODES
-from fedscaffold.errors import InvalidRequest, InvalidUpdate, PermissionDenied
+from fedscaffold.errors import InvalidRequest, InvalidUpdate, JobNotFound, PermissionDenied
 from fedscaffold.v1 import aggregation_pb2 as pb
 from fedscaffold_service.jobs import reading, totals
 from fedscaffold_service.jobs.job import RunningJob
@@ -19,6 +26,9 @@ from fedscaffold_service.rpc import replies, requests
 from fedscaffold_service.rpc.call import Call
 from fedscaffold_service.rpc.lanes import Lanes
 from fedscaffold_service.rpc.requests import NamesJob, NamesMember
+from fedscaffold_service.rules import policies, waiting
+from fedscaffold_service.rules.records import JobRecord, Member
+from fedscaffold_service.rules.state import JobState
 from fedscaffold_service.store.leases import Lease
 
 _LONGEST_POLL = 30.0
@@ -33,7 +43,8 @@ class AggregationService:
 
     async def Enroll(self, call: Call[pb.EnrollRequest]) -> pb.EnrollResponse:
         site = await self._site(call)
-        enrollment = site.enroll(requests.examples(call.request), call.request.min_sites or 1)
+        request, examples = call.request, requests.examples(call.request)
+        enrollment = site.enroll(examples, request.min_sites or 1, request.evaluates_only)
         with site.job.transactions.pauses.waiting_for_store():
             enrolled = await self._audit.after(enrollment, "enrolled", **_entry(site, call))
         enrolled.manifest.CopyFrom(site.job.layout.manifest.to_proto())
@@ -82,6 +93,7 @@ class AggregationService:
     ) -> pb.SubmitEvaluationResponse:
         site = await self._site(call)
         result = requests.evaluation(call.request, self._limits)
+        call.received += sum(each.ByteSize() for each in call.request.sums)
         receipt = await site.submit_evaluation(
             call.request.model, result, call.request.sums, call.request.average
         )
@@ -91,10 +103,33 @@ class AggregationService:
         site = await self._site(call)
         reason = printable(call.request.reason[:MAX_REASON_LENGTH])[:MAX_REASON_LENGTH]
         if rule := printable(requests.short_id(call.request.rule, "rule")):
-            await site.report_refusal(f"{rule}: {reason}", call.request.stops)
+            refusal, stops = f"{rule}: {reason}", call.request.stops
+            await site.report(partial(policies.record_refusal, refusal=refusal, stops=stops))
+        elif call.request.failure:
+            await site.report(partial(policies.record_failure, failure=call.request.failure))
+        elif call.request.queued:
+            await site.report(policies.record_queued)
         else:
             await site.report_failure(requests.ticket(call.request.ticket, self._limits), reason)
         return pb.ReportFailureResponse()
+
+    async def ReportColumns(self, call: Call[pb.ReportColumnsRequest]) -> pb.ReportColumnsResponse:
+        site, found = await self._site(call), dict(sorted(call.request.findings.items()))
+        summary = call.request.summary_json
+        summary = summary and config_to_json(config_from_json(summary))
+        await site.report(partial(policies.record_columns, findings=found, summary=summary))
+        return pb.ReportColumnsResponse()
+
+    async def ListSiteJobs(self, call: Call[pb.ListSiteJobsRequest]) -> None:
+        name, runtime = self._limits.name(call.request.member, "member"), self._registry.runtime
+        if only := call.request.job.name and await self._job(call):
+            await only.transactions.run(lambda state, _: call.caller.check(state))
+        for record, member in await runtime.query(lambda: runtime.store.jobs_of(name)):
+            is_asked = not only or only.name == record.name
+            is_admitted = call.caller.identity in (None, member.identity)
+            if is_asked and is_admitted and member.standing != "evicted":
+                with suppress(JobNotFound):
+                    await call.send(await self._site_job(record, member))
 
     async def Heartbeat(self, call: Call[pb.HeartbeatRequest]) -> pb.HeartbeatResponse:
         return pb.HeartbeatResponse(heartbeat_seconds=await (await self._site(call)).heartbeat())
@@ -160,6 +195,22 @@ class AggregationService:
         with site.open_call(), site.job.lease() as lease:
             yield site.job, site.admit, lease, _entry(site, call)
 
+    async def _site_job(self, record: JobRecord, stored: Member) -> pb.ListSiteJobsResponse:
+        def add_details(state: JobState, now: float) -> None:
+            member, members = state.members[stored.name], state.members
+            absent = (members.group("invited") | members.group("absent")) - {member.name}
+            reply.needed = waiting.needs_program(state.record, member)
+            reply.stalled = waiting.is_stalled(state, member.name)
+            reply.stopped, reply.queued = member.stopped, member.queued
+            reply.absent.extend(sorted(absent)[: replies.MOST_AWAITED])
+
+        program = record.options.get("program")
+        reply = pb.ListSiteJobsResponse(name=record.name, instance=record.instance, program=program)
+        if waiting.needs_program(record, stored):  # so that old jobs cost a poll no transaction
+            job = await self._registry.find(record.name, record.instance)
+            await job.transactions.run(add_details)
+        return reply
+
     async def _record(self, job: RunningJob, event: str, /, **details: object) -> None:
         """Writes to the audit trail, for whose disk a site waits as it does for the store's."""
         with job.transactions.pauses.waiting_for_store():
@@ -172,7 +223,9 @@ class AggregationService:
     async def _site(self, call: Call[NamesMember]) -> SiteRequests:
         name = self._limits.name(call.request.member, "member")
         process = requests.short_id(call.request.job.process, "process")
-        return SiteRequests(await self._job(call), name, process, call.caller.check)
+        job = await self._job(call)
+        call.count_bytes = partial(job.transactions.count_bytes, name)
+        return SiteRequests(job, name, process, call.caller.check)
 
 
 def _poll_seconds(asked: float) -> float:

@@ -35,6 +35,9 @@ class Call(Generic[Request]):
     caller: Caller
     read_lane: Callable[[int], Awaitable[bytes]] | None = None
     """For an upload that may have lanes: gives the next message of the lane with that number."""
+    count_bytes: Callable[[int, int], None] | None = None
+    """For a member's call: takes the bytes of tensors and sums that it moved, down and up."""
+    received = sent = _sent_in_chunks = 0
 
     def __init__(self, context: Context, request_kind: type[Message], stall_timeout: float) -> None:
         self.context = context
@@ -43,7 +46,6 @@ class Call(Generic[Request]):
         )
         self._request_kind = request_kind
         self._stall_timeout = stall_timeout
-        self.received = self.sent = 0
 
     async def read_request(self, *, upload: bool) -> None:
         data = await self._unstalled(self.context.read())
@@ -83,6 +85,12 @@ class Call(Generic[Request]):
         data = message if isinstance(message, bytes) else message.SerializeToString()
         await self._unstalled(self.context.write(data))
         self.sent += len(data)
+        if isinstance(message, bytes):
+            self._sent_in_chunks += len(chunk_in(message) or b"")
+
+    def end(self) -> None:
+        if self.count_bytes and (self._sent_in_chunks or self.received):
+            self.count_bytes(self._sent_in_chunks, self.received)
 
     @property
     def origin(self) -> dict[str, str]:

@@ -186,7 +186,10 @@ class CoordinatorService:
             )
 
     async def ListMembers(self, call: Call[pb.ListMembersRequest]) -> None:
-        for page in replies.member_pages(*await reading.members(await self._job(call))):
+        if (with_summaries := call.request.with_summaries) and call.caller.is_viewer:
+            raise PermissionDenied("the viewer token does not read the sites' summaries")
+        model, members = await reading.members(await self._job(call))
+        for page in replies.member_pages(model, members, with_summaries):
             await call.send(pb.ListMembersResponse(members=page))
 
     async def OpenRound(self, call: Call[pb.OpenRoundRequest]) -> pb.OpenRoundResponse:

@@ -96,6 +96,7 @@ class Dispatch:
                 try:
                     code, details, trailers = await outcome(call)
                 finally:
+                    call.end()
                     seconds = time.monotonic() - started
                     self._metrics.count_call(name, code.name, seconds, call.received, call.sent)
                 if code != grpc.StatusCode.OK:

@@ -21,7 +21,7 @@ from fedscaffold_service.security.gate import Caller
 Item = TypeVar("Item", bound=Message)
 
 _PAGE_BYTES = 1 << 20
-_MOST_AWAITED = 1000
+MOST_AWAITED = 1000
 
 
 def round_header(work: Work) -> aggregation_pb2.RoundHeader:
@@ -49,7 +49,7 @@ def job_status(status: Status, caller: Caller) -> coordinator_pb2.JobStatus:
         round=opened.number if opened else None,
         attempt=opened.attempt if opened else None,
         detail=status.waiting.detail,
-        waiting_for=status.waiting.members[:_MOST_AWAITED],
+        waiting_for=status.waiting.members[:MOST_AWAITED],
         enrolled=status.present + status.absent,
         present=status.present,
         invited=status.seats,
@@ -66,11 +66,17 @@ def job_status(status: Status, caller: Caller) -> coordinator_pb2.JobStatus:
     )
 
 
-def member_pages(model: int, members: list[Member]) -> Iterator[list[coordinator_pb2.MemberStatus]]:
+def member_pages(
+    model: int, members: list[Member], with_summaries: bool
+) -> Iterator[list[coordinator_pb2.MemberStatus]]:
     def status(member: Member) -> coordinator_pb2.MemberStatus:
         age = None if member.variate_round is None else model - member.variate_round
         return to_message(
-            coordinator_pb2.MemberStatus, member, state=member.standing, variate_age=age
+            coordinator_pb2.MemberStatus,
+            member,
+            state=member.standing,
+            variate_age=age,
+            summary_json=member.summary if with_summaries else None,
         )
 
     return _pages(map(status, members))

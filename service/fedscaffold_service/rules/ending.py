@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 from fedscaffold.errors import JobFailed
 from fedscaffold_service.rules import rounds
@@ -12,16 +13,47 @@ from fedscaffold_service.rules.state import JobState
 
 def end_training(state: JobState, now: float) -> None:
     rounds.discard_round(state, "the job has had all its rounds", now)
-    if state.options.manual:
+    if state.options.manual or has_no_model(state):
         finish(state, now)
     else:
         state.change(phase="evaluating", evaluated_at=now)
 
 
-def awaited_evaluators(state: JobState) -> Iterator[str]:
-    return (
-        name for name in unsettled_members(state) if not state.members[name].declines_evaluation
-    )
+def has_no_model(state: JobState) -> bool:
+    return state.options.rounds == 0 and state.models[state.record.model].weights is None
+
+
+def awaited_evaluators(state: JobState) -> set[str]:
+    return {*_willing(state), *_owing_scores(state)}
+
+
+def _willing(state: JobState) -> Iterator[str]:
+    """The members that may yet evaluate. One whose program has crashed may be starting again."""
+    members, settled = state.members, (state.record.model, "settled")
+    crashed = (n for n in members.group("absent") if members[n].failure == "command")
+    restarting = (name for name in crashed if members[name].final_evaluation != settled)
+    names = chain(unsettled_members(state), restarting)
+    return (name for name in names if not members[name].declines_evaluation)
+
+
+def _owing_scores(state: JobState) -> list[str]:
+    """The members that the job awaits however long: for their score alone, or in their queue."""
+    everyone = state.options.rounds == 0 and not state.options.min_clients
+    if not (everyone or state.members.sums["evaluating_only"] or state.members.sums["queued"]):
+        return []
+    settled = (state.record.model, "settled")
+    members = (m for m in state.members.values() if m.standing in ("invited", "enrolled"))
+    owing = (m for m in members if everyone or m.evaluates_only or (m.queued and m.counted_rounds))
+    return [member.name for member in owing if member.final_evaluation != settled]
+
+
+def lacking_scores(state: JobState) -> int:
+    """How many more members must be through with the model of a job that has no rounds."""
+    if state.options.rounds != 0:
+        return 0
+    settled = (state.record.model, "settled")
+    given = sum(member.final_evaluation == settled for member in state.members.values())
+    return max((state.options.min_clients or 1) - given, 0)
 
 
 def unsettled_members(state: JobState) -> Iterator[str]:
@@ -60,17 +92,21 @@ def takes_evaluation(state: JobState, name: str) -> bool:
     record = state.record
     if record.phase != "finished" or state.options.manual:
         return True
-    is_newcomer = record.closed_rounds > 0 and not state.members[name].counted_rounds
+    member = state.members[name]
+    is_newcomer = record.closed_rounds > 0 and not (member.counted_rounds or member.evaluates_only)
     return record.evaluated_model != record.model and not is_newcomer
 
 
 def finish_if_evaluated(state: JobState, now: float) -> float:
     """Finishes the job once nobody is awaited. Returns when time alone could finish it."""
-    if next(awaited_evaluators(state), None) is not None:
+    if lacking_scores(state) or _owing_scores(state):
+        return math.inf
+    if any(_willing(state)):
         if now < (given_up_at := state.record.evaluated_at + state.options.presence_timeout):
             return given_up_at
         begun = (state.record.model, "begun")
-        if any(state.members[n].final_evaluation == begun for n in awaited_evaluators(state)):
+        there = (m for n in _willing(state) if (m := state.members[n]).present)
+        if any(member.final_evaluation == begun for member in there):
             return math.inf
     state.change(evaluated_model=state.record.model)
     finish(state, now)
@@ -96,8 +132,9 @@ def first_open_evaluation(state: JobState) -> int:
     record = state.record
     if record.round is not None:
         return record.model + (record.round.sealed and record.round.number > 0)
+    is_owed = record.phase == "evaluating" and (lacking_scores(state) or _owing_scores(state))
     is_over = record.phase in ("evaluating", "finished") and (
-        record.evaluated_model == record.model or next(awaited_evaluators(state), None) is None
+        record.evaluated_model == record.model or not (is_owed or any(_willing(state)))
     )
     return record.model + is_over
 

@@ -26,8 +26,7 @@ def open_round(
     asked = {membership.enrolled_member(state, name).name for name in names} or (
         state.members.group("present") | state.members.group("absent")
     )
-    if state.options.fixed_members:
-        asked = {name for name in asked if state.members[name].in_totals}
+    asked = {name for name in asked if state.trains(state.members[name])}
     if not asked:
         raise WrongState(f"job {record.name!r} has no enrolled member to ask")
     config_json = config_to_json(config_from_json(record.config_json) | dict(config))

@@ -2,8 +2,10 @@
 
 from typing import Literal
 
+from msgspec.structs import replace
+
 from fedscaffold._contract.checks import listed, quoted
-from fedscaffold.errors import MemberDisplaced, MemberEvicted, MemberNotFound
+from fedscaffold.errors import MemberDisplaced, MemberEvicted, MemberNotFound, WrongState
 from fedscaffold_service.limits import Limits
 from fedscaffold_service.rules import weighting
 from fedscaffold_service.rules.records import Identity, Member, ServerVariate
@@ -44,7 +46,27 @@ def enroll(state: JobState, name: str, examples: int | None, limits: Limits, now
         weighting.set_examples(state, member, examples, now)
     elif name not in state.members:
         state.members.put(name, member)
+    _mark_enrolled(state, member)
+
+
+def enroll_to_evaluate(state: JobState, name: str, limits: Limits) -> None:
+    """Enrols a member that has test rows only, and so no weight, sums or seat."""
+    member = _member_or_newcomer(state, name, limits)
+    has_update = member.counted_rounds or member.variate or name in state.seats.group("submitted")
+    if has_update or member.sums or member.in_totals:
+        raise WrongState(
+            f"member {quoted(name)} has given job {state.record.name!r} sums or an update, so it "
+            "cannot now only evaluate; go on with its training rows, or have a new job created"
+        )
+    state.members.put(name, replace(member, evaluates_only=True, examples=None))
+    if name in state.seats:
+        state.change_seat(name, status="dropped", reason="it only evaluates")
+    _mark_enrolled(state, member)
+
+
+def _mark_enrolled(state: JobState, member: Member) -> None:
     if member.standing != "enrolled":
+        name = member.name
         state.change_member(name, standing="enrolled", enrollment=member.enrollment + 1, left=False)
         state.note("enrolled", f"member {name!r} enrolled", name)
 
@@ -65,7 +87,8 @@ def set_process(state: JobState, name: str, process: str, min_sites: int) -> Non
     """Notes the member's process. The calls of the one before it fail from now on."""
     member = state.members[name]
     if process and process != member.process:
-        state.change_member(name, process=process, displaced_process=member.process, refusals=())
+        state.change_member(name, process=process, displaced_process=member.process)
+        state.change_member(name, refusals=(), failure="", stopped=False, queued=False)
         state.woken.add(name)
     if min_sites != member.min_sites:
         state.change_member(name, min_sites=min_sites)
@@ -97,6 +120,14 @@ def depart(state: JobState, name: str, standing: Literal["retired", "evicted"], 
         process=member.process,
         min_sites=member.min_sites,
         refusals=member.refusals,
+        failure=member.failure,
+        stopped=member.stopped,
+        findings=member.findings,
+        summary=member.summary,
+        evaluates_only=member.evaluates_only,
+        bytes_down=member.bytes_down,
+        bytes_up=member.bytes_up,
+        final_evaluation=member.final_evaluation if state.options.rounds == 0 else None,
         counted_rounds=member.counted_rounds,
         last_round=member.last_round,
         left=why == LEFT,
@@ -156,6 +187,12 @@ def carried_over(state: JobState) -> tuple[Member, ...]:
         )
         for member in state.members.values()
     )
+
+
+def count_bytes(state: JobState, name: str, down: int, up: int) -> None:
+    if (member := state.members.get(name)) is not None:
+        moved = {"bytes_down": member.bytes_down + down, "bytes_up": member.bytes_up + up}
+        state.change_member(name, lazily=state.record.phase != "finished", **moved)
 
 
 def total_weight(state: JobState) -> int:

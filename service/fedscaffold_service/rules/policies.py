@@ -1,10 +1,12 @@
-"""What the sites' policies have refused. Each site enforces its own, and only reports it here."""
+"""What sites report outside a round: their policies' refusals, failures, and odd columns."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 
-from fedscaffold._contract.checks import listed
-from fedscaffold_service.rules import ending
+from fedscaffold._contract.checks import config_from_json, listed, quoted
+from fedscaffold._contract.records import FAILURES, check_findings
+from fedscaffold.errors import InvalidRequest
+from fedscaffold_service.rules import ending, presence
 from fedscaffold_service.rules.state import JobState
 
 _MOST_REFUSALS, _MOST_REMARKS = 8, 3
@@ -16,9 +18,50 @@ def record_refusal(state: JobState, name: str, refusal: str, stops: bool) -> Non
     if refusal not in member.refusals:
         state.change_member(name, refusals=(*member.refusals, refusal)[-_MOST_REFUSALS:])
         state.note("refusal", _remark([name], refusal), name)
+    if stops:
+        state.change_member(name, stopped=True)
     is_needed = state.options.fixed_members and member.in_totals
     if stops and is_needed and state.record.phase in ("waiting", "running"):
         ending.fail(state, _remark([name], refusal))
+
+
+def record_failure(state: JobState, name: str, failure: str) -> None:
+    """Records why a site's program has stopped. The job waits, since the site may start again."""
+    if failure not in FAILURES:
+        raise InvalidRequest(f"a failure is one of {listed(FAILURES)}, not {quoted(failure)}")
+    member = state.members[name]
+    presence.mark_absent(state, name, FAILURES[failure])
+    # What the program itself has said is more exact than that it then exited.
+    is_explained = member.stopped and member.failure in ("", "data")
+    if failure != member.failure and not (is_explained and failure in ("command", "ended")):
+        state.change_member(name, failure=failure, stopped=True, queued=False)
+        state.note("failure", f"member {name!r} has failed: {FAILURES[failure]}", name)
+
+
+def record_queued(state: JobState, name: str) -> None:
+    presence.mark_absent(state, name, "its site is busy with another job")
+    state.change_member(name, queued=True)
+
+
+def record_columns(state: JobState, name: str, findings: dict[str, str], summary: str) -> None:
+    check_findings(findings, config_from_json(state.record.config_json))
+    state.change_member(name, findings=findings, summary=summary)
+
+
+def failures(state: JobState) -> Iterator[str]:
+    """The failures that hold a job up."""
+    failed = [m for m in state.members.values() if m.failure and m.standing != "evicted"]
+    for failure, why in FAILURES.items():
+        if names := sorted(member.name for member in failed if member.failure == failure):
+            yield f"{listed(names)} failed: {why}"
+
+
+def findings(state: JobState) -> Iterator[str]:
+    found = sorted((m.name, *each) for m in state.members.values() for each in m.findings.items())
+    for name, column, kind in found[:_MOST_REMARKS]:
+        yield f"at {quoted(name)}, column {quoted(column)} is {'on ' * ('scale' in kind)}{kind}"
+    if more := len(found[_MOST_REMARKS:]):
+        yield f"the members' findings name {more} more"
 
 
 def remarks(state: JobState) -> Iterator[str]:

@@ -43,11 +43,15 @@ def mark_absences(state: JobState, now: float) -> None:
         if now < absent_at:
             state.next_absence = min(state.next_absence, absent_at)
             continue
-        state.change_member(name, present=False)
+        mark_absent(state, name, why)
         if state.record.phase != "finished":
             state.note("absent", f"member {name!r} is absent: {why}", name)
-        if name in state.seats.group("pending") and not state.options.manual:
-            state.change_seat(name, status="absent", reason=why)
+
+
+def mark_absent(state: JobState, name: str, why: str) -> None:
+    state.change_member(name, present=False)
+    if name in state.seats.group("pending") and not state.options.manual:
+        state.change_seat(name, status="absent", reason=why)
 
 
 def renew_presence(state: JobState, seen_at: float) -> None:

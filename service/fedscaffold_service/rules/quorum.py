@@ -38,6 +38,7 @@ def _quorum(state: JobState) -> int:
 
 def members_to_start(state: JobState) -> int:
     known = sum(len(state.members.group(group)) for group in ("invited", "present", "absent"))
+    known -= state.members.sums["evaluating_only"]
     return state.options.min_clients or max(known, _FEWEST_TO_START)
 
 
@@ -50,8 +51,8 @@ def members_needed(state: JobState) -> int:
 def available(state: JobState) -> Set[str]:
     """The members that a round can ask now."""
     present = state.members.group("present")
-    if state.options.fixed_members:
-        return {name for name in present if state.members[name].in_totals}
+    if state.options.fixed_members or state.members.sums["evaluating_only"]:
+        return {name for name in present if state.trains(state.members[name])}
     return present
 
 

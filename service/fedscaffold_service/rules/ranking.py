@@ -45,6 +45,8 @@ class Criterion:
         departed = {n for n in out if state.members[n].departed_at < state.record.model}
         if state.members.sums["scorers"]:  # else the scores come another way, as under Flower
             departed.update(m.name for m in state.members.values() if m.trains_unscored)
+        if state.members.sums["evaluating_only"]:  # they score the final model alone
+            departed.update(m.name for m in state.members.values() if m.evaluates_only)
         return cls(
             *state.options.keep_best, state.options.weighted_eval_losses, frozenset(departed)
         )

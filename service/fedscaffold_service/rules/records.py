@@ -99,6 +99,14 @@ class Member(Record, frozen=True):
     """As its site's policy has it."""
     refusals: tuple[str, ...] = ()
     """What the policy of its present process has refused."""
+    failure: str = ""
+    stopped: bool = False
+    queued: bool = False
+    findings: dict[str, str] = {}
+    summary: str = ""
+    evaluates_only: bool = False
+    bytes_down: int = 0
+    bytes_up: int = 0
 
     blob_fields = ("variate", "sums")
 

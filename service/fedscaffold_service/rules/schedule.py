@@ -22,7 +22,8 @@ def advance(state: JobState, now: float) -> float:
 
 
 def _advance_rounds(state: JobState, now: float) -> float:
-    if state.record.phase in ("waiting", "running") and rounds.has_all_rounds(state):
+    is_training = state.record.phase in ("waiting", "running")
+    if is_training and rounds.has_all_rounds(state) and not totals.are_awaited(state):
         ending.end_training(state, now)
     if state.record.phase == "evaluating":
         return ending.finish_if_evaluated(state, now)

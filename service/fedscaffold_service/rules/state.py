@@ -63,6 +63,8 @@ class JobState:
                 self.weight_of(m) if m.standing == "enrolled" and self.trains(m) else 0
             ),
             own_variate_weight=lambda m: self.weight_of(m) if m.variate is not None else 0,
+            evaluating_only=lambda m: m.standing == "enrolled" and m.evaluates_only,
+            queued=lambda m: m.queued,
             with_sums=lambda m: m.sums is not None,
         )
         self.seats = Table({s.participant.name: s for s in seats}, lambda s: s.status)
@@ -143,7 +145,9 @@ class JobState:
 
     def trains(self, member: Member) -> bool:
         """Whether the job's rounds are for this member."""
-        return member.in_totals if self.options.fixed_members else member.standing == "enrolled"
+        if self.options.fixed_members:
+            return member.in_totals
+        return member.standing == "enrolled" and not member.evaluates_only
 
     def records(self) -> Iterator[Record]:
         yield self.record

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fedscaffold._contract.options import FIXED_OPTIONS, with_options
+from fedscaffold._contract.options import FIXED_OPTIONS, check_needs_no_model, with_options
 from fedscaffold.errors import InvalidOption, WrongState
 from fedscaffold_service.rules import convergence, ending, presence, ranking, rounds
 from fedscaffold_service.rules.records import Blob, KeptModel, StoredRoundSummary
@@ -16,6 +16,8 @@ def configure(state: JobState, changes: Mapping[str, Any], now: float) -> None:
     for name in FIXED_OPTIONS:
         if getattr(options, name) != getattr(before, name):
             raise InvalidOption(f"{name} is fixed for the life of a job")
+    if ending.has_no_model(state):
+        check_needs_no_model(options)
     if options.presence_timeout != before.presence_timeout:
         # Sites learn the new pace at their next heartbeat.
         presence.renew_presence(state, now + presence.heartbeat_seconds(state))

@@ -41,15 +41,19 @@ def check_takes_sums(state: JobState) -> None:
 
 def check_knows_its_members(state: JobState) -> None:
     """Refuses a site while the job does not know whom to await, since totals are fixed once."""
-    if state.options.sums and not (state.members or state.options.min_clients):
+    options = state.options
+    if (options.sums or options.rounds == 0) and not (state.members or options.min_clients):
+        task = "adds up sums" if options.sums else "is scored"
         raise WrongState(
-            f"job {state.record.name!r} adds up sums once, so it must know whom to wait for; have "
+            f"job {state.record.name!r} {task} once, so it must know whom to wait for; have "
             "the coordinator name its sites, with `sites` or add_site, or configure min_clients"
         )
 
 
 def judge(state: JobState, name: str, examples: int, limits: Limits, now: float) -> ReceiptStatus:
     """Judges a member's sums, and sets its weight, which it needs even if they are too late."""
+    if state.members[name].evaluates_only:
+        return "stale"
     how = state.options.weighting
     is_weight = how == "examples" or (how == "auto" and state.members[name].examples is None)
     membership.enroll(state, name, examples if is_weight else None, limits, now)
@@ -63,7 +67,7 @@ def check_has_given(state: JobState, name: str) -> None:
     """Refuses to have a member wait for the totals or a round that is in turn waiting for it."""
     member = state.members[name]
     lacks_weight = state.options.weighting == "examples" and member.examples is None
-    if lacks_weight or (are_awaited(state) and member.sums is None):
+    if (lacks_weight or (are_awaited(state) and member.sums is None)) and not member.evaluates_only:
         raise WrongState(
             f"job {state.record.name!r} needs the sums {listed(state.options.sums)} from member "
             f"{quoted(name)} first; give them with submit_sums"
@@ -74,7 +78,8 @@ def missing_sums(state: JobState) -> Iterator[str]:
     """The members whose sums the job waits for. With `min_clients`, only those that are here."""
     groups = ["present"] if state.options.min_clients else ["present", "absent", "invited"]
     names = (name for group in groups for name in state.members.group(group))
-    return (name for name in names if state.members[name].sums is None)
+    members = (state.members[name] for name in names)
+    return (m.name for m in members if m.sums is None and not m.evaluates_only)
 
 
 def sums_needed(state: JobState) -> int:
@@ -115,6 +120,7 @@ def mismatch(state: JobState) -> str:
     if state.record.totals is None:
         return ""
     enrolled = {*state.members.group("present"), *state.members.group("absent")}
+    enrolled = {name for name in enrolled if not state.members[name].evaluates_only}
     summed = set(covered(state))
     parts = (("leave out", enrolled - summed), ("still include", summed - enrolled))
     found = [f"{verb} {listed(sorted(names))}" for verb, names in parts if names]

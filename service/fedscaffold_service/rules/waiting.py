@@ -6,7 +6,7 @@ from fedscaffold._contract.checks import listed, quoted
 from fedscaffold._contract.own_statistics import remedy
 from fedscaffold_service.rules import convergence, ending, policies, quorum, rounds, totals
 from fedscaffold_service.rules.membership import has_stayed
-from fedscaffold_service.rules.records import JobRecord, OpenRound
+from fedscaffold_service.rules.records import JobRecord, Member, OpenRound
 from fedscaffold_service.rules.state import JobState
 
 _MOST_NAMED = 5
@@ -41,7 +41,11 @@ def waiting_for(state: JobState, now: float = 0.0) -> Waiting:
             problems.insert(
                 0, f"rollbacks took {lost} of its rounds, so raise rounds to make them up"
             )
-    remarks = (cause, detail, waiting.remedy, *problems, *policies.remarks(state))
+    if queued := [name for name in waiting.members if state.members[name].queued]:
+        detail += f"; busy with another job: {listed(queued)}"
+    failed = () if record.phase in ("finished", "failed") else policies.failures(state)
+    reported = (*policies.remarks(state), *policies.findings(state))
+    remarks = (*failed, cause, detail, waiting.remedy, *problems, *reported)
     if record.phase == "finished":
         problems = [*convergence.doubts(state), _finished_without(state), *problems]
     is_overdue = bool(waiting.members) and _is_overdue(state, now)
@@ -49,7 +53,7 @@ def waiting_for(state: JobState, now: float = 0.0) -> Waiting:
         "; ".join(filter(None, remarks)),
         waiting.members,
         waiting.remedy or (_without_them(state) if is_overdue else ""),
-        waiting.detail,
+        waiting.detail or "waiting for the sites that have failed",
         tuple(filter(None, (cause, *problems))),
         stalled=is_overdue or bool(waiting.members and waiting.remedy),
     )
@@ -79,7 +83,8 @@ def _finished_without(state: JobState) -> str:
 def _shortfall(state: JobState) -> str:
     """The members that counted in fewer than all rounds, the fewest first."""
     closed = state.record.closed_rounds
-    counts = ((member.counted_rounds, member.name) for member in state.members.values())
+    members = (member for member in state.members.values() if not member.evaluates_only)
+    counts = ((member.counted_rounds, member.name) for member in members)
     if not (short := sorted(each for each in counts if each[0] < closed)):
         return ""
     named = ", ".join(f"{quoted(name)} in {count}" for count, name in short[:_MOST_NAMED])
@@ -95,7 +100,8 @@ def _by_phase(state: JobState) -> Waiting:
         return Waiting(f"finished at model {record.model}")
     if record.phase == "evaluating":
         names = tuple(sorted(ending.awaited_evaluators(state)))
-        return Waiting(f"waiting for {listed(names)} to evaluate the final model", names)
+        whom = listed(names) or f"{ending.lacking_scores(state)} more of the sites"
+        return Waiting(f"waiting for {whom} to evaluate the final model", names)
     if totals.are_awaited(state):
         return _for_sums(state)
     return _within(state, record.round) if record.round else _between_rounds(state)
@@ -117,7 +123,9 @@ def _cause(state: JobState) -> str:
 
 def _for_sums(state: JobState) -> Waiting:
     if missing_sums := tuple(sorted(totals.missing_sums(state))):
-        return Waiting(f"waiting for the sums of {listed(missing_sums)}", missing_sums)
+        working = [name for name in missing_sums if not state.members[name].failure]
+        detail = f"waiting for the sums of {listed(working)}" if working else ""
+        return Waiting(detail, missing_sums)
     given, needed = state.members.sums["with_sums"], totals.sums_needed(state)
     if given >= needed:
         return Waiting("adding up the sums")
@@ -188,3 +196,18 @@ def _without_them(state: JobState) -> str:
     if state.options.fixed_members and not totals.are_awaited(state):
         return "the totals include them, so only a new job can do without them"
     return "`fedscaffold member evict` lets the job go on without one"
+
+
+def needs_program(record: JobRecord, member: Member) -> bool:
+    """Whether the job still has something for the member's site to do."""
+    if record.phase in ("finished", "failed") or member.left:
+        return False
+    if record.phase == "evaluating":
+        return member.final_evaluation != (record.model, "settled")
+    return record.options.get("rounds") != 0 or not (member.sums or member.evaluates_only)
+
+
+def is_stalled(state: JobState, name: str) -> bool:
+    """Whether the member is there, and the job waits only for some that are not."""
+    awaited, present = _by_phase(state).members, state.members.group("present")
+    return name in present and bool(awaited) and present.isdisjoint(awaited)

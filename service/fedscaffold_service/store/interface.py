@@ -12,15 +12,15 @@ from fedscaffold._contract.manifest import Manifest
 from fedscaffold.errors import JobExists
 from fedscaffold.v1 import tensor_pb2
 from fedscaffold_service.limits import Limits
-from fedscaffold_service.rules.records import Blob
+from fedscaffold_service.rules.records import Blob, JobRecord, Member
 from fedscaffold_service.rules.state import JobState, blobs_of
 from fedscaffold_service.store.blobs import BlobStore
-from fedscaffold_service.store.database import Database, encode
+from fedscaffold_service.store.database import Database, decode, encode
 from fedscaffold_service.store.identities import Identities
 from fedscaffold_service.store.leases import BlobKeeper
 from fedscaffold_service.store.results import Results
 from fedscaffold_service.store.rows import load_state, save_changes
-from fedscaffold_service.store.schema import jobs, manifests
+from fedscaffold_service.store.schema import jobs, manifests, members
 
 
 class JobRows(Protocol):
@@ -97,6 +97,14 @@ class Store(ABC):
     def job_names(self) -> list[str]:
         with self.database.reading() as connection:
             return sorted(connection.scalars(sa.select(jobs.c.name)))
+
+    def jobs_of(self, member: str) -> list[tuple[JobRecord, Member]]:
+        """Each job that has a member of that name, oldest first, with the member."""
+        query = sa.select(jobs.c.record, members.c.record).join_from(jobs, members)
+        with self.database.reading() as connection:
+            rows = connection.execute(query.where(members.c.key == member)).all()
+        found = ((decode(job, JobRecord), decode(own, Member)) for job, own in rows)
+        return sorted(found, key=lambda each: (each[0].created_at, each[0].name))
 
     def open_job(self, name: str) -> StoredJob | None:
         query = sa.select(jobs.c.instance, manifests.c.proto).join(manifests)

@@ -58,7 +58,7 @@ def test_exist_ok_refuses_another_job(coordinator, job_name, weights, options, m
         (filled(0), {"initial_variates": filled(np.inf)}, "variate of tensor 'w'"),
         (filled(0), {"initial_variates": filled(0), "algorithm": "fedavg"}, "keeps none"),
         (filled(0), {"round": 3}, "did you mean rounds"),
-        (filled(0), {"rounds": 0}, "rounds must be"),
+        (filled(0), {"rounds": -1}, "rounds must be"),
         (filled(0), {"fraction": 1.5}, "fraction must be"),
         (filled(0), {"server_learning_rate": float("nan")}, "server_learning_rate must be"),
         (filled(0), {"keep_best": "auc"}, "keep_best must be"),

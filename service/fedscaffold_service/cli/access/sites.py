@@ -11,7 +11,7 @@ import typer
 from fedscaffold import TLS, Coordinator
 from fedscaffold._contract.address import Address, parse_replicas
 from fedscaffold._contract.checks import checked_name
-from fedscaffold._contract.files import replacing
+from fedscaffold._contract.files import make_directory, replacing
 from fedscaffold._contract.invitation import Invitation
 from fedscaffold._contract.tls import read_certificates
 from fedscaffold._contract.tokens import NO_JOB
@@ -64,7 +64,8 @@ def invite_sites(
 
     The file holds a new token, so any earlier one of this site stops working.
     """
-    checked = (checked_name(name, "site") for name in names)
+    checked = [checked_name(name, "site") for name in names]
+    make_directory(output_dir.expanduser(), 0o700)
     _write(access, NO_JOB, {name: output_dir / _file_name(name) for name in checked}, site_address)
 
 

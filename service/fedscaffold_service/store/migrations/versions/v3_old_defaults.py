@@ -116,7 +116,7 @@ def upgrade_job(
     for member in members:
         member["counted_rounds"] = counted[member["name"]]
     for seat in seats:
-        shown = {key: seat.pop(key) for key in ("reason", "bytes_down") if key in seat}
+        shown: Json = {key: seat.pop(key) for key in ("reason", "bytes_down") if key in seat}
         if update := seat.get("update"):
             shown |= {"update_norm": update["norm"], "bytes_up": update["bytes_up"]}
         seat["participant"] = {"name": seat.pop("member"), **seat.pop("report", {}), **shown}
