@@ -10,7 +10,7 @@ from fedscaffold._coordinator.paging import (
     statuses_of,
 )
 from fedscaffold._site.assignment import Assignment, assignment_of
-from fedscaffold._site.budget_rule import BudgetTerms, why_withheld
+from fedscaffold._site.budget_rule import BudgetRule, BudgetTerms, why_withheld
 from fedscaffold._site.calls import SiteCalls
 from fedscaffold._site.update import Update, check_needs_no_correction, checked_untrained
 from fedscaffold._transport.connection import Connection
@@ -18,6 +18,7 @@ from fedscaffold._transport.diagnosis import diagnose
 
 __all__ = [
     "Assignment",
+    "BudgetRule",
     "BudgetTerms",
     "Connection",
     "Entry",

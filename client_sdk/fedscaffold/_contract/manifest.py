@@ -98,6 +98,8 @@ class Kinds:
     frozen: Collection[str] = ()
     tied: Mapping[str, str] = field(default_factory=dict)
     local: Sequence[str] = ()
+    settings: Mapping[str, str] = field(default_factory=dict)
+    """What shapes the model and is in no tensor, such as an adapter's scaling."""
 
     def as_arguments(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(Kinds)}
@@ -112,6 +114,7 @@ class Manifest:
     local: tuple[str, ...] = ()
     uncorrected: frozenset[str] = frozenset()
     """The trainable tensors that have no variate."""
+    settings: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def kinds(self) -> Kinds:
@@ -120,6 +123,7 @@ class Manifest:
             frozen=[spec.name for spec in self.frozen],
             tied=dict(self.tied),
             local=self.local,
+            settings=self.settings,
         )
 
     @cached_property
@@ -167,7 +171,11 @@ class Manifest:
     def to_proto(self) -> tensor_pb2.Manifest:
         tensors = [spec.to_proto() for spec in self.tensors]
         return tensor_pb2.Manifest(
-            tensors=tensors, tied=self.tied, local=self.local, uncorrected=sorted(self.uncorrected)
+            tensors=tensors,
+            tied=self.tied,
+            local=self.local,
+            uncorrected=sorted(self.uncorrected),
+            settings=self.settings,
         )
 
     @classmethod
@@ -176,8 +184,8 @@ class Manifest:
             if spec.kind not in _KINDS:
                 raise InvalidRequest(f"tensor {quoted(spec.name)} has no known kind")
         tensors = tuple(TensorSpec.from_proto(spec, InvalidRequest) for spec in message.tensors)
-        tied = dict(sorted(message.tied.items()))
-        return cls(tensors, tied, tuple(message.local), frozenset(message.uncorrected))
+        tied, settings = (dict(sorted(each.items())) for each in (message.tied, message.settings))
+        return cls(tensors, tied, tuple(message.local), frozenset(message.uncorrected), settings)
 
     def check(self) -> None:
         """Refuses a manifest that no job can have."""
@@ -214,7 +222,16 @@ class Manifest:
             found.append(f"the tied tensors are {quoted(self.tied)}, not {quoted(job.tied)}")
         if set(self.local) != set(job.local):
             found.append(f"the local tensors are {quoted(self.local)}, not {quoted(job.local)}")
-        return found
+        return found + setting_differences(job.settings, self.settings)
+
+
+def setting_differences(expected: Mapping[str, str], given: Mapping[str, str]) -> list[str]:
+    """Only settings that both have count, since wrappers and releases add and drop some."""
+    return [
+        f"the setting {quoted(name)} is {quoted(given[name])}, not {quoted(value)}"
+        for name, value in expected.items()
+        if given.get(name, value) != value
+    ]
 
 
 def within_size_limit(manifest: tensor_pb2.Manifest) -> tensor_pb2.Manifest:

@@ -65,6 +65,7 @@ class Coordinator:
         frozen: Iterable[str] = (),
         tied: Mapping[str, str] | None = None,
         local: Iterable[str] = (),
+        settings: Mapping[str, str] | None = None,
         initial_variates: Mapping[str, ArrayLike] | None = None,
         sites: Iterable[str] = (),
         exist_ok: bool = False,
@@ -77,6 +78,7 @@ class Coordinator:
             frozen: Tensors that never change.
             tied: Maps an alias to the tensor whose values it shares.
             local: Glob patterns of the tensors that stay on each site, and so are not in `weights`.
+            settings: What else sites' models must agree on. `fedscaffold.torch` fills it in.
             sites: The members that the job waits for. On a service with tokens, each needs an
                 identity from `issue_token`.
             exist_ok: Reopens a job of this name as it stands, if its tensors' names, shapes,
@@ -89,7 +91,9 @@ class Coordinator:
         manifest = describe(tensors, buffers, frozen, {} if tied is None else tied)
         if not manifest.tensors:
             check_needs_no_model(wanted)
-        manifest = dataclasses.replace(manifest, local=checked_patterns(local, "local"))
+        manifest = dataclasses.replace(
+            manifest, local=checked_patterns(local, "local"), settings=settings or {}
+        )
         manifest = manifest.correcting(wanted.corrected)
         _check_none_is_local(manifest)
         arrays = [tensors[spec.name] for spec in manifest.tensors]

@@ -76,6 +76,17 @@ class BudgetRule:
         self.has_trained_privately = self._uses_torch = False
         self.spent = spent
 
+    def objection_to(self, terms: BudgetTerms | None) -> tuple[str, str] | None:
+        """Why training under `terms` would falsify the job's ε, and a remedy for the site alone."""
+        if terms is None and (self.has_trained_privately or self.spent is not None):
+            why = "its epsilon would not cover a round without its Budget"
+            return why, "; go on with the Budget, or train in a new job"
+        if terms and self.spent and not terms.has_spent(self.spent):
+            remedy = "restore the ledger, and keep to one accountant"
+            why = "its ledger has less than it has reported spending"
+            return why, f" (epsilon {self.spent.epsilon:.3g}); {remedy}"
+        return None
+
     def note_block(self, terms: BudgetTerms | None) -> None:
         trained = _trained.setdefault(threading.current_thread(), {})
         self._is_known, self.has_trained_privately = True, terms is not None

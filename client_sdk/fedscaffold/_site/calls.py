@@ -19,8 +19,8 @@ from fedscaffold._contract.checks import (
     whole_number,
 )
 from fedscaffold._contract.compression import Compression
-from fedscaffold._contract.manifest import Array, Manifest, Tensors
-from fedscaffold._contract.records import Evaluation, Receipt
+from fedscaffold._contract.manifest import Array, Manifest, Tensors, TensorSpec
+from fedscaffold._contract.records import Evaluation, ModelChoice, Receipt
 from fedscaffold._contract.sums import (
     MOST_EVALUATION_VALUES,
     checked_shapes,
@@ -34,7 +34,7 @@ from fedscaffold._site.aggregation.interface import WrongResult
 from fedscaffold._site.update import Update
 from fedscaffold._transport.connection import Connection
 from fedscaffold._transport.lanes import Link
-from fedscaffold._transport.streams import download, poll_seconds, upload
+from fedscaffold._transport.streams import download, model_fields, poll_seconds, upload
 from fedscaffold.errors import FedScaffoldError, InvalidRequest
 from fedscaffold.v1 import aggregation_pb2 as pb
 
@@ -74,16 +74,33 @@ class SiteCalls:
         self._frozen: Tensors = {}
         self._aggregation = aggregation_of(manifest)
 
-    def hold_frozen(self, tensors: Mapping[str, Any]) -> None:
+    @property
+    def lacking_frozen(self) -> list[TensorSpec]:
+        return [spec for spec in self.manifest.frozen if spec.name not in self._frozen]
+
+    def hold_frozen(self, tensors: Mapping[str, Any], *, copy: bool = False) -> None:
         """Keeps those of `tensors` that equal the job's frozen ones, to spare their download."""
         arrays = as_arrays(tensors, "frozen", InvalidRequest)
-        for spec in self.manifest.frozen:
+        for spec in self.lacking_frozen:
             array = arrays.get(spec.name)
             if array is None or (array.shape, array.dtype) != (spec.shape, spec.dtype):
                 continue
             if sha256_of(array) == spec.digest:
-                self._frozen[spec.name] = array.view()
+                self._frozen[spec.name] = array.copy() if copy else array.view()
                 self._frozen[spec.name].flags.writeable = False
+
+    def fetch_model(self, member: str, model: ModelChoice) -> Tensors:
+        """Downloads all but the frozen tensors that the site holds. Those are read-only."""
+        held = self._held_digests()
+        request = pb.FetchModelRequest(
+            job=self.job, member=member, held_digests=held, **model_fields(model)
+        )
+
+        def attempt() -> Tensors:
+            with download(self._stub.FetchModel(request)) as (_, reader):
+                return self._read_weights(reader, held, {})
+
+        return self.connection.call(attempt)
 
     def fetch(
         self,
@@ -100,9 +117,7 @@ class SiteCalls:
 
         `free_last_round` is called before a round's tensors are read.
         """
-        # Tensors with the same bytes share a digest, so it is held only when all of them are.
-        lacking = {spec.digest for spec in self.manifest.frozen if spec.name not in self._frozen}
-        held_digests = {spec.digest for spec in self.manifest.frozen} - lacking
+        held_digests = self._held_digests()
 
         def attempt() -> FetchedWork:
             self._link.measure(self.job, member)
@@ -228,6 +243,10 @@ class SiteCalls:
     def close(self) -> None:
         self.connection.close()
         self._aggregation.close()
+
+    def _held_digests(self) -> set[bytes]:
+        """Tensors with the same bytes share a digest, so it is held only when all of them are."""
+        return {s.digest for s in self.manifest.frozen} - {s.digest for s in self.lacking_frozen}
 
     def _read_weights(
         self, reader: ChunkReader, held_digests: set[bytes], kept: Tensors

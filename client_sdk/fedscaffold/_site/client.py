@@ -14,6 +14,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, NamedTuple, Self
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from fedscaffold._contract.checks import (
@@ -56,7 +57,7 @@ from fedscaffold._site.policy import Policy
 from fedscaffold._site.round import Round, drop_correction
 from fedscaffold._transport.channel import answered_by_service
 from fedscaffold._transport.connection import connect
-from fedscaffold._transport.streams import fetch_model, fetch_totals
+from fedscaffold._transport.streams import fetch_totals
 from fedscaffold.errors import (
     FedScaffoldError,
     InvalidRequest,
@@ -232,7 +233,9 @@ class Client:
         The latest and the average have the normalisation statistics that this `Client` trained,
         if they scored better than the job's or, with no scores, if the site's inputs look shifted.
         """
-        weights = fetch_model(self._calls.connection, self._calls.job, self.name, model)
+        fetched, manifest = self._calls.fetch_model(self.name, model), self._calls.manifest
+        own = {spec.name: np.require(fetched[spec.name], None, "W") for spec in manifest.tensors}
+        weights = manifest.with_aliases(own)
         if model in (None, "average"):
             return self._evaluator.statistics.for_site(weights, average=model == "average")
         return weights

@@ -60,15 +60,9 @@ class Outlet:
             self.refuse("min_sites", f"a round could close with fewer than {least} sites")
 
     def begin_block(self, terms: BudgetTerms | None) -> None:
-        if terms is None:
-            self._check_has_spent_nothing()
+        if objection := self.budget.objection_to(terms):
+            self.refuse("budget", *objection)
         self.budget.note_block(terms)
-        if terms and (spent := self.budget.spent) and not terms.has_spent(spent):
-            self.refuse(
-                "budget",
-                "its ledger has less than it has reported spending",
-                f" (epsilon {spent.epsilon:.3g}); restore the ledger, and keep to one accountant",
-            )
         self.send_deferred()
 
     def check_sums(self) -> None:
@@ -83,8 +77,8 @@ class Outlet:
 
     def update(self, update: Update) -> Update:
         """The update, less what may not leave."""
-        if update.privacy is None:
-            self._check_has_spent_nothing()
+        if update.privacy is None and (objection := self.budget.objection_to(None)):
+            self.refuse("budget", *objection)
         self.budget.note_update()
         self.send_deferred()
         if self.budget.has_trained_privately and isinstance(update.privacy, PrivacySpent):
@@ -153,12 +147,6 @@ class Outlet:
     @property
     def _job(self) -> str:
         return self._calls.job.name
-
-    def _check_has_spent_nothing(self) -> None:
-        """For training without privacy, after which the epsilon that the job shows is false."""
-        if self.budget.has_trained_privately or self.budget.spent is not None:
-            why = "its epsilon would not cover a round without its Budget"
-            self.refuse("budget", why, "; go on with the Budget, or train in a new job")
 
     def _budget_allows(self, kind: str) -> bool:
         if not (is_allowed := self.budget.allows(kind)):

@@ -131,6 +131,7 @@ class Round:
             frozen={spec.name for spec in manifest.frozen},
             tied=manifest.tied,
             local=manifest.local,
+            settings=manifest.settings,
             corrected=self._header.corrected,
             uncorrected=manifest.uncorrected,
             counted_rounds=self._header.counted_rounds,

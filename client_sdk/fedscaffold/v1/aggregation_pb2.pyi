@@ -1127,6 +1127,7 @@ class FetchModelRequest(google.protobuf.message.Message):
     MODEL_FIELD_NUMBER: builtins.int
     BEST_FIELD_NUMBER: builtins.int
     AVERAGE_FIELD_NUMBER: builtins.int
+    HELD_DIGESTS_FIELD_NUMBER: builtins.int
     member: builtins.str
     """Empty when the coordinator calls."""
     model: builtins.int
@@ -1134,6 +1135,10 @@ class FetchModelRequest(google.protobuf.message.Message):
     average: builtins.bool
     @property
     def job(self) -> global___JobRef: ...
+    @property
+    def held_digests(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """As in FetchRoundRequest."""
+
     def __init__(
         self,
         *,
@@ -1142,9 +1147,10 @@ class FetchModelRequest(google.protobuf.message.Message):
         model: builtins.int = ...,
         best: builtins.bool = ...,
         average: builtins.bool = ...,
+        held_digests: collections.abc.Iterable[builtins.bytes] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["average", b"average", "best", b"best", "choice", b"choice", "job", b"job", "model", b"model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["average", b"average", "best", b"best", "choice", b"choice", "job", b"job", "member", b"member", "model", b"model"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["average", b"average", "best", b"best", "choice", b"choice", "held_digests", b"held_digests", "job", b"job", "member", b"member", "model", b"model"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["choice", b"choice"]) -> typing.Literal["model", "best", "average"] | None: ...
 
 global___FetchModelRequest = FetchModelRequest

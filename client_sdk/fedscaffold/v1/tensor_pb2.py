@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x66\x65\x64scaffold/v1/tensor.proto\x12\x0e\x66\x65\x64scaffold.v1\"\x8c\x01\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\'\n\x05\x64type\x18\x02 \x01(\x0e\x32\x18.fedscaffold.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x04\x12(\n\x04kind\x18\x04 \x01(\x0e\x32\x1a.fedscaffold.v1.TensorKind\x12\x0e\n\x06\x64igest\x18\x05 \x01(\x0c\"\xba\x01\n\x08Manifest\x12+\n\x07tensors\x18\x01 \x03(\x0b\x32\x1a.fedscaffold.v1.TensorSpec\x12\x30\n\x04tied\x18\x02 \x03(\x0b\x32\".fedscaffold.v1.Manifest.TiedEntry\x12\r\n\x05local\x18\x03 \x03(\t\x12\x13\n\x0buncorrected\x18\x04 \x03(\t\x1a+\n\tTiedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"&\n\x07SumSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\"U\n\tSumValues\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x17.fedscaffold.v1.SumSpec\x12\x11\n\tpositions\x18\x02 \x03(\r\x12\x0e\n\x06values\x18\x03 \x03(\x01\"\x1e\n\x07\x43losing\x12\x13\n\x0btotal_bytes\x18\x01 \x01(\x04*\xc0\x02\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT64\x10\x01\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT32\x10\x02\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT16\x10\x03\x12\x16\n\x12\x44\x41TA_TYPE_BFLOAT16\x10\x04\x12\x13\n\x0f\x44\x41TA_TYPE_INT64\x10\x05\x12\x13\n\x0f\x44\x41TA_TYPE_INT32\x10\x06\x12\x13\n\x0f\x44\x41TA_TYPE_INT16\x10\x07\x12\x12\n\x0e\x44\x41TA_TYPE_INT8\x10\x08\x12\x14\n\x10\x44\x41TA_TYPE_UINT64\x10\t\x12\x14\n\x10\x44\x41TA_TYPE_UINT32\x10\n\x12\x14\n\x10\x44\x41TA_TYPE_UINT16\x10\x0b\x12\x13\n\x0f\x44\x41TA_TYPE_UINT8\x10\x0c\x12\x12\n\x0e\x44\x41TA_TYPE_BOOL\x10\r*t\n\nTensorKind\x12\x1b\n\x17TENSOR_KIND_UNSPECIFIED\x10\x00\x12\x19\n\x15TENSOR_KIND_TRAINABLE\x10\x01\x12\x16\n\x12TENSOR_KIND_BUFFER\x10\x02\x12\x16\n\x12TENSOR_KIND_FROZEN\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x66\x65\x64scaffold/v1/tensor.proto\x12\x0e\x66\x65\x64scaffold.v1\"\x8c\x01\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\'\n\x05\x64type\x18\x02 \x01(\x0e\x32\x18.fedscaffold.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x04\x12(\n\x04kind\x18\x04 \x01(\x0e\x32\x1a.fedscaffold.v1.TensorKind\x12\x0e\n\x06\x64igest\x18\x05 \x01(\x0c\"\xa5\x02\n\x08Manifest\x12+\n\x07tensors\x18\x01 \x03(\x0b\x32\x1a.fedscaffold.v1.TensorSpec\x12\x30\n\x04tied\x18\x02 \x03(\x0b\x32\".fedscaffold.v1.Manifest.TiedEntry\x12\r\n\x05local\x18\x03 \x03(\t\x12\x13\n\x0buncorrected\x18\x04 \x03(\t\x12\x38\n\x08settings\x18\x05 \x03(\x0b\x32&.fedscaffold.v1.Manifest.SettingsEntry\x1a+\n\tTiedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"&\n\x07SumSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\"U\n\tSumValues\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x17.fedscaffold.v1.SumSpec\x12\x11\n\tpositions\x18\x02 \x03(\r\x12\x0e\n\x06values\x18\x03 \x03(\x01\"\x1e\n\x07\x43losing\x12\x13\n\x0btotal_bytes\x18\x01 \x01(\x04*\xc0\x02\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT64\x10\x01\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT32\x10\x02\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT16\x10\x03\x12\x16\n\x12\x44\x41TA_TYPE_BFLOAT16\x10\x04\x12\x13\n\x0f\x44\x41TA_TYPE_INT64\x10\x05\x12\x13\n\x0f\x44\x41TA_TYPE_INT32\x10\x06\x12\x13\n\x0f\x44\x41TA_TYPE_INT16\x10\x07\x12\x12\n\x0e\x44\x41TA_TYPE_INT8\x10\x08\x12\x14\n\x10\x44\x41TA_TYPE_UINT64\x10\t\x12\x14\n\x10\x44\x41TA_TYPE_UINT32\x10\n\x12\x14\n\x10\x44\x41TA_TYPE_UINT16\x10\x0b\x12\x13\n\x0f\x44\x41TA_TYPE_UINT8\x10\x0c\x12\x12\n\x0e\x44\x41TA_TYPE_BOOL\x10\r*t\n\nTensorKind\x12\x1b\n\x17TENSOR_KIND_UNSPECIFIED\x10\x00\x12\x19\n\x15TENSOR_KIND_TRAINABLE\x10\x01\x12\x16\n\x12TENSOR_KIND_BUFFER\x10\x02\x12\x16\n\x12TENSOR_KIND_FROZEN\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,20 +33,24 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_MANIFEST_TIEDENTRY']._loaded_options = None
   _globals['_MANIFEST_TIEDENTRY']._serialized_options = b'8\001'
-  _globals['_DATATYPE']._serialized_start=539
-  _globals['_DATATYPE']._serialized_end=859
-  _globals['_TENSORKIND']._serialized_start=861
-  _globals['_TENSORKIND']._serialized_end=977
+  _globals['_MANIFEST_SETTINGSENTRY']._loaded_options = None
+  _globals['_MANIFEST_SETTINGSENTRY']._serialized_options = b'8\001'
+  _globals['_DATATYPE']._serialized_start=646
+  _globals['_DATATYPE']._serialized_end=966
+  _globals['_TENSORKIND']._serialized_start=968
+  _globals['_TENSORKIND']._serialized_end=1084
   _globals['_TENSORSPEC']._serialized_start=48
   _globals['_TENSORSPEC']._serialized_end=188
   _globals['_MANIFEST']._serialized_start=191
-  _globals['_MANIFEST']._serialized_end=377
-  _globals['_MANIFEST_TIEDENTRY']._serialized_start=334
-  _globals['_MANIFEST_TIEDENTRY']._serialized_end=377
-  _globals['_SUMSPEC']._serialized_start=379
-  _globals['_SUMSPEC']._serialized_end=417
-  _globals['_SUMVALUES']._serialized_start=419
-  _globals['_SUMVALUES']._serialized_end=504
-  _globals['_CLOSING']._serialized_start=506
-  _globals['_CLOSING']._serialized_end=536
+  _globals['_MANIFEST']._serialized_end=484
+  _globals['_MANIFEST_TIEDENTRY']._serialized_start=392
+  _globals['_MANIFEST_TIEDENTRY']._serialized_end=435
+  _globals['_MANIFEST_SETTINGSENTRY']._serialized_start=437
+  _globals['_MANIFEST_SETTINGSENTRY']._serialized_end=484
+  _globals['_SUMSPEC']._serialized_start=486
+  _globals['_SUMSPEC']._serialized_end=524
+  _globals['_SUMVALUES']._serialized_start=526
+  _globals['_SUMVALUES']._serialized_end=611
+  _globals['_CLOSING']._serialized_start=613
+  _globals['_CLOSING']._serialized_end=643
 # @@protoc_insertion_point(module_scope)

@@ -147,10 +147,27 @@ class Manifest(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class SettingsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     TENSORS_FIELD_NUMBER: builtins.int
     TIED_FIELD_NUMBER: builtins.int
     LOCAL_FIELD_NUMBER: builtins.int
     UNCORRECTED_FIELD_NUMBER: builtins.int
+    SETTINGS_FIELD_NUMBER: builtins.int
     @property
     def tensors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TensorSpec]: ...
     @property
@@ -167,6 +184,12 @@ class Manifest(google.protobuf.message.Message):
         sets this, from the job's option `corrected`.
         """
 
+    @property
+    def settings(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """What shapes the model and is in no tensor, such as an adapter's scaling. A site whose model has
+        another value for one must not train. The service only passes them on.
+        """
+
     def __init__(
         self,
         *,
@@ -174,8 +197,9 @@ class Manifest(google.protobuf.message.Message):
         tied: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         local: collections.abc.Iterable[builtins.str] | None = ...,
         uncorrected: collections.abc.Iterable[builtins.str] | None = ...,
+        settings: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["local", b"local", "tensors", b"tensors", "tied", b"tied", "uncorrected", b"uncorrected"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["local", b"local", "settings", b"settings", "tensors", b"tensors", "tied", b"tied", "uncorrected", b"uncorrected"]) -> None: ...
 
 global___Manifest = Manifest
 

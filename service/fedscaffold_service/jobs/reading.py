@@ -75,10 +75,14 @@ async def members(job: RunningJob) -> tuple[int, list[Member]]:
 
 
 async def model(
-    job: RunningJob, choice: ModelChoice, lease: Lease, admit: Operation[None]
+    job: RunningJob,
+    choice: ModelChoice,
+    lease: Lease,
+    admit: Operation[None],
+    held_digests: set[bytes],
 ) -> tuple[int, Download]:
     number, weights, frozen = await leased_model(job, choice, lease, admit)
-    return number, job.downloads.model(weights, frozen)
+    return number, job.downloads.model(weights, frozen, held_digests)
 
 
 async def leased_model(

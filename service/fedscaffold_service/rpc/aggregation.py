@@ -136,8 +136,8 @@ class AggregationService:
 
     async def FetchModel(self, call: Call[pb.FetchModelRequest]) -> None:
         async with self._reader(call) as (job, admit, lease, entry):
-            choice = requests.model_choice(call.request)
-            model, download = await reading.model(job, choice, lease, admit)
+            choice, held = requests.model_choice(call.request), set(call.request.held_digests)
+            model, download = await reading.model(job, choice, lease, admit, held)
             await self._record(job, "model_downloaded", **entry, model=model)
             header = pb.ModelHeader(model=model, manifest=job.layout.manifest.to_proto())
             await call.send(pb.FetchModelResponse(header=header))
