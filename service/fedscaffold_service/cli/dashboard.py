@@ -13,8 +13,9 @@ import typer
 
 from fedscaffold import Coordinator, InvalidRequest, ServiceUnavailable, Unauthenticated
 from fedscaffold._contract.address import Address
+from fedscaffold._contract.checks import listed
 from fedscaffold._contract.extras import needs_extra
-from fedscaffold._contract.tls import read_key_pair
+from fedscaffold._contract.tls import read_certificates, read_key_pair
 from fedscaffold._contract.tokens import read_token
 from fedscaffold_service.cli.connecting import Access
 from fedscaffold_service.cli.parameters import Texts
@@ -55,11 +56,25 @@ class WebOptions:
         bool, _option("insecure", None, "Serve this machine's other users without a password.")
     ] = False
 
-    def hosts(self, listen: Address) -> set[str]:
-        from fedscaffold_service.security.certificates import checked_host
+    def hosts(self, listen: Address, certificate: Path | None) -> set[str]:
+        """The names that browsers may use. Other machines can use any that the certificate has."""
+        from cryptography.x509 import load_pem_x509_certificate
 
-        given = [part for entry in self.host or () for part in entry.split(",") if part.strip()]
-        return {*map(checked_host, [*given, listen.host]), *_LOOPBACK} - {"0.0.0.0", "::"}
+        from fedscaffold_service.report.dashboard.web import goes_by
+        from fedscaffold_service.security.certificates import checked_host, hosts_of
+
+        parts = (part for entry in self.host or () for part in entry.split(",") if part.strip())
+        given = set(map(checked_host, parts))
+        if certificate is not None:
+            pem = read_certificates(certificate, "the dashboard certificate")
+            certified = {name.lower() for name in hosts_of(load_pem_x509_certificate(pem))}
+            if lacking := sorted(host for host in given if not goes_by(host, certified)):
+                raise InvalidRequest(
+                    f"browsers would refuse {certificate} at {listed(lacking)}, since it is for "
+                    f"{listed(sorted(certified)) or 'no name'}; mend --host, or give --tls-cert"
+                )
+            given |= set() if listen.is_loopback else certified
+        return {*given, checked_host(listen.host), *_LOOPBACK} - {"0.0.0.0", "::"}
 
     def logins(self, *, required: bool) -> Logins | None:
         password = os.environ.get("FEDSCAFFOLD_DASHBOARD_PASSWORD")
@@ -99,7 +114,8 @@ def dashboard(web: WebOptions, access: Access) -> None:
     from fedscaffold_service.report.dashboard.web import Dashboard
 
     listen, access = Address.parse(web.listen, listening=True), _as_viewer(access)
-    hosts, (certificate, key) = web.hosts(listen), web.key_pair(listen, access)
+    certificate, key = web.key_pair(listen, access)
+    hosts = web.hosts(listen, certificate)
     private = listen.is_loopback and all(Address(host, 0).is_loopback for host in hosts)
     logins = web.logins(required=access.token() is not None or not private)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
@@ -108,6 +124,8 @@ def dashboard(web: WebOptions, access: Access) -> None:
         nullcontext() if logins or web.insecure else own_user() as only,
     ):
         warnings = _check_connection(viewer, access)
+        if not listen.is_loopback and hosts == set(_LOOPBACK):
+            warnings.append("the certificate has no name by which other machines could come")
         if web.insecure and logins is None:
             warnings.append("every user of this machine can read the dashboard")
         config = uvicorn.Config(

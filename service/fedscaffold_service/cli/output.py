@@ -1,6 +1,5 @@
 """Prints tables and JSON. Names come from other machines, so nothing here reads markup."""
 
-import dataclasses
 import json
 from collections.abc import Iterable, Sequence
 from datetime import datetime
@@ -26,7 +25,7 @@ def warn(text: str) -> None:
 
 
 def print_json(value: object, *, one_line: bool = False) -> None:
-    typer.echo(json.dumps(value, indent=None if one_line else 2, default=dataclasses.asdict))
+    typer.echo(json.dumps(value, indent=None if one_line else 2, default=vars))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -3,6 +3,16 @@
 from fedscaffold._contract.checks import printable
 
 
+def number(value: float, digits: int = 3) -> str:
+    """To that many digits, or as many as keep a score that is not perfect from looking so."""
+    while True:
+        is_large = 10 ** (digits - 1) <= abs(value) < 1e9
+        text = f"{value:,.0f}" if is_large else f"{value:.{digits}g}"
+        if text not in ("1", "100") or value >= float(text) or digits > 8:
+            return text
+        digits += 1
+
+
 def cell(value: object) -> str:
     match value:
         case None:
@@ -10,7 +20,7 @@ def cell(value: object) -> str:
         case bool():
             return "yes" if value else "no"
         case float():
-            return f"{value:.4g}"
+            return number(value, 4)
     return printable(str(value))
 
 

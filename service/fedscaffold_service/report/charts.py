@@ -6,7 +6,7 @@ import logging
 import math
 import textwrap
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-Points = Mapping[int, float]
-"""A value at each round."""
+Points = Mapping[int, float] | Mapping[float, float]
+"""A value at each round, or at each place along another axis."""
 Spans = Sequence[tuple[int, int]]
 """The first and last round of each."""
 
@@ -45,8 +45,8 @@ class Line:
     label: str
     role: Literal["main", "site", "unnamed"]
     colour: str
-    dashed: bool
-    rounds: list[int]
+    dash: Literal["solid", "dash", "dot"]
+    rounds: list[float]
     values: list[float]
 
 
@@ -64,6 +64,11 @@ class Chart:
     """How to read it. Only a web page has room for this."""
     undone: Spans = ()
     """The rounds that a rollback undid, which are shaded."""
+    dotted: Collection[str] = ()
+    """Those of `lines` that are dotted, in the colour of the line before them."""
+    across: str = "round"
+    counts: bool = False
+    """Its values are whole numbers."""
 
     def drawable(self) -> tuple[str, list[Line]]:
         """The title and the lines, in units that an axis can hold, and without empty lines."""
@@ -73,16 +78,18 @@ class Chart:
         unit = 10.0 ** math.floor(math.log10(largest)) if largest > _LARGEST_DRAWN else 1
         lines = []
 
-        def add(label: str, role: Any, colour: str, points: Points, dashed: bool = False) -> None:
-            if rounds := sorted(n for n, value in points.items() if math.isfinite(value)):
-                scaled = [float(points[n]) / unit for n in rounds]
-                lines.append(Line(label, role, colour, dashed, list(map(int, rounds)), scaled))
+        def add(label: str, role: Any, colour: str, points: Any, dash: Any = "solid") -> None:
+            if places := sorted(n for n, value in points.items() if math.isfinite(value)):
+                scaled = [float(points[n]) / unit for n in places]
+                rounds = [n if isinstance(n, float) else int(n) for n in places]
+                lines.append(Line(label, role, colour, dash, rounds, scaled))
 
-        for index, (label, points) in enumerate(self.lines.items()):
-            if self.sites:
-                add(label, "main", _OVERALL_COLOUR, points, dashed=index > 0)
-            else:
-                add(label, "main", COLOURS[index % len(COLOURS)], points, index >= len(COLOURS))
+        index = -1
+        for label, points in self.lines.items():
+            index += label not in self.dotted
+            colour = _OVERALL_COLOUR if self.sites else COLOURS[index % len(COLOURS)]
+            dash = "dash" if index >= (1 if self.sites else len(COLOURS)) else "solid"
+            add(label, "main", colour, points, "dot" if label in self.dotted else dash)
         for index, (label, points) in enumerate(self.sites.items()):
             if index < self.named_sites:
                 add(label, "site", COLOURS[index], points)
@@ -171,7 +178,7 @@ def _draw(chart: Chart, title: str, lines: Sequence[Line], axes: "Axes") -> None
         width, layer = {"main": (1.8, 4), "site": (1.1, 3), "unnamed": (0.8, 2)}[line.role]
         (drawn,) = axes.plot(line.rounds, line.values, color=line.colour, linewidth=width)
         drawn.set(marker="." if len(line.rounds) < 30 else "", zorder=layer)
-        drawn.set_linestyle("--" if line.dashed else "-")
+        drawn.set_linestyle({"solid": "-", "dash": "--", "dot": ":"}[line.dash])
         if line.role != "unnamed":
             named.append((drawn, line.label))
     shades = [axes.axvspan(a - 0.5, b + 0.5, color=_UNDONE_COLOUR) for a, b in chart.undone]
@@ -180,7 +187,9 @@ def _draw(chart: Chart, title: str, lines: Sequence[Line], axes: "Axes") -> None
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter(NullFormatter())
-    axes.set(title=_wrapped(title, _TITLE_WIDTH), xlabel="round")
+    axes.set(title=_wrapped(title, _TITLE_WIDTH), xlabel=chart.across)
+    if chart.counts:
+        axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.xaxis.set_major_locator(MaxNLocator(nbins="auto", integer=True, min_n_ticks=1))
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)

@@ -1,12 +1,18 @@
 """The pages about jobs: the list, one job, and several side by side."""
 
-from collections import defaultdict
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from fedscaffold import JobStatus
-from fedscaffold_service.report.amounts import byte_unit
-from fedscaffold_service.report.charts import Chart, Points
+from fedscaffold_service.report import words
+from fedscaffold_service.report.charts import Chart
+from fedscaffold_service.report.job_charts import (
+    MOST_DRAWN_SITES,
+    SiteCharts,
+    effort_charts,
+    overall_chart,
+)
 from fedscaffold_service.report.metrics import (
     Meaning,
     Result,
@@ -15,23 +21,15 @@ from fedscaffold_service.report.metrics import (
     meaning_of,
     overall_results,
 )
-from fedscaffold_service.report.page import Page, comparison_page
-from fedscaffold_service.report.series import Series, thinned
-from fedscaffold_service.report.sites import MOST_DRAWN_SITES, SiteCharts, meanings_of, standings
+from fedscaffold_service.report.page import Page
+from fedscaffold_service.report.series import Series
+from fedscaffold_service.report.sites import standings
 from fedscaffold_service.report.timeline import Timeline
 
 _MOST_LISTED_SITES = 1000
 _HEADLINE_METRICS = 2
 _LIVE_ATTEMPTS = 20
 _MOST_LISTED_SEATS = 50_000
-_ALGORITHMS = {"scaffold": "SCAFFOLD", "fedavg": "FedAvg"}
-_STATES = {
-    "waiting": "Waiting to start",
-    "running": "Training",
-    "evaluating": "Final test",
-    "finished": "Finished",
-    "failed": "Stopped by a problem",
-}
 
 
 @dataclass(frozen=True)
@@ -45,78 +43,65 @@ class Focus:
 
 def list_page(statuses: Sequence[JobStatus]) -> Page:
     page = Page("Jobs")
-    newest_first = sorted(statuses, key=lambda status: -status.created_at)
-    page.add("jobs", jobs=newest_first, states=_STATES, algorithms=_ALGORITHMS)
+    page.add("jobs", jobs=sorted(statuses, key=lambda each: -each.created_at), now=time.time())
     return page
 
 
-def job_page(timeline: Timeline, focus: Focus | None = None) -> Page:
+def job_page(timeline: Timeline, focus: Focus | None = None, more: Sequence[Chart] = ()) -> Page:
     """A job's page. Without a `focus` it is for a file, so it has no links and more rounds."""
-    status, sites = timeline.status, standings(timeline)
-    tests = meanings_of(timeline, timeline.evaluation)
-    charts = SiteCharts(sites, timeline.undone.spans, focus.site if focus else None)
-    page = Page(status.name, incomplete=not timeline.complete)
-    shared = {"status": status, "focus": focus, "tests": tests}
-    page.add(
-        "progress",
-        **shared,
-        states=_STATES,
-        algorithms=_ALGORITHMS,
-        attempts=timeline.attempts,
-        complete=timeline.complete,
-        average=_results_of_average(timeline),
-        results=list(_latest_results(timeline, list(tests)[:_HEADLINE_METRICS])),
-        undone=timeline.undone.spans,
-    )
-    page.add("attention", **shared, sites=[site for site in sites if site.flagged])
-    crowd = f" The charts show {MOST_DRAWN_SITES} of the sites." * (len(sites) > MOST_DRAWN_SITES)
-    page.add_charts(
-        "evaluation",
-        "How good the model is",
-        [_evaluation_chart(charts, each, timeline.evaluation[k]) for k, each in tests.items()],
-        f"Each site tests the shared model on its own data.{crowd}",
-    )
+    status, sites, now = timeline.status, standings(timeline), time.time()
+    tests = timeline.meanings(timeline.evaluation)
+    charts = SiteCharts(timeline, sites, focus.site if focus else None)
+    situation = words.situation(status, now)
+    title = f"{situation.state}: " * (situation.tone in ("warning", "bad")) + status.name
+    page = Page(title, incomplete=not timeline.complete)
+    shared = {"status": status, "focus": focus, "tests": tests, "timeline": timeline}
+    page.add("lead", status=status, situation=situation)
+    page.add("attention", sites=[site for site in sites if site.concerns])
+    page.add("progress", **shared, now=now, results=list(headline_results(timeline)))
+    intro = "Each site tests the shared model on its own data."
+    intro += f" The charts show {MOST_DRAWN_SITES} of the sites." * (len(sites) > MOST_DRAWN_SITES)
+    drawn = [_evaluation_chart(charts, each, timeline.evaluation[k]) for k, each in tests.items()]
+    page.add_charts("evaluation", "How good the model is", [*drawn, *more], intro)
     listed = sorted(sites, key=lambda site: focus is None or site.name != focus.site)
     page.add("sites", **shared, sites=listed[:_MOST_LISTED_SITES], count=len(sites))
     page.add_charts("training", "How training goes", _training_charts(timeline, charts))
-    page.add_charts("effort", "Participation, time and traffic", _effort_charts(timeline))
+    page.add_charts("effort", "Participation, time and traffic", effort_charts(timeline))
     _add_rounds(page, timeline, focus)
-    if left_out := sorted(timeline.metric_names.difference(timeline.training, tests)):
-        page.add("left_out", metrics=left_out)
+    left_out = sorted(timeline.metric_names.difference(timeline.training, tests))
+    page.add("left_out", metrics=left_out, every=timeline.every)
     return page
 
 
-def _latest_results(timeline: Timeline, metrics: Sequence[str]) -> Iterator[tuple[int, Result]]:
-    for metric in metrics:
-        series = timeline.evaluation[metric]
-        for source, (round, value) in series.latest_overall(timeline.undone.rounds).items():
-            yield round, Result(metric, source, value, *series.coverage[round][source])
+def headline_results(timeline: Timeline) -> Iterator[tuple[str, Result]]:
+    """The latest results by the metrics that matter most, and the best and averaged models'."""
+    for metric, meaning in list(timeline.meanings(timeline.evaluation).items())[:_HEADLINE_METRICS]:
+        yield from ((meaning.title, each) for each in timeline.latest(metric))
+    if best := timeline.best():
+        yield f"Best model's {meaning_of(best.metric).title}", best
+    results = list(overall_results(timeline.average)) if timeline.average else []
+    for metric, meaning in list(timeline.meanings(each.metric for each in results).items())[:1]:
+        title = f"Averaged model's {meaning.title}"
+        yield from ((title, each) for each in results if each.metric == metric)
 
 
 def _evaluation_chart(charts: SiteCharts, meaning: Meaning, series: Series) -> Chart:
     chart = charts.chart(meaning.title, series, meaning.explanation)
-    if Source.POOLED in chart.lines:
+    sources = {each.source for results in series.overall.values() for each in results}
+    if Source.POOLED in sources:
         caveat = "“Pooled” treats the sites' patients as one group."
-    elif meaning.kind == "auc" and Source.MEAN in chart.lines:
+    elif meaning.kind == "auc" and Source.MEAN in sources:
         caveat = "The mean of sites is not the AUC of all their patients together."
     else:
         return chart
     return replace(chart, note=f"{chart.note} {caveat}")
 
 
-def _results_of_average(timeline: Timeline) -> list[tuple[str, Result]]:
-    """The averaged model's results by its most important metric."""
-    results = list(overall_results(timeline.average)) if timeline.average else []
-    keep_best = timeline.status.options.keep_best
-    first = min((r.metric for r in results), key=lambda m: importance(m, keep_best), default="")
-    return [(meaning_of(first).title, each) for each in results if each.metric == first]
-
-
 def _training_charts(timeline: Timeline, charts: SiteCharts) -> list[Chart]:
     return [
         *(
             charts.chart(f"{each.title} in training", timeline.training[metric], each.explanation)
-            for metric, each in meanings_of(timeline, timeline.training).items()
+            for metric, each in timeline.meanings(timeline.training).items()
         ),
         charts.chart(
             "How much each site differs (drift)",
@@ -132,24 +117,6 @@ def _training_charts(timeline: Timeline, charts: SiteCharts) -> list[Chart]:
     ]
 
 
-def participation(timeline: Timeline) -> dict[str, Points]:
-    rounds = timeline.trained.items()
-    asked = {n: len(each.counted) + len(each.summary.participants) for n, each in rounds}
-    return {"asked": thinned(asked), "took part": thinned({n: len(a.counted) for n, a in rounds})}
-
-
-def _effort_charts(timeline: Timeline) -> list[Chart]:
-    rounds = timeline.trained.items()
-    seconds = {n: each.summary.closed_at - each.summary.opened_at for n, each in rounds}
-    unit, size = byte_unit(max((each.bytes_moved for _, each in rounds), default=0))
-    traffic = {n: each.bytes_moved / size for n, each in rounds}
-    return [
-        Chart("Sites in each round", participation(timeline)),
-        Chart("Time for each round", {"seconds": thinned(seconds)}),
-        Chart("Network traffic in each round", {f"{unit}, all sites": thinned(traffic)}),
-    ]
-
-
 def _add_rounds(page: Page, timeline: Timeline, focus: Focus | None) -> None:
     attempts, count = timeline.attempts, len(timeline.attempts)
     last = max(min(focus.last_attempt or count, count), 1) if focus and count else count
@@ -158,45 +125,52 @@ def _add_rounds(page: Page, timeline: Timeline, focus: Focus | None) -> None:
         first > 0 and seats < _MOST_LISTED_SEATS and not (focus and last - first == _LIVE_ATTEMPTS)
     ):
         first -= 1
-        seats += len(attempts[first].counted) + len(attempts[first].summary.participants) + 10
+        seats += attempts[first].members + 10
     names = list(timeline.site_numbers)
-    rows = [(a.summary, [names[n] for n in a.counted]) for a in reversed(attempts[first:last])]
+    rows = [(a, [names[n] for n in a.counted_sites]) for a in reversed(attempts[first:last])]
     newer = last + _LIVE_ATTEMPTS if last < count else None
     values = {"rows": rows, "undone": timeline.undone.rounds, "older": first, "newer": newer}
     page.add("rounds", status=timeline.status, focus=focus, **values)
 
 
-def jobs_compared(timelines: Sequence[Timeline]) -> Page:
+def jobs_compared(timelines: Sequence[Timeline], gone: Sequence[str] = ()) -> Page:
+    """Jobs side by side. `gone` names those that were asked for and do not exist."""
+    page = Page("Jobs compared", incomplete=not all(each.complete for each in timelines))
     tests = sorted({metric for each in timelines for metric in each.evaluation}, key=importance)
-    curves: defaultdict[str, dict[str, Points]] = defaultdict(dict)
-    for kind, suffix in (("evaluation", ""), ("training", " in training")):
-        for metric in sorted(
-            {m for each in timelines for m in getattr(each, kind)}, key=importance
-        ):
-            for timeline in timelines:
-                if series := getattr(timeline, kind).get(metric):
-                    for source, points in series.overall(timeline.undone.rounds).items():
-                        title = f"{meaning_of(metric).title}{suffix}, {source}"
-                        curves[title][timeline.status.name] = points
     titles = [meaning_of(metric).title for metric in tests]
     columns = ["Job", "State", "Method", "Rounds done", "Sites", *titles, "Sites to look at"]
     rows = [_comparison_row(timeline, tests) for timeline in timelines]
-    rolled_back = any(timeline.undone.spans for timeline in timelines)
-    note = "Rounds that a rollback undid are left out." * rolled_back
-    page = comparison_page("Jobs compared", columns, rows, curves, note=note)
-    page.incomplete = not all(timeline.complete for timeline in timelines)
+    notes = [f"There is no job {name}. It may have been deleted." for name in gone]
+    if any(timeline.undone.spans for timeline in timelines):
+        notes.append("Rounds that a rollback undid are left out.")
+    page.add("comparison", title=page.title, notes=notes, tables=[("", columns, rows)])
+    charts = [
+        *_compared(timelines, [each.evaluation for each in timelines], ""),
+        *_compared(timelines, [each.training for each in timelines], " in training"),
+    ]
+    page.add_charts("curves", "Round by round", charts)
     return page
 
 
-def _comparison_row(timeline: Timeline, tests: Sequence[str]) -> list[object]:
-    def result(metric: str) -> str | None:
-        series = timeline.evaluation.get(metric)
-        latest = series.latest_overall(timeline.undone.rounds) if series else {}
-        return ", ".join(f"{value:.3g} ({source})" for source, (_, value) in latest.items()) or None
+def _compared(
+    timelines: Sequence[Timeline], series: Sequence[dict[str, Series]], suffix: str
+) -> Iterator[Chart]:
+    """A chart for each metric and source. A job keeps its colour in one that it is not in."""
+    for metric in sorted({metric for each in series for metric in each}, key=importance):
+        found = [
+            (timeline.status, timeline.results(own[metric]) if metric in own else {})
+            for timeline, own in zip(timelines, series, strict=True)
+        ]
+        for source in Source:
+            curves = {s.name: (results.get(source, ()), s.member_count) for s, results in found}
+            yield overall_chart(f"{meaning_of(metric).title}{suffix}, {source}", curves)
 
-    status, method = timeline.status, timeline.status.options.algorithm
+
+def _comparison_row(timeline: Timeline, tests: Sequence[str]) -> list[object]:
+    status, members = timeline.status, timeline.status.member_count
+    figures = ([words.figure(each, members) for each in timeline.latest(m)] for m in tests)
     return [
-        *(status.name, _STATES.get(status.state, status.state), _ALGORITHMS.get(method, method)),
-        *(status.model, status.enrolled, *map(result, tests)),
-        sum(site.flagged for site in standings(timeline)),
+        *(status.name, words.situation(status, time.time()).state, words.method(status)),
+        *(words.rounds_done(status), members, *("; ".join(each) or None for each in figures)),
+        words.names([site.name for site in standings(timeline) if site.concerns]) or "none",
     ]

@@ -3,19 +3,20 @@
 import enum
 import re
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from fedscaffold import Evaluation, ModelEvaluation
+from fedscaffold import ModelEvaluation
 
-_SCORE_GAP, _ERROR_RATIO, _CHANCE_AUC = 0.1, 2.0, 0.6
+_SCORE_GAP, _ERROR_RATIO, _CHANCE_AUC, _CLEAR_AUC = 0.1, 2.0, 0.6, 0.62
 
 
 class Source(enum.StrEnum):
     """Where an overall value comes from. The most trustworthy comes first."""
 
-    POOLED = "all sites pooled"
+    POOLED = "sites pooled"
     RECORDED = "recorded by the coordinator"
     MEAN = "mean of sites"
 
@@ -81,8 +82,13 @@ def importance(metric: str, keep_best: tuple[str, str] | None = None) -> tuple[b
     return keep_best is None or metric != keep_best[0].removeprefix("pooled_"), rank, metric
 
 
-def site_result(result: Evaluation, metric: str) -> float | None:
-    return result.loss if metric == "loss" else result.metrics.get(metric)
+def site_results(evaluation: ModelEvaluation) -> dict[str, dict[str, float]]:
+    """For each metric, the value of each site that gave it."""
+    found: defaultdict[str, dict[str, float]] = defaultdict(dict)
+    for site, result in evaluation.members.items():
+        for metric, value in {**result.metrics, "loss": result.loss}.items():
+            found[metric][site] = value
+    return found
 
 
 class Result(NamedTuple):
@@ -91,8 +97,14 @@ class Result(NamedTuple):
     metric: str
     source: Source
     value: float
+    model: int
     sites: int
     rows: int
+
+    @property
+    def name(self) -> str:
+        """What the service calls it."""
+        return f"pooled_{self.metric}" if self.source is Source.POOLED else self.metric
 
 
 def overall_results(evaluation: ModelEvaluation) -> Iterator[Result]:
@@ -100,34 +112,57 @@ def overall_results(evaluation: ModelEvaluation) -> Iterator[Result]:
     for metric, value in (loss | evaluation.metrics).items():
         sites, rows = evaluation.metric_sites.get(metric), evaluation.metric_examples.get(metric, 0)
         if sites is None:
-            yield Result(metric, Source.RECORDED, value, 0, 0)
+            yield Result(metric, Source.RECORDED, value, evaluation.model, 0, 0)
         elif metric == "pooled_auc":
-            yield Result("auc", Source.POOLED, value, sites, rows)
+            yield Result("auc", Source.POOLED, value, evaluation.model, sites, rows)
         else:
-            yield Result(metric, Source.MEAN, value, sites, rows)
+            yield Result(metric, Source.MEAN, value, evaluation.model, sites, rows)
 
 
-@dataclass(frozen=True)
-class Shortfall:
+class Shortfall(NamedTuple):
+    """A site's result that is much worse than the others' on the same model."""
+
+    metric: str
+    title: str
+    model: int
     value: float
+    rows: int
     typical: float
     near_chance: bool
 
 
-def shortfalls(meaning: Meaning, results: Mapping[str, float]) -> dict[str, Shortfall]:
-    """The sites that do much worse than the median site, or little better than chance."""
-    if meaning.kind == "unknown" or not results:
-        return {}
-    # Of two middle values the better is typical, so that one of two sites can stand out.
-    median = statistics.median_low if meaning.kind == "error" else statistics.median_high
-    typical = median(results.values())
-    found = {}
-    for site, value in results.items():
-        if meaning.kind == "error":
-            far = typical > 0 and value > _ERROR_RATIO * typical
-        else:
-            far = typical - value > _SCORE_GAP * max(typical, 1)  # which suits percentages too
-        near_chance = meaning.kind == "auc" and value < _CHANCE_AUC
-        if far or near_chance:
-            found[site] = Shortfall(value, typical, near_chance)
+def shortfalls(
+    model: int,
+    results: Mapping[str, Mapping[str, float]],
+    rows: Mapping[str, float],
+    keep_best: tuple[str, str] | None,
+    *,
+    is_final: bool,
+) -> dict[str, list[Shortfall]]:
+    """The sites that do badly on one model, whose `results` are by metric and then by site.
+
+    Every site starts near chance, so that counts only once the others are past it, or at the end.
+    """
+    ranked = sorted(filter(results.get, results), key=lambda m: importance(m, keep_best))
+    meanings = {metric: meaning_of(metric, keep_best) for metric in ranked}
+    # A site's loss also reflects its mix of cases, so it decides only where no score does.
+    is_scored = any(each.kind in ("auc", "score") for each in meanings.values())
+    found: dict[str, list[Shortfall]] = {}
+    for metric, meaning in meanings.items() if model or is_final else ():
+        is_error = meaning.kind == "error"
+        if meaning.kind == "unknown" or (is_error and is_scored and keep_best != (metric, "min")):
+            continue
+        # Of two middle values the better is typical, so that one of two sites can stand out.
+        median = statistics.median_low if is_error else statistics.median_high
+        typical = median(results[metric].values())
+        judges_chance = meaning.kind == "auc" and (is_final or typical >= _CLEAR_AUC)
+        for site, value in results[metric].items():
+            if is_error:
+                far = typical > 0 and value > _ERROR_RATIO * typical
+            else:
+                far = typical - value > _SCORE_GAP * max(typical, 1)  # which suits percentages too
+            near_chance = judges_chance and value < _CHANCE_AUC
+            if far or near_chance:
+                figures = value, int(rows[site]), typical, near_chance
+                found.setdefault(site, []).append(Shortfall(metric, meaning.title, model, *figures))
     return found

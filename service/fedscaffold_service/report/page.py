@@ -16,13 +16,15 @@ from msgspec import to_builtins
 from fedscaffold import InvalidRequest
 from fedscaffold._contract.extras import needs_extra
 from fedscaffold._contract.files import replacing
-from fedscaffold_service.report import amounts
+from fedscaffold_service.report import amounts, words
 from fedscaffold_service.report.charts import Chart, Line, Points, Spans
 
 if TYPE_CHECKING:
     from jinja2 import Environment
 Curves = Mapping[str, Mapping[str, Points]]
 """For each metric, each setting's value at each round."""
+Table = tuple[str, Sequence[str], Iterable[Sequence[object]]]
+"""A heading, the columns and the rows."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Drawing:
 
     lines: list[Line]
     undone: Spans
+    across: str
+    counts: bool
 
 
 @dataclass
@@ -48,11 +52,11 @@ class Page:
 
     def add_charts(self, section: str, heading: str, charts: list[Chart], intro: str = "") -> None:
         figures = []
-        for index, chart in enumerate(charts):
+        for chart in charts:
             title, lines = chart.drawable()
             if lines:
-                key = f"{section}-{index}"
-                self.drawings[key] = Drawing(lines, chart.undone)
+                key = f"{section}-{len(figures)}"
+                self.drawings[key] = Drawing(lines, chart.undone, chart.across, chart.counts)
                 figures.append({"key": key, "title": title, "chart": chart, "lines": lines})
         if figures:
             values = {"heading": heading, "intro": intro, "figures": figures}
@@ -118,9 +122,10 @@ def _environment() -> "Environment":
         "counted": amounts.counted,
         "bytes": amounts.byte_size,
         "duration": amounts.duration,
-        "number": "{:.3g}".format,
+        "number": amounts.number,
         "utc": lambda seconds: datetime.fromtimestamp(int(seconds), UTC),
     }
+    environment.globals["words"] = words
     return environment
 
 
@@ -129,11 +134,13 @@ def comparison_page(
     columns: Sequence[str],
     rows: Iterable[Sequence[object]],
     curves: Curves,
-    note: str = "",
+    notes: Sequence[str] = (),
+    tables: Sequence[Table] = (),
 ) -> Page:
-    """Several jobs or settings side by side: a table, and one chart for each metric."""
+    """Settings side by side: a table, one chart for each metric, and any further `tables`."""
     page = Page(title)
-    page.add("comparison", title=title, note=note, columns=columns, rows=rows)
+    notes = [notes] if isinstance(notes, str) else notes
+    page.add("comparison", title=title, notes=notes, tables=[("", columns, rows)])
     # A setting keeps its position, and so its colour, in a chart that lacks some of the others.
     settings = dict.fromkeys(name for lines in curves.values() for name in lines)
     charts = [
@@ -141,4 +148,8 @@ def comparison_page(
         for metric, lines in curves.items()
     ]
     page.add_charts("curves", "Round by round", charts)
+    if tables:
+        page.sections["details"] = render(
+            "sections/comparison.html", title="", notes=(), tables=tables
+        )
     return page

@@ -4,15 +4,14 @@ Thinning cuts the rounds into stretches of a power of two. So a new round change
 a line, until the job has doubled in length.
 """
 
-from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedscaffold_service.report.charts import Points
-from fedscaffold_service.report.metrics import Source
+from fedscaffold_service.report.metrics import Result
 
 _MOST_STRETCHES = 256
 _POINTS_OF_A_CROWD = 6000
@@ -33,28 +32,20 @@ class Series:
     """One quantity by round, overall and for each site. A site's value takes 12 bytes."""
 
     def __init__(self, numbers: SiteNumbers) -> None:
-        self.coverage: dict[int, dict[Source, tuple[int, int]]] = {}
-        """For an evaluation: the sites and the rows behind each round's overall values."""
+        self.overall: dict[int, Sequence[Result]] = {}
         self._numbers = numbers
-        self._overall: defaultdict[Source, dict[int, float]] = defaultdict(dict)
         self._by_round: dict[int, tuple[NDArray[np.int32], NDArray[np.float64]]] = {}
 
-    def set(
-        self, round: int, overall: Mapping[Source, float], sites: Mapping[str, float | None]
-    ) -> None:
-        for points in self._overall.values():
-            points.pop(round, None)
-        for source, value in overall.items():
-            self._overall[source][round] = value
+    def set(self, round: int, overall: Sequence[Result], sites: Mapping[str, float | None]) -> None:
+        if overall:
+            self.overall[round] = overall
         if given := {name: value for name, value in sites.items() if value is not None}:
             self._by_round[round] = self._numbers.of(given), np.fromiter(given.values(), float)
 
-    def overall(self, without: Container[int] = ()) -> dict[Source, Points]:
-        return {source: thinned(points) for source, points in self._sources(without)}
-
-    def latest_overall(self, without: Container[int] = ()) -> dict[Source, tuple[int, float]]:
-        """Each source's last round, and its value there."""
-        return {source: max(points.items()) for source, points in self._sources(without)}
+    def at(self, round: int) -> dict[str, float]:
+        """Each site's value in that round."""
+        names, (sites, values) = list(self._numbers), self._by_round.get(round, ((), ()))
+        return {names[site]: float(value) for site, value in zip(sites, values, strict=True)}
 
     def latest_of_sites(self, without: Container[int] = ()) -> dict[str, tuple[int, float]]:
         """Each site's last round, and its value there."""
@@ -84,11 +75,6 @@ class Series:
             name: {round: value for round, value in zip(xs, ys, strict=True) if round >= 0}
             for name, xs, ys in zip(names, rounds.T.tolist(), values.T.tolist(), strict=False)
         }
-
-    def _sources(self, without: Container[int]) -> Iterator[tuple[Source, Points]]:
-        for source in Source:
-            if points := {n: v for n, v in self._overall[source].items() if n not in without}:
-                yield source, points
 
 
 def thinned(points: Points) -> Points:

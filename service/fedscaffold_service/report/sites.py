@@ -1,102 +1,92 @@
 """How each site of a job stands, and which ones need attention."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from fedscaffold import MemberStatus
-from fedscaffold_service.report.charts import COLOURS, Chart, Points, Spans
-from fedscaffold_service.report.metrics import (
-    Meaning,
-    Shortfall,
-    importance,
-    meaning_of,
-    shortfalls,
-)
-from fedscaffold_service.report.series import Series
-from fedscaffold_service.report.timeline import SiteCounts, Timeline
+from fedscaffold_service.report import words
+from fedscaffold_service.report.metrics import Shortfall, shortfalls
+from fedscaffold_service.report.timeline import RECENT_MODELS, SiteCounts, Timeline
 
-MOST_DRAWN_SITES = 250
 _WORRYING_MISSES = 3
 
 
 @dataclass(frozen=True)
 class SiteStanding:
     name: str
-    member: MemberStatus | None
-    """None for a site that has left."""
+    member: MemberStatus
+    whereabouts: str
     counts: SiteCounts
     results: dict[str, tuple[int, float]]
     """For each evaluation metric, the last round that has it and was not undone, and the value."""
-    shortfalls: dict[str, Shortfall]
+    tested: tuple[int, float] | None
+    """The last of those rounds, and its rows."""
     drift: float | None
-    keeps_missing: bool
-
-    @property
-    def flagged(self) -> bool:
-        return bool(self.shortfalls) or self.keeps_missing
-
-
-def meanings_of(timeline: Timeline, metrics: Mapping[str, Series]) -> dict[str, Meaning]:
-    """The meaning of each metric, the most important first."""
-    keep_best = timeline.status.options.keep_best
-    ranked = sorted(metrics, key=lambda metric: importance(metric, keep_best))
-    return {metric: meaning_of(metric, keep_best) for metric in ranked}
+    shortfalls: Sequence[Shortfall]
+    is_missing: bool
+    concerns: list[str]
+    """A sentence for each reason to look at it."""
 
 
 def standings(timeline: Timeline) -> list[SiteStanding]:
-    """Every site's standing: first those that need attention, and the rest by name."""
-    members, meanings = timeline.status.members, meanings_of(timeline, timeline.evaluation)
-    undone = timeline.undone.rounds
-    latest = {metric: timeline.evaluation[metric].latest_of_sites(undone) for metric in meanings}
-    # A site's loss also reflects its mix of cases, so it decides only where no score does.
-    scored = any(
-        latest[metric] and each.kind in ("auc", "score") for metric, each in meanings.items()
+    """Every member's standing: first those that need attention, and the rest by name."""
+    status, hidden = timeline.status, timeline.undone.rounds | timeline.unsettled
+    latest = {metric: each.latest_of_sites(hidden) for metric, each in timeline.evaluation.items()}
+    tests = timeline.test_rows.latest_of_sites(hidden)
+    drifts = timeline.drift.latest_of_sites(timeline.undone.rounds)
+    models = sorted(n for n, sites in timeline.evaluators.items() if sites and n not in hidden)
+    # Results from early in a job say little about how a site would do now.
+    recent = [n for n in models[1 - RECENT_MODELS :] if 2 * n > models[-1] or n == models[-1]]
+    weak = {n: _shortfalls(timeline, n) for n in recent}
+    missing = set(_missing(timeline))
+    is_tested = status.state == "finished" and not status.options.manual and status.model in weak
+    found = []
+    for name, member in status.members.items():
+        tested = tests.get(name)
+        short = weak.get(tested[0], {}).get(name, []) if tested else []
+        concerns = [*words.troubles(member), *map(words.falls_short, short[:2])]
+        only_tests = member.evaluates_only or status.options.rounds == 0
+        is_untested = tested[0] < status.model if tested else only_tests
+        if is_missing := name in missing:
+            concerns.append(words.missing(member))
+        elif is_tested and member.state == "enrolled" and is_untested:
+            is_missing = True
+            concerns.append("It did not test the final model.")
+        found.append(
+            SiteStanding(
+                name,
+                member,
+                words.whereabouts(member, status, is_missing),
+                timeline.counts.get(name, SiteCounts()),
+                {metric: sites[name] for metric, sites in latest.items() if name in sites},
+                tested,
+                drifts[name][1] if name in drifts else None,
+                short,
+                is_missing,
+                concerns,
+            )
+        )
+    return sorted(found, key=lambda site: (not site.shortfalls, not site.concerns, site.name))
+
+
+def _shortfalls(timeline: Timeline, model: int) -> dict[str, list[Shortfall]]:
+    status = timeline.status
+    results = {metric: series.at(model) for metric, series in timeline.evaluation.items()}
+    is_final = model == status.model == status.options.rounds or (
+        status.state == "finished" and model == status.model > 0
     )
-    keep_best = timeline.status.options.keep_best
-    enrolled = {name for name, member in members.items() if member.state == "enrolled"}
-    falling_short = {
-        metric: shortfalls(
-            meaning,
-            {name: value for name, (_, value) in latest[metric].items() if name in enrolled},
-        )
-        for metric, meaning in meanings.items()
-        if meaning.kind != "error" or not scored or keep_best == (metric, "min")
-    }
-    drifts = timeline.drift.latest_of_sites(undone)
-    found = [
-        SiteStanding(
-            name,
-            member := members.get(name),
-            timeline.counts.get(name, SiteCounts()),
-            {metric: sites[name] for metric, sites in latest.items() if name in sites},
-            {metric: sites[name] for metric, sites in falling_short.items() if name in sites},
-            drifts[name][1] if name in drifts else None,
-            member is not None
-            and member.state != "evicted"
-            and (member.state == "retired" or member.missed_rounds >= _WORRYING_MISSES),
-        )
-        for name in {*members, *timeline.counts, *timeline.site_numbers}
-    ]
-    return sorted(found, key=lambda site: (not site.shortfalls, not site.flagged, site.name))
+    rows, keep_best = timeline.test_rows.at(model), status.options.keep_best
+    return shortfalls(model, results, rows, keep_best, is_final=is_final)
 
 
-class SiteCharts:
-    """Gives a site the same colour in every chart. In a crowd, only those of note get one."""
-
-    def __init__(
-        self, sites: Sequence[SiteStanding], undone: Spans, chosen: str | None = None
-    ) -> None:
-        self._undone = undone
-        if len(sites) <= len(COLOURS):
-            self._named, self._unnamed = sorted(site.name for site in sites), []
-        else:
-            ranked = sorted(sites, key=lambda site: site.name != chosen)[:MOST_DRAWN_SITES]
-            notable = [site.name for site in ranked if site.flagged or site.name == chosen]
-            self._named = notable[: len(COLOURS)]
-            self._unnamed = [site.name for site in ranked[len(self._named) :]]
-
-    def chart(self, title: str, series: Series, note: str = "") -> Chart:
-        overall: dict[str, Points] = {str(k): points for k, points in series.overall().items()}
-        sites = series.of_sites(self._named) | series.of_sites(self._unnamed)
-        named = len(self._named)
-        return Chart(title, overall, sites=sites, named_sites=named, note=note, undone=self._undone)
+def _missing(timeline: Timeline) -> Iterator[str]:
+    """The members that the job goes on without, or ended without, and that did not choose so."""
+    status = timeline.status
+    last = next((each.summary for each in reversed(timeline.attempts) if each.counted), None)
+    lacked = {*last.participants, *last.unavailable} if last else set()
+    for name, member in status.members.items():
+        if member.left or member.state == "evicted":
+            continue
+        is_gone = name in lacked and (status.state == "finished" or not member.present)
+        if is_gone or member.state == "retired" or member.missed_rounds >= _WORRYING_MISSES:
+            yield name

@@ -14,7 +14,7 @@ from fedscaffold._contract.checks import quoted
 from fedscaffold._contract.extras import needs_extra
 from fedscaffold._tooling import reference_of
 from fedscaffold.errors import ServiceUnavailable
-from fedscaffold_service.report.metrics import Source, overall_results
+from fedscaffold_service.report.metrics import Source, overall_results, site_results
 
 _FOLDER_OF_SOURCE = {Source.POOLED: "pooled", Source.RECORDED: "recorded", Source.MEAN: "mean"}
 # MLflow's keys have 250 characters at the most, and a file's name 255 bytes.
@@ -58,8 +58,8 @@ def _of_round(summary: RoundSummary) -> Iterator[tuple[str, float]]:
 def _of_evaluation(evaluation: ModelEvaluation) -> Iterator[tuple[str, float]]:
     for metric, source, value, *_ in overall_results(evaluation):
         yield f"eval/{_FOLDER_OF_SOURCE[source]}/{_plain(metric)}", value
-    for site, result in evaluation.members.items():
-        for metric, value in {**result.metrics, "loss": result.loss}.items():
+    for metric, sites in site_results(evaluation).items():
+        for site, value in sites.items():
             yield f"sites/{_plain(site)}/{_plain(metric)}", value
 
 

@@ -43,18 +43,22 @@ def waiting_for(state: JobState, now: float = 0.0) -> Waiting:
             )
     if queued := [name for name in waiting.members if state.members[name].queued]:
         detail += f"; busy with another job: {listed(queued)}"
-    failed = () if record.phase in ("finished", "failed") else policies.failures(state)
+    failed = () if record.phase in ("finished", "failed") else tuple(policies.failures(state))
     reported = (*policies.remarks(state), *policies.findings(state))
     remarks = (*failed, cause, detail, waiting.remedy, *problems, *reported)
     if record.phase == "finished":
         problems = [*convergence.doubts(state), _finished_without(state), *problems]
+    if odd := sorted(
+        m.name for m in state.members.values() if m.findings and m.standing != "evicted"
+    ):
+        problems.append(f"some columns at {listed(odd)} differ from the other sites'")
     is_overdue = bool(waiting.members) and _is_overdue(state, now)
     return Waiting(
         "; ".join(filter(None, remarks)),
         waiting.members,
         waiting.remedy or (_without_them(state) if is_overdue else ""),
         waiting.detail or "waiting for the sites that have failed",
-        tuple(filter(None, (cause, *problems))),
+        tuple(filter(None, (*failed, cause, *problems))),
         stalled=is_overdue or bool(waiting.members and waiting.remedy),
     )
 

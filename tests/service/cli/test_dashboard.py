@@ -1,8 +1,13 @@
 import asyncio
 import ssl
+from contextlib import closing
 
 import pytest
 
+from fedscaffold import Coordinator, InvalidRequest, ServiceUnavailable, Unauthenticated
+from fedscaffold_service.cli.dashboard import WebOptions
+from fedscaffold_service.jobs import reading
+from fedscaffold_service.report.dashboard import viewer
 from fedscaffold_service.report.dashboard.login import Logins
 from tests.support.dashboard import PASSWORD, Visitor, running_dashboard
 from tests.support.federation import Federation, filled
@@ -17,7 +22,7 @@ ANY_PORT = ("--listen", "127.0.0.1:0")
 def url(deployment):
     keys = deployment.keys
     tls = ("--tls-cert", keys.server_certificate, "--tls-key", keys.server_key)
-    flags = (*deployment.flags, *tls, "--host", "Study.Example.org")
+    flags = (*deployment.flags, *tls, "--host", "Service.Test")
     with running_dashboard(*flags, password=PASSWORD) as running:
         yield running
 
@@ -66,17 +71,54 @@ def test_a_login_lasts_twelve_hours():
     cookie = asyncio.run(logins.log_in(PASSWORD))
     now = 12 * 3600 - 1
     assert logins.admits(cookie)
+    assert "restarted" in Logins(PASSWORD, lambda: 60).why_out(cookie)
     now += 1
     assert not logins.admits(cookie)
+    assert "lasts 12 hours" in logins.why_out(cookie)
+
+
+def test_the_form_says_why_it_is_back_but_not_after_logging_out(visitor):
+    cookie = visitor.headers["Cookie"]
+    visitor.request("/logout", {})
+    assert "alert" not in visitor.request("/").text.partition("</style>")[2]
+    assert "was restarted" in visitor.request("/", Cookie=cookie).text
+
+
+@pytest.mark.parametrize(
+    ("saved", "typed"),
+    [
+        ("\ufeffa long password\r\n", "a long password"),
+        ("a\u00a0long password\u00a0\n\n", "a long password"),
+        ("a long password", "a\u202flong password"),
+        ("a long password\n# for the study\n", None),
+        ("a long\u200b password", None),
+        ("a long\tpassword", None),
+        ("é" * 2000, None),
+    ],
+)
+def test_a_password_file_works_or_is_refused_at_the_start(tmp_path, saved, typed):
+    (file := tmp_path / "password.txt").write_bytes(saved.encode())
+    options = WebOptions(password_file=file)
+    if typed is None:
+        with pytest.raises(InvalidRequest, match="one line of"):
+            options.logins(required=True)
+    else:
+        assert asyncio.run(options.logins(required=True).log_in(typed))
+
+
+def test_a_host_that_the_certificate_lacks_is_refused_at_the_start(cli, deployment):
+    keys = deployment.keys
+    tls = ("--tls-cert", keys.server_certificate, "--tls-key", keys.server_key)
+    line = cli.error("dashboard", *ANY_PORT, *tls, "--host", "study.example.org")
+    assert "at 'study.example.org', since it is for " in line
+    assert "'service.test'" in line
 
 
 def test_a_foreign_host_is_refused(visitor):
     def status(host):
         return visitor.request("/updates", Host=host).status
 
-    assert set(
-        map(status, ["localhost:1", "[::1]:1", "study.example.org", "STUDY.example.org."])
-    ) == {200}
+    assert set(map(status, ["localhost:1", "[::1]:1", "service.test", "SERVICE.test."])) == {200}
     assert set(map(status, ["other.test", "localhost.other.test:1", "localhost:1@x", ""])) == {400}
 
 
@@ -116,18 +158,50 @@ def test_odd_addresses_get_a_page(visitor, deployment):
     run_round(new_study(deployment, "odd"), AUCS)
     for query in ({"last": "-1"}, {"last": "0"}, {"last": "9" * 5000}, {"site": "nobody"}):
         assert "4 of 4 sites" in html_of(visitor.update(job="odd", **query)).text
-    for query in ({"job": ""}, {"job": "\0<img>"}, {"compare": ["odd", "none"]}):
+    for query in ({"job": ""}, {"job": "\0<img>"}):
         assert "No such job" in html_of(visitor.update(**query)).text
+    compared = html_of(visitor.update(compare=["odd", "gone"]))
+    assert ("There is no job gone." in compared.text, compared.rows[1][0]) == (True, "odd")
     assert "10 jobs at the most" in html_of(visitor.update(compare=range(11))).text
 
 
-def test_it_holds_the_viewer_token_and_follows_its_rotation(visitor, deployment):
+def test_a_rotation_of_the_viewer_token_goes_unnoticed(visitor, deployment, command):
+    old = deployment.new_coordinator(deployment.viewer_token)
+
+    def is_rotated():
+        assert "outage" not in visitor.update()
+        try:
+            old.jobs()
+        except Unauthenticated:
+            return True
+
+    assert command("token", "rotate-viewer", "--credentials", deployment.keys.path).status == 0
+    eventually(is_rotated)
+    assert "outage" not in visitor.update()
+
+
+@pytest.mark.slow
+def test_a_token_that_stays_refused_is_explained(visitor, deployment):
     token = deployment.keys.viewer_token
     before = token.read_bytes()
     token.write_text("fedscaffold-viewer.too-short")
-    eventually(lambda: "cannot read from the training" in visitor.update().get("outage", ""))
+    eventually(lambda: "no longer takes the dashboard's" in visitor.update().get("outage", ""))
     token.write_bytes(before)
     eventually(lambda: "version" in visitor.update())
+
+
+def test_a_call_that_a_living_service_never_answers_is_given_up(service, job, monkeypatch):
+    async def silence(*_):
+        await asyncio.Event().wait()
+
+    choice = viewer.PageChoice(job.name)
+    with closing(viewer.Viewer(lambda: Coordinator(service.address, retry_timeout=0))) as pages:
+        with monkeypatch.context() as patch:
+            patch.setattr(viewer, "_ANSWER_SECONDS", 0.3)
+            patch.setattr(reading, "members", silence)
+            with pytest.raises(ServiceUnavailable, match="has not answered"):
+                pages.page(choice)
+        assert pages.page(choice).title == job.name
 
 
 def test_it_will_not_start_without_the_protection_that_it_needs(cli, deployment, monkeypatch):
@@ -138,4 +212,4 @@ def test_it_will_not_start_without_the_protection_that_it_needs(cli, deployment,
     no_token = ("--address", deployment.address, "--tls-ca", deployment.keys.ca)
     assert "give the viewer token" in cli.error("dashboard", *ANY_PORT, *no_token)
     monkeypatch.setenv("FEDSCAFFOLD_DASHBOARD_PASSWORD", "")
-    assert "12 characters" in cli.error("dashboard", *ANY_PORT)
+    assert "12 to 256 characters" in cli.error("dashboard", *ANY_PORT)

@@ -1,6 +1,6 @@
 import pytest
 
-from fedscaffold_service.report.metrics import meaning_of, shortfalls
+from fedscaffold_service.report.metrics import shortfalls
 
 
 @pytest.mark.parametrize(
@@ -31,5 +31,20 @@ from fedscaffold_service.report.metrics import meaning_of, shortfalls
     ],
 )
 def test_a_site_falls_short_in_the_direction_that_is_worse(metric, keep_best, values, flagged):
-    found = shortfalls(meaning_of(metric, keep_best), dict(enumerate(values)))
-    assert [each.value for each in found.values()] == flagged
+    assert short(5, {metric: values}, keep_best, is_final=True) == flagged
+
+
+def short(model, results, keep_best=None, *, is_final=False):
+    by_site = {metric: dict(enumerate(values)) for metric, values in results.items()}
+    found = shortfalls(model, by_site, dict.fromkeys(range(9), 50), keep_best, is_final=is_final)
+    return [each.value for site in found.values() for each in site]
+
+
+def test_nobody_is_blamed_for_a_model_that_has_not_learnt_yet():
+    assert short(0, {"auc": [0.7, 0.5, 0.3]}) == []
+    assert short(1, {"auc": [0.61, 0.6, 0.55]}) == []
+    assert short(0, {"auc": [0.9, 0.9, 0.5]}, is_final=True) == [0.5]  # a job that only scores
+
+
+def test_a_loss_counts_only_where_there_is_no_score():
+    assert short(3, {"loss": [0.1, 0.1, 0.9], "auc": [0.9, 0.9, 0.9]}) == []

@@ -1,11 +1,12 @@
 import pytest
 
+from fedscaffold import Evaluation
 from fedscaffold_service.report import timeline
 from fedscaffold_service.report.job_pages import job_page, jobs_compared
-from fedscaffold_service.report.metrics import Source
 from fedscaffold_service.report.timeline import Timeline
 from fedscaffold_service.store.results import Results
-from tests.support.study import rolled_back, run_round
+from tests.support.pages import Html
+from tests.support.study import evaluate, rolled_back, run_round
 
 ROUNDS = 8
 
@@ -18,8 +19,13 @@ def study(federate):
     return made
 
 
+def latest(followed, metric="auc"):
+    (result,) = followed.latest(metric)
+    return result.model, result.value
+
+
 def test_the_service_is_asked_only_for_what_is_new(study, monkeypatch):
-    followed = Timeline.whole(study.job)
+    followed = Timeline.read(study.job)
     run_round(study, {"a": 0.95})
     models, sequences = [], []
     of_models, history_page = Results.of_models, Results.history_page
@@ -30,30 +36,54 @@ def test_the_service_is_asked_only_for_what_is_new(study, monkeypatch):
         Results, "history_page", lambda s, n: sequences.append(n) or history_page(s, n)
     )
     followed.update(seconds=60)
-    assert (models, sequences) == ([6, 7, 8], [8, 9])
-    assert followed.evaluation["auc"].latest_overall() == {Source.MEAN: (8, 0.95)}
+    assert (models, sequences) == ([8], [8, 9])
+    assert latest(followed) == (8, 0.95)
     changes = followed.changes
     followed.update(seconds=60)
     assert followed.changes == changes
 
 
-def test_reading_in_pieces_shows_the_latest_first_and_ends_with_the_same_page(study):
+def test_reading_in_pieces_shows_the_latest_first_and_ends_with_the_same_page(study, monkeypatch):
+    monkeypatch.setattr(timeline, "_RESULTS_PER_READ", 1)
     followed = Timeline(study.job)
     followed.update(seconds=0)
-    assert followed.evaluation["auc"].latest_overall() == {Source.MEAN: (7, 0.7)}
+    assert latest(followed) == (7, 0.7)
     assert job_page(followed).incomplete
     for _ in range(ROUNDS):
         followed.update(seconds=0)
-    assert job_page(followed) == job_page(Timeline.whole(study.job))
+    assert job_page(followed) == job_page(Timeline.read(study.job))
 
 
-def test_a_result_filed_under_an_old_model_is_found_on_a_revisit(study, monkeypatch):
-    monkeypatch.setattr(timeline, "_REST_PER_READ", 0)
-    followed = Timeline.whole(study.job)
+def test_a_result_filed_under_an_old_model_is_found_at_the_next_look(study):
+    followed = Timeline.read(study.job)
+    changes = followed.changes
     study.job.record_metrics(1, {"f1": 0.5})
-    followed.revisit_evaluations()
     followed.update(seconds=60)
-    assert followed.evaluation["f1"].overall() == {Source.RECORDED: {1: 0.5}}
+    assert (latest(followed, "f1"), followed.changes > changes) == ((1, 0.5), True)
+
+
+def test_a_large_job_is_sampled_yet_keeps_every_round_its_totals_and_its_best_model(
+    federate, monkeypatch
+):
+    study = federate(keep_best=("auc", "max"))
+    for model in range(12):
+        auc = 0.9 if model == 1 else 0.7
+        run_round(study, {"a": auc, "b": auc}, failing={"b": "no GPU"} if model == 4 else {})
+    for name, value in {
+        "DETAILED_ROUNDS": 2,
+        "FEWEST_SAMPLED": 1,
+        "MOST_SAMPLED_RESULTS": 6,
+    }.items():
+        monkeypatch.setattr(timeline, f"_{name}", value)
+    sampled, history = Timeline.read(study.job), study.job.history()
+    assert sorted(sampled.evaluators) == [0, 1, 4, 8, 10, 11]
+    assert sorted(sampled.drift.of_sites(["a"])["a"]) == [4, 8, 10, 11, 12]
+    assert [(each.counted, each.members, each.bytes_moved) for each in sampled.attempts] == [
+        (len(each.counted), 2, each.bytes_down + each.bytes_up) for each in history
+    ]
+    assert (sampled.counts["b"].missed, sampled.best().value) == ({"failed": 1}, 0.9)
+    assert "about one in 4 of its older rounds" in job_page(sampled).sections["left_out"]
+    assert len(Timeline.read(study.job, "whole").evaluators) == 12
 
 
 def test_following_in_pieces_gives_each_evaluation_once(study, monkeypatch):
@@ -82,7 +112,22 @@ def test_a_rollback_to_an_undone_model_brings_its_rounds_back(federate):
 
 
 def test_a_comparison_leaves_out_undone_rounds(federate):
-    page = jobs_compared([Timeline.whole(rolled_back(federate).job)])
-    assert "0.8 (mean of sites)" in page.sections["comparison"]
+    page = jobs_compared([Timeline.read(rolled_back(federate).job)])
+    row = Html(page.sections["comparison"]).rows[1]
+    assert row[3] == "1 (rollbacks took 3)"
+    assert row[5] == "0.8 (mean of sites, after round 1, 2 of 2 sites on 200 rows)"
     (line,) = page.drawings["curves-0"].lines
     assert (line.rounds, line.values) == ([0, 1], pytest.approx([0.75, 0.8]))
+
+
+def test_a_comparison_gives_each_figure_its_own_round(federate):
+    study = federate()
+    for name in "abc":
+        evaluate(study, name, 0, Evaluation.from_scores([0, 1], [0.2, 0.7]))
+    for _ in range(3):
+        run_round(study, dict.fromkeys("abc", 0.75))
+    row = Html(jobs_compared([Timeline.read(study.job)]).sections["comparison"]).rows[1]
+    assert row[5] == (
+        "1 (sites pooled, for the initial model, 3 of 3 sites on 6 rows); "
+        "0.75 (mean of sites, after round 2, 3 of 3 sites on 300 rows)"
+    )

@@ -69,17 +69,18 @@ def round_as_json(summary: RoundSummary) -> Row:
     return dataclasses.asdict(summary) | derived
 
 
-def not_counted(summary: RoundSummary) -> str:
+def _not_counted(summary: RoundSummary) -> str:
     """Names the members that a round did not count, or counted though they took no step."""
-    return ", ".join(
+    asked = (
         f"{part.name} {part.outcome}" + (f" ({part.reason})" if part.reason else "")
         for part in summary.participants.values()
         if part.outcome != "counted" or part.reason
     )
+    return ", ".join([*asked, *map(" ".join, summary.unavailable.items())])
 
 
 _ROUND_COLUMNS = (
-    *("round", "attempt", "invited", "counted", "opened_at", "closed_at", "seconds"),
+    *("round", "attempt", "members", "invited", "counted", "opened_at", "closed_at", "seconds"),
     *("bytes_down", "bytes_up", "discarded", "not_counted"),
 )
 _PART_FIELDS = ("outcome", "examples", "update_norm", "drift", "seconds", "bytes_down", "bytes_up")
@@ -89,6 +90,7 @@ _MEMBER_COLUMNS = ("round", "attempt", "member", *_PART_FIELDS, "epsilon", "delt
 def _round_row(summary: RoundSummary, evaluation: ModelEvaluation | None) -> Row:
     return _overall(summary.number, evaluation) | {
         "attempt": summary.attempt,
+        "members": summary.member_count or None,
         "invited": len(summary.participants),
         "counted": len(summary.counted),
         "opened_at": local_time(summary.opened_at),
@@ -97,7 +99,7 @@ def _round_row(summary: RoundSummary, evaluation: ModelEvaluation | None) -> Row
         "bytes_down": summary.bytes_down,
         "bytes_up": summary.bytes_up,
         "discarded": summary.discarded,
-        "not_counted": not_counted(summary) or None,
+        "not_counted": _not_counted(summary) or None,
         **({} if summary.rolled_back_to is None else {"rolled_back_to": summary.rolled_back_to}),
         **_prefixed("train", summary.metrics),
     }
@@ -116,6 +118,9 @@ def _member_rows(summary: RoundSummary, evaluation: ModelEvaluation | None) -> I
             **_prefixed("train", part.metrics),
             **_results(results.pop(part.name, None)),
         }
+    for name, why in summary.unavailable.items():
+        row = {"round": summary.number, "attempt": summary.attempt, "member": name, "outcome": why}
+        yield row | _results(results.pop(name, None))
     # With sampling, those who evaluate a model are the next round's members.
     yield from _evaluator_rows(summary.number, results)
 

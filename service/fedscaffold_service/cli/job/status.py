@@ -1,6 +1,7 @@
 """`job list`, `job status` and `member list`: what jobs are doing now."""
 
 import json
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -9,8 +10,12 @@ from fedscaffold._contract.checks import ranges
 from fedscaffold._contract.options import changed_options
 from fedscaffold_service.cli.connecting import Connected, NamedJob
 from fedscaffold_service.cli.output import AsJson, local_time, print_json, print_table, say
+from fedscaffold_service.report import words
+from fedscaffold_service.report.job_pages import headline_results
+from fedscaffold_service.report.sites import standings
+from fedscaffold_service.report.timeline import Timeline
 
-_MOST_NAMED = 10
+_MOST_NAMED = 20
 
 
 def list_jobs(coordinator: Connected, as_json: AsJson = False) -> None:
@@ -28,8 +33,8 @@ def list_jobs(coordinator: Connected, as_json: AsJson = False) -> None:
             ("job", "state", "algorithm", "rounds done", "present", "created"),
             (
                 (
-                    *(each.name, each.state, each.options.algorithm, rounds_done(each)),
-                    *(f"{each.present} of {each.enrolled}", local_time(each.created_at)),
+                    *(each.name, words.situation(each, time.time()).state, each.options.algorithm),
+                    *(words.rounds_done(each), words.connected(each), local_time(each.created_at)),
                 )
                 for each in statuses
             ),
@@ -37,15 +42,15 @@ def list_jobs(coordinator: Connected, as_json: AsJson = False) -> None:
 
 
 def show_status(job: NamedJob, as_json: AsJson = False) -> None:
-    """Show a job's state, whom it waits for, and its members."""
-    status = job.status()
+    """Show a job's state, what is wrong, its latest results and its members."""
     if as_json:
-        print_json(status)
+        print_json(job.status())
         return
-    for label, text in _facts(status):
+    timeline = Timeline.read(job, "recent")
+    for label, text in _facts(timeline):
         say(f"{label:<13}{text}")
     say()
-    _print_members(status)
+    _print_members(timeline.status)
 
 
 def list_members(job: NamedJob, as_json: AsJson = False) -> None:
@@ -57,36 +62,47 @@ def list_members(job: NamedJob, as_json: AsJson = False) -> None:
         _print_members(status)
 
 
-def rounds_done(status: JobStatus) -> str:
-    """A rollback adds a model, also to a job that has had all its rounds."""
-    planned = status.options.rounds
-    return str(status.model) if planned is None else f"{min(status.model, planned)} of {planned}"
-
-
 def state_line(status: JobStatus) -> str:
     if status.detail.startswith(status.state):
         return status.detail
     return ": ".join(filter(None, (status.state, status.detail)))
 
 
-def _facts(status: JobStatus) -> Iterator[tuple[str, str]]:
+def concerns(timeline: Timeline) -> list[str]:
+    """A line for each site to look at."""
+    found = [f"{s.name}: {' '.join(s.concerns)}" for s in standings(timeline) if s.concerns]
+    rest = len(found) - _MOST_NAMED
+    return found[:_MOST_NAMED] + [f"{rest:,} more, which `job report` lists"] * (rest > 0)
+
+
+def _facts(timeline: Timeline) -> Iterator[tuple[str, str]]:
+    status = timeline.status
+    situation = words.situation(status, time.time())
     yield "job", status.name
-    yield "state", state_line(status)
-    yield "rounds done", rounds_done(status)
+    yield "state", situation.state
+    yield from (("", text) for text in situation.sentences)
+    yield from (("look at", line) for line in concerns(timeline))
+    if status.since:
+        yield "since", local_time(status.since)
+    yield "rounds done", words.rounds_done(status)
     if status.round is not None:
-        updates = f"{status.submitted} of {status.invited} updates in"
-        yield "open round", f"{status.round} (attempt {status.attempt}), {updates}"
-    if status.waiting_for:
-        more = ", and more below" if len(status.waiting_for) > _MOST_NAMED else ""
-        yield "waiting for", ", ".join(status.waiting_for[:_MOST_NAMED]) + more
-    yield "members", f"{status.enrolled} enrolled, {status.present} present"
+        yield "open round", f"{status.round} (attempt {status.attempt})"
+    yield "connected", words.connected(status)
+    for title, result in headline_results(timeline):
+        yield "result", f"{title} {words.figure(result, status.member_count)}"
     yield "kept models", ranges(status.kept_models)
     if status.best_model is not None:
         yield "best model", str(status.best_model)
     elif status.options.keep_best is not None:
         yield "best model", f"none: no kept model has the metric {status.options.keep_best[0]!r}"
-    changed = changed_options(status.options).items()
-    options = ", ".join(f"{name}={json.dumps(v, ensure_ascii=False)}" for name, v in changed)
+    changed = changed_options(status.options)
+    if "config" in changed:  # the SDK's own entries can list a table's every column
+        changed["config"] = {
+            k: v for k, v in changed["config"].items() if not k.startswith("fedscaffold.")
+        }
+    options = ", ".join(
+        f"{name}={json.dumps(v, ensure_ascii=False)}" for name, v in changed.items()
+    )
     yield "options", options or "the defaults"
 
 
@@ -102,7 +118,12 @@ def _print_members(status: JobStatus) -> None:
         ),
         (
             (
-                *(member.name, member.state, member.present, member.name in awaited),
+                *(
+                    member.name,
+                    "left" if member.left else member.state,
+                    member.present,
+                    member.name in awaited,
+                ),
                 *(member.examples, member.counted_rounds, member.variate_age, member.missed_rounds),
                 member.privacy and member.privacy.epsilon,
                 member.privacy and member.privacy.delta,

@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import re
 import secrets
 import time
 import unicodedata
@@ -10,8 +11,8 @@ from hashlib import sha256
 
 from fedscaffold import InvalidRequest
 
-LOGIN_SECONDS = 12 * 3600
-_SHORTEST_PASSWORD = 12
+_LOGIN_SECONDS = 12 * 3600
+_SHORTEST_PASSWORD, _LONGEST_PASSWORD = 12, 256
 _PAUSE_AFTER_REFUSAL = 1.0
 
 
@@ -19,9 +20,11 @@ class Logins:
     """The browsers that have logged in. They are kept in memory, so a restart logs all out."""
 
     def __init__(self, password: str, clock: Callable[[], float] = time.time) -> None:
-        if len(password.strip()) < _SHORTEST_PASSWORD:
+        plain = _plain(password)
+        if not (_SHORTEST_PASSWORD <= len(plain) <= _LONGEST_PASSWORD and plain.isprintable()):
             raise InvalidRequest(
-                f"the dashboard's password must have {_SHORTEST_PASSWORD} characters at least; "
+                f"the dashboard's password must be one line of {_SHORTEST_PASSWORD} to "
+                f"{_LONGEST_PASSWORD} characters, none of them a tab or invisible; "
                 "it comes from --password-file or FEDSCAFFOLD_DASHBOARD_PASSWORD"
             )
         self._password, self._clock = _hashed(password), clock
@@ -34,18 +37,31 @@ class Logins:
             if not hmac.compare_digest(_hashed(password), self._password):
                 await asyncio.sleep(_PAUSE_AFTER_REFUSAL)
                 return None
-        now, cookie = self._clock(), secrets.token_urlsafe(32)
+        now = self._clock()
+        cookie = f"{now + _LOGIN_SECONDS:.0f}.{secrets.token_urlsafe(32)}"
         self._expiry = {key: end for key, end in self._expiry.items() if end > now}
-        self._expiry[_hashed(cookie)] = now + LOGIN_SECONDS
+        self._expiry[_hashed(cookie)] = now + _LOGIN_SECONDS
         return cookie
 
     def admits(self, cookie: str) -> bool:
         return self._expiry.get(_hashed(cookie), 0) > self._clock()
 
+    def why_out(self, cookie: str) -> str:
+        """Why a browser that had logged in must do so again."""
+        if not (end := re.match(r"\d{1,12}(?=\.)", cookie)):
+            return ""
+        if int(end[0]) <= self._clock() + 1:
+            return f"Your login has ended, since one lasts {_LOGIN_SECONDS // 3600} hours."
+        return "The dashboard was restarted, which ends every login."
+
     def log_out(self, cookie: str) -> None:
         self._expiry.pop(_hashed(cookie), None)
 
 
+def _plain(secret: str) -> str:
+    """A secret, however a keyboard composes an accent or a space, and without a paste's spaces."""
+    return unicodedata.normalize("NFKC", secret).strip()
+
+
 def _hashed(secret: str) -> bytes:
-    """A secret's hash, however a keyboard composes an accent, and without a paste's spaces."""
-    return sha256(unicodedata.normalize("NFC", secret.strip()).encode(errors="replace")).digest()
+    return sha256(_plain(secret).encode(errors="replace")).digest()

@@ -51,7 +51,7 @@ def _changes(old: Drawing | None, new: Drawing) -> dict[str, Any]:
         keep = _shared_points(known.get((line.role, line.label)), line)
         tail = replace(line, rounds=line.rounds[keep:], values=line.values[keep:])
         lines.append({"keep": keep, "line": tail})
-    return {"undone": new.undone, "lines": lines}
+    return vars(new) | {"lines": lines}
 
 
 def _shared_points(old: Line | None, new: Line) -> int:

@@ -6,10 +6,10 @@ from collections.abc import Awaitable, Callable, Collection
 from hashlib import sha256
 from urllib.parse import parse_qs
 
-from fedscaffold import FedScaffoldError, ServiceUnavailable
+from fedscaffold import FedScaffoldError, ServiceUnavailable, Unauthenticated
 from fedscaffold._contract.address import Address
 from fedscaffold._contract.extras import needs_extra
-from fedscaffold_service.report.dashboard.login import LOGIN_SECONDS, Logins
+from fedscaffold_service.report.dashboard.login import Logins
 from fedscaffold_service.report.dashboard.updates import Updates
 from fedscaffold_service.report.dashboard.viewer import PageChoice, Viewer
 from fedscaffold_service.report.job_pages import Focus
@@ -34,10 +34,16 @@ _HEADERS = {
 }
 _HOST = re.compile(r"(?:\[([^\]]+)\]|([^:]+?)\.?)(?::\d+)?")
 _LONGEST_FORM = 4096
+# The cookie outlives its login, so that the form can say why it has come back.
+_COOKIE_SECONDS = 30 * 86400
 _ANOTHER_USER = (
     "This dashboard has no password, so it answers only the user of its machine who started it. "
     "Open it as that user, or start it with --password-file, or with --insecure to let every "
     "user in."
+)
+_TOKEN_REFUSED = (
+    "The training service no longer takes the dashboard's token. If that was rotated, the "
+    "dashboard's operator must give it the new one."
 )
 
 _log = logging.getLogger("fedscaffold")
@@ -78,7 +84,7 @@ class Dashboard:
         host = _HOST.fullmatch(request.headers.get("host", "").lower())
         if not await self._allows_user(request):
             response = Response(_ANOTHER_USER, 403, media_type="text/plain")
-        elif host and (host[1] or host[2]) in self._hosts:
+        elif host and goes_by(host[1] or host[2], self._hosts):
             response = await proceed(request)
         else:
             text = "The dashboard does not go by this name. Its operator can add it with --host."
@@ -97,8 +103,9 @@ class Dashboard:
         return self._logins is None or self._logins.admits(_cookie_of(request))
 
     def _front(self, request: Request) -> Response:
-        if not self._admits(request):
-            return HTMLResponse(render("login.html", refused=False))
+        if self._logins and not self._admits(request):
+            reason = self._logins.why_out(_cookie_of(request))
+            return HTMLResponse(render("login.html", reason=reason))
         addresses = [f"scripts/{name}" for name in self._scripts]
         logged_in = self._logins is not None
         return HTMLResponse(render("live.html", scripts=addresses, logged_in=logged_in))
@@ -114,16 +121,18 @@ class Dashboard:
         password = parse_qs(form.decode(errors="replace")).get("password", [""])[0]
         if (cookie := await self._logins.log_in(password)) is None:
             _log.warning("a wrong password came from %s", request.client and request.client.host)
-            return HTMLResponse(render("login.html", refused=True), 403)
+            return HTMLResponse(render("login.html", reason="That is not the password."), 403)
         secure = request.url.scheme == "https"
         name = _cookie_name(request)
-        response.set_cookie(name, cookie, LOGIN_SECONDS, secure=secure, httponly=True)
+        response.set_cookie(name, cookie, _COOKIE_SECONDS, secure=secure, httponly=True)
         return response
 
     async def _log_out(self, request: Request) -> Response:
         if self._logins is not None:
             self._logins.log_out(_cookie_of(request))
-        return RedirectResponse("./", 303)
+        response = RedirectResponse("./", 303)
+        response.delete_cookie(_cookie_name(request))
+        return response
 
     def _script(self, request: Request) -> Response:
         if not self._admits(request):
@@ -141,7 +150,7 @@ class Dashboard:
         focus = Focus(query.get("site"), int(last) if re.fullmatch(r"\d{1,18}", last) else None)
         choice = PageChoice(query.get("job"), focus, tuple(query.getlist("compare")))
         try:
-            page = self._viewer.page(choice, opening=not have)
+            page = self._viewer.page(choice)
         except FedScaffoldError as error:
             if self._outage != str(error):
                 _log.warning("%s", error)
@@ -149,9 +158,16 @@ class Dashboard:
             outage = f"The dashboard cannot read from the training service: {error}."
             if isinstance(error, ServiceUnavailable):
                 outage = "The training service is not answering."
+            elif isinstance(error, Unauthenticated):
+                outage = _TOKEN_REFUSED
             return JSONResponse({"outage": outage}, 503)
         self._outage = None
         return Response(self._updates.since(have, page), media_type="application/json")
+
+
+def goes_by(host: str, names: Collection[str]) -> bool:
+    """Whether the host is one of the names, where `*.` stands for one label."""
+    return host in names or f"*.{host.partition('.')[2]}" in names
 
 
 def _cookie_name(request: Request) -> str:

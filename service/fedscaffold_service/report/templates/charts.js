@@ -3,7 +3,7 @@
 // Plotly reads a few HTML tags in the text that it is given.
 const asText = (label) => label.replace(/[&<>]/g, (c) => `&#${c.charCodeAt(0)};`);
 
-function traceOf(line) {
+function traceOf(line, across) {
   return {
     x: line.rounds,
     y: line.values,
@@ -13,9 +13,9 @@ function traceOf(line) {
     line: {
       color: line.colour,
       width: { main: 2.5, site: 1.5, unnamed: 1 }[line.role],
-      dash: line.dashed ? "dash" : "solid",
+      dash: line.dash,
     },
-    hovertemplate: "%{text}<br>round %{x}: %{y:.4~g}<extra></extra>",
+    hovertemplate: `%{text}<br>${across} %{x}: %{y:,.6~g}<extra></extra>`,
   };
 }
 
@@ -30,13 +30,27 @@ function shade([first, last]) {
   return { ...box, type: "rect", layer: "below", fillcolor: "#fbe7b5", line: { width: 0 } };
 }
 
-function draw(id, { lines, undone }) {
-  const traces = (role) => lines.filter((line) => line.role === role).map(traceOf);
+// Whole numbers, where Plotly would cut a short axis into fractions.
+function wholeTicks(values) {
+  return Math.max(...values) - Math.min(...values) < 8 ? { dtick: 1, tickformat: ",d" } : {};
+}
+
+// With a viewBox, the style sheet can scale a chart to the paper.
+function makeScalable(plot) {
+  for (const svg of plot.querySelectorAll("svg.main-svg")) {
+    svg.setAttribute("viewBox", `0 0 ${svg.getAttribute("width")} ${svg.getAttribute("height")}`);
+  }
+}
+
+async function draw(id, { lines, undone, across, counts }) {
+  const traces = (role) => lines.filter((l) => l.role === role).map((l) => traceOf(l, across));
   const unnamed = traces("unnamed");
-  const last = Math.max(...lines.map((line) => line.rounds.at(-1)));
+  const ends = lines.flatMap((line) => [line.rounds[0], line.rounds.at(-1)]);
+  const whole = counts && { rangemode: "tozero", ...wholeTicks([0, ...lines[0].values]) };
+  const rangemode = lines.some((line) => Math.min(...line.values) <= 0) ? "normal" : "nonnegative";
   // Dragging must scroll the page on a phone, so the axes are fixed.
   const axis = { fixedrange: true, automargin: true, gridcolor: "#eceef2", zeroline: false };
-  return Plotly.react(
+  const plot = await Plotly.react(
     id,
     [...(unnamed.length ? [joined(unnamed)] : []), ...traces("site").reverse(), ...traces("main")],
     {
@@ -46,11 +60,14 @@ function draw(id, { lines, undone }) {
       hovermode: "closest",
       margin: { l: 40, r: 8, t: 8, b: 36 },
       font: { family: "system-ui, sans-serif", color: "#566170" },
-      xaxis: { ...axis, title: { text: "round", standoff: 4 }, ...(last < 8 && { dtick: 1 }) },
-      yaxis: { ...axis, type: "linear", exponentformat: "e" },
+      xaxis: { ...axis, minallowed: -0.5, title: { text: across, standoff: 4 }, ...(across === "round" && wholeTicks(ends)) },
+      yaxis: { ...axis, type: "linear", exponentformat: "e", separatethousands: true, rangemode, ...whole },
     },
     { displayModeBar: false, responsive: true },
   );
+  makeScalable(plot);
+  plot.removeAllListeners("plotly_afterplot");
+  plot.on("plotly_afterplot", () => makeScalable(plot));
 }
 
 function showLocalTimes(root) {

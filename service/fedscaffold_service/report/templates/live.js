@@ -10,19 +10,22 @@ const drawings = new Map();
 let version = "";
 let updatedAt = null;
 
-// Ticks, open lists, scrolled tables and drawn charts outlive their section's HTML.
+// Open lists, scrolled tables and drawn charts outlive their section's HTML.
 function replaceContent(section, html) {
   const marked = () => [...section.querySelectorAll("[data-keep]")];
   const before = new Map(
     marked().map((each) => {
-      const { checked, open, scrollLeft, scrollTop } = each;
-      return [each.dataset.keep, { checked, open, scrollLeft, scrollTop }];
+      const { open, scrollLeft, scrollTop } = each;
+      return [each.dataset.keep, { open, scrollLeft, scrollTop }];
     }),
   );
   const plots = new Map([...section.querySelectorAll(".plot")].map((plot) => [plot.id, plot]));
   section.innerHTML = html;
   showLocalTimes(section);
   for (const each of marked()) Object.assign(each, before.get(each.dataset.keep));
+  for (const box of section.querySelectorAll("[name=compare]")) {
+    box.checked = history.state?.includes(box.value);
+  }
   for (const fresh of section.querySelectorAll(".plot")) {
     const drawn = plots.get(fresh.id);
     if (plots.delete(fresh.id)) {
@@ -99,4 +102,8 @@ async function refresh() {
   }
 }
 
+// The ticks are kept in the browser's history, so that Back finds them again.
+container.addEventListener("change", () => {
+  history.replaceState([...container.querySelectorAll(":checked")].map((box) => box.value), "");
+});
 refresh();

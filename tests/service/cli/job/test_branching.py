@@ -29,4 +29,4 @@ def test_a_rollback_of_a_finished_job_adds_no_round_to_those_done(cli, federate)
     federation = federate(rounds=1)
     federation.run_round({"a": returning(1)})
     assert federation.job.rollback(0) == 2
-    assert "rounds done  1 of 1" in cli("job", "status", federation.job.name)
+    assert "rounds done  0 of 1 (rollbacks took 2)" in cli("job", "status", federation.job.name)

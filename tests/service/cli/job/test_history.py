@@ -89,6 +89,6 @@ def test_each_result_gives_its_sites_and_rows_and_one_that_has_fewer_says_so(cli
     columns = ("eval_sites", "eval_rows", "eval_sites/auc", "eval_rows/auc")
     assert [rows(cli, study.job)[0][column] for column in columns] == ["2", "42", "1", "30"]
     watched = cli("job", "watch", study.job.name)
-    assert "2 sites on 42 rows  mean of sites: loss=1 auc=0.5 (1 site on 30 rows)" in watched
+    assert "2 of 2 sites on 42 rows  mean of sites: loss=1 auc=0.5 (1 of 2 sites on 30" in watched
     assert "has finished at model 1; of its 1 round, it counted 'b' in 0." in watched
     assert "it counted 'b' in 0." in cli("job", "export", study.job.name, "model.npz")

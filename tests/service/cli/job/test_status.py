@@ -24,8 +24,9 @@ def test_status_names_who_is_awaited_with_ages_and_epsilons(cli, job, site):
     submit_anyway(new.fetch_round(), {"w": [1.0]}, lr_sum=1)
 
     facts, members = cli("job", "status", job.name).split("\n\n")
-    assert f"waiting for  {MARKUP}" in facts.splitlines()
-    assert "4 (attempt 1), 1 of 2 updates in" in facts
+    assert f"Waiting for {MARKUP}, for under a minute." in facts
+    assert "4 (attempt 1)" in facts
+    assert "It has 1 of 2 updates." in facts
     assert "kept models  0-3" in facts
     columns = ("awaited", "variate age", "epsilon")
     assert {name: [row[c] for c in columns] for name, row in table(members).items()} == {
@@ -51,7 +52,7 @@ def test_list_shows_each_job(cli, coordinator, job_name, site):
     site("a")
     row = table(cli("job", "list"))[job_name]
     assert [row[c] for c in ("state", "algorithm", "rounds done", "present")] == [
-        *("waiting", "fedavg", "0 of 9", "1 of 1")
+        *("Waiting to start", "fedavg", "0 of 9", "1 of 1")
     ]
     (listed,) = (each for each in cli.json("job", "list") if each["name"] == job_name)
     assert listed["options"]["rounds"] == 9

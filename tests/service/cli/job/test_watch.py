@@ -21,7 +21,7 @@ def test_watch_shows_the_wait_and_then_each_round(cli, coordinator, job_name, si
     assert client.fetch_round() is None
     lines = process.stdout.read().splitlines()
     assert process.wait() == 0
-    (line,) = (line for line in lines if line.startswith("round 1  1 of 1 counted"))
+    (line,) = (line for line in lines if line.startswith("round 1  1 of 1 site"))
     assert line.endswith(f"{MARKUP}=0.25")
     assert lines[-1] == f"Job {job_name} has finished at model 1."
 
@@ -70,8 +70,8 @@ def test_each_evaluation_follows_the_round_that_made_its_model(cli, federate):
     lines = [line for line in cli("job", "watch", study.job.name).splitlines() if "=" in line]
     assert [line[:7] for line in lines[1::2]] == ["round 1", "round 2"]
     assert lines[::2] == [
-        "model 0  evaluated by 2 sites on 200 rows  mean of sites: loss=0.375 auc=0.625",
-        "model 1  evaluated by 1 site on 100 rows  mean of sites: loss=0.25 auc=0.75",
+        "model 0  evaluated by 2 of 2 sites on 200 rows  mean of sites: loss=0.375 auc=0.625",
+        "model 1  evaluated by 1 of 2 sites on 100 rows  mean of sites: loss=0.25 auc=0.75",
         "model 2  recorded by the coordinator: f1=0.5",
     ]
 
