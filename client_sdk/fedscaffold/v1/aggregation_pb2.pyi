@@ -1049,6 +1049,7 @@ class ListSiteJobsResponse(google.protobuf.message.Message):
     STALLED_FIELD_NUMBER: builtins.int
     STOPPED_FIELD_NUMBER: builtins.int
     QUEUED_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
     name: builtins.str
     instance: builtins.str
     program: builtins.str
@@ -1060,6 +1061,8 @@ class ListSiteJobsResponse(google.protobuf.message.Message):
     stopped: builtins.bool
     """As in coordinator.proto's MemberStatus."""
     queued: builtins.bool
+    model: builtins.int
+    """The latest model's number."""
     @property
     def absent(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The first 1,000 of the other members that are not present."""
@@ -1075,9 +1078,10 @@ class ListSiteJobsResponse(google.protobuf.message.Message):
         stalled: builtins.bool = ...,
         stopped: builtins.bool = ...,
         queued: builtins.bool = ...,
+        model: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_program", b"_program", "program", b"program"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_program", b"_program", "absent", b"absent", "instance", b"instance", "name", b"name", "needed", b"needed", "program", b"program", "queued", b"queued", "stalled", b"stalled", "stopped", b"stopped"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_program", b"_program", "absent", b"absent", "instance", b"instance", "model", b"model", "name", b"name", "needed", b"needed", "program", b"program", "queued", b"queued", "stalled", b"stalled", "stopped", b"stopped"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_program", b"_program"]) -> typing.Literal["program"] | None: ...
 
 global___ListSiteJobsResponse = ListSiteJobsResponse

@@ -6,7 +6,7 @@ import typer
 
 import fedscaffold
 from fedscaffold_service.cli import dashboard, demo
-from fedscaffold_service.cli.access import credentials, health, sites
+from fedscaffold_service.cli.access import credentials, health, sites, standing
 from fedscaffold_service.cli.exits import run, unwinding_on_signals
 from fedscaffold_service.cli.job import export, history, lifecycle, plot, status, watch
 from fedscaffold_service.cli.parameters import add_command
@@ -51,9 +51,10 @@ add_command(_member, "enroll", lifecycle.enroll)
 add_command(_member, "evict", lifecycle.evict)
 add_command(_member, "invite", sites.invite)
 
-_site = typer.Typer(name="site", help="Give sites one identity for all jobs.", no_args_is_help=True)
+_site = typer.Typer(name="site", help="Invite sites, and run one.", no_args_is_help=True)
 app.add_typer(_site)
 add_command(_site, "invite", sites.invite_sites)
+add_command(_site, "run", standing.run)
 add_command(_site, "list", sites.list_sites)
 add_command(_site, "add", sites.add)
 add_command(_site, "revoke", sites.revoke)

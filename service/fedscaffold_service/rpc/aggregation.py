@@ -200,6 +200,7 @@ class AggregationService:
             member, members = state.members[stored.name], state.members
             absent = (members.group("invited") | members.group("absent")) - {member.name}
             reply.needed = waiting.needs_program(state.record, member)
+            reply.model = state.record.model
             reply.stalled = waiting.is_stalled(state, member.name)
             reply.stopped, reply.queued = member.stopped, member.queued
             reply.absent.extend(sorted(absent)[: replies.MOST_AWAITED])

@@ -38,6 +38,7 @@ class Call(Generic[Request]):
     count_bytes: Callable[[int, int], None] | None = None
     """For a member's call: takes the bytes of tensors and sums that it moved, down and up."""
     received = sent = _sent_in_chunks = 0
+    _first_write: asyncio.Future[None] | None = None
 
     def __init__(self, context: Context, request_kind: type[Message], stall_timeout: float) -> None:
         self.context = context
@@ -83,10 +84,27 @@ class Call(Generic[Request]):
 
     async def send(self, message: Message | bytes) -> None:
         data = message if isinstance(message, bytes) else message.SerializeToString()
-        await self._unstalled(self.context.write(data))
+        writing: Awaitable[None] = self.context.write(data)
+        if self._first_write is None:
+            self._first_write = asyncio.ensure_future(writing)
+            self._first_write.add_done_callback(lambda done: done.cancelled() or done.exception())
+            writing = asyncio.shield(self._first_write)
+        await self._unstalled(writing)
         self.sent += len(data)
         if isinstance(message, bytes):
             self._sent_in_chunks += len(chunk_in(message) or b"")
+
+    async def abort(
+        self, code: grpc.StatusCode, details: str, trailers: tuple[tuple[str, str], ...]
+    ) -> None:
+        """Ends the call with an error, once any first write is over.
+
+        gRPC notes only then that the headers have gone out. Any sooner it would send them again,
+        which fails, and the caller would get no status at all.
+        """
+        if self._first_write is not None:
+            await asyncio.wait([self._first_write])
+        await self.context.abort(code, details, trailers)
 
     def end(self) -> None:
         if self.count_bytes and (self._sent_in_chunks or self.received):

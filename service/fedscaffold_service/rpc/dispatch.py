@@ -102,7 +102,7 @@ class Dispatch:
                 if code != grpc.StatusCode.OK:
                     stalled = code == grpc.StatusCode.DEADLINE_EXCEEDED and audience != "public"
                     with self._admission.lingering(call.caller.site if stalled else None):
-                        await context.abort(code, details, trailers)
+                        await call.abort(code, details, trailers)
             finally:
                 self._running.remove(task)
 

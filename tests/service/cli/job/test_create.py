@@ -139,7 +139,7 @@ def test_a_taken_name_needs_exist_ok(cli, job_name, model):
         ("--config lr=0.1", "not JSON"),
         ("--config [1]", "config must map"),
         ("--fraction 50", "at most 1"),
-        ("--rounds 0", "rounds"),
+        ("--rounds -1", "rounds"),
         ("--server-learning-rate nan", "finite"),
         ("--algorithm fedprox", "'fedprox'"),
     ],
