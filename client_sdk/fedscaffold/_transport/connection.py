@@ -61,6 +61,8 @@ class Connection:
     """A caller's way to the service, over a `Channel` for each replica."""
 
     has_credentials = False
+    seed: int | None = None
+    """In a simulation, the site's seed, for a trainer that would replace it with its own."""
 
     def __init__(
         self,
