@@ -32,7 +32,7 @@ def test_a_file_in_the_way_stops_every_invitation_before_any_token_ends(cli):
     cli("site", "invite", "a", "-o", "out")
     Path("out/b.json").write_text("notes")
     assert "b.json exists" in cli.error("site", "invite", "a", "b", "-o", "out")
-    assert "No such file" in cli.error("site", "invite", "a", "-o", "missing")
+    assert "File exists" in cli.error("site", "invite", "a", "-o", "out/b.json")
     cli("health", "out/a.json")
 
 
