@@ -1,6 +1,7 @@
 import functools
 import os
 import signal
+import tempfile
 import uuid
 from contextlib import suppress
 from unittest.mock import patch
@@ -26,6 +27,8 @@ os.environ |= {
     "WANDB_MODE": "disabled",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
+# Sites keep their keys and variates there unless they are given a folder.
+os.environ["XDG_STATE_HOME"] = (_state_home := tempfile.TemporaryDirectory()).name
 for variable in [name for name in os.environ if name.startswith("FEDSCAFFOLD_")]:
     del os.environ[variable]
 # A shell's background job ignores Ctrl-C, and so would every process that a test starts.

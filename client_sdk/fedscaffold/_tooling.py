@@ -9,6 +9,7 @@ from fedscaffold._coordinator.paging import (
     history_after,
     statuses_of,
 )
+from fedscaffold._site.aggregation.masked.folder import signing_key, site_folder
 from fedscaffold._site.assignment import Assignment, assignment_of
 from fedscaffold._site.budget_rule import BudgetRule, BudgetTerms, why_withheld
 from fedscaffold._site.calls import SiteCalls
@@ -36,6 +37,8 @@ __all__ = [
     "max_model_bytes",
     "reference_of",
     "round_variate_of",
+    "signing_key",
+    "site_folder",
     "statuses_of",
     "why_withheld",
 ]

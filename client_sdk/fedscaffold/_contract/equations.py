@@ -16,6 +16,10 @@ import numpy as np
 
 from fedscaffold._contract.manifest import Array, wide_dtype
 
+_ROW = 256
+# Squares in float32 whose sum lies in this range have lost nothing to underflow or overflow.
+_SOUND_SQUARES = 1e-20, 1e30
+
 
 def step_between(x: Array, y: Array) -> Array:
     """y − x, which is exact where they are within a factor of two."""
@@ -73,3 +77,23 @@ def mean_metrics(reports: Iterable[tuple[int | None, Mapping[str, float]]]) -> d
         is_weighted = None not in weights and any(weights)
         means[name] = mean_metric((n or 0 if is_weighted else 1, v) for n, v in terms[name])
     return means
+
+
+def squared_norm(values: Array) -> float:
+    """Σ values². Short rows of float32 are summed as they are, which costs about one rounding."""
+    # Not np.dot, whose last bits depend on the number of BLAS threads.
+    flat, in_rows = values.reshape(-1), 0.0
+    if flat.dtype == np.float32 and flat.size >= _ROW:
+        rows = flat[: flat.size - flat.size % _ROW].reshape(-1, _ROW)
+        squares = float(np.einsum("ij,ij->i", rows, rows).sum(dtype=np.float64))
+        if _SOUND_SQUARES[0] < squares < _SOUND_SQUARES[1]:
+            flat, in_rows = flat[rows.size :], squares
+        elif squares == 0 and not flat.any():  # as for a layer that was not trained
+            return 0.0
+    flat = flat.astype(np.float64, copy=False)
+    return in_rows + float(np.einsum("i,i->", flat, flat))
+
+
+def magnitude(values: Array) -> float:
+    """max |values|, which is NaN if any is."""
+    return max(float(values.max()), -float(values.min())) if values.size else 0.0

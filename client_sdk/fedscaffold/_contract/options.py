@@ -16,6 +16,7 @@ import numpy as np
 from fedscaffold._contract import checks
 from fedscaffold._contract.checks import quoted
 from fedscaffold._contract.sums import checked_shapes, shapes_from_proto, shapes_to_proto
+from fedscaffold._contract.words import FEWEST_SITES
 from fedscaffold.errors import InvalidOption, InvalidRequest
 from fedscaffold.v1 import coordinator_pb2
 
@@ -258,10 +259,29 @@ class JobOptions:
         "Which of the programs in its policy each site runs.",
         fixed=True,
     )
+    secure_aggregation: bool | None = _option(
+        None,
+        _SWITCH,
+        "The service reads only sums over three sites. Unset, on if the service has tokens.",
+        fixed=True,
+    )
 
 
 OPTIONS: dict[str, Option] = {f.name: f.metadata["option"] for f in dataclasses.fields(JobOptions)}
 FIXED_OPTIONS = sorted(name for name, option in OPTIONS.items() if option.fixed)
+
+
+def with_masks_chosen(options: JobOptions, has_credentials: bool) -> JobOptions:
+    """A new job's options, with `secure_aggregation` decided if it was not given."""
+    if options.secure_aggregation is not None:
+        return options
+    is_on = has_credentials and not options.manual and not _too_few_for_masks(options)
+    return dataclasses.replace(options, secure_aggregation=is_on)
+
+
+def _too_few_for_masks(options: JobOptions) -> list[str]:
+    names = ("min_clients", "quorum", "min_sum_sites")
+    return [name for name in names if (getattr(options, name) or FEWEST_SITES) < FEWEST_SITES]
 
 
 def with_options(options: JobOptions, changes: Mapping[str, Any]) -> JobOptions:
@@ -277,6 +297,11 @@ def with_options(options: JobOptions, changes: Mapping[str, Any]) -> JobOptions:
         raise InvalidOption(
             "every round of this job needs all the members in its totals (fixed_members), "
             "so it takes no quorum, round_timeout or fraction"
+        )
+    if options.secure_aggregation and (low := _too_few_for_masks(options)):
+        raise InvalidOption(
+            f"{low[0]} must be at least {FEWEST_SITES} in a job with secure_aggregation; for fewer "
+            "sites, create or fork one with secure_aggregation=False"
         )
     _check_server_optimizer(options, before, changes)
     return options

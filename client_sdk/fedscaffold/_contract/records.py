@@ -195,6 +195,8 @@ class RoundSummary:
     """The members that it could not ask: "invited", "absent", "left", "retired" or "evicted"."""
     member_count: int = 0
     """The job's members, with those that sampling passed over."""
+    variates_restarted: str = ""
+    """Why a masked job's variates all started afresh just before this attempt, if they did."""
 
     @property
     def counted(self) -> list[str]:

@@ -3,7 +3,7 @@
 import logging
 import math
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -19,7 +19,7 @@ from fedscaffold._contract.checks import (
     whole_number,
 )
 from fedscaffold._contract.compression import Compression
-from fedscaffold._contract.manifest import Array, Manifest, Tensors, TensorSpec
+from fedscaffold._contract.manifest import Manifest, Tensors, TensorSpec
 from fedscaffold._contract.records import Evaluation, ModelChoice, Receipt
 from fedscaffold._contract.sums import (
     MOST_EVALUATION_VALUES,
@@ -30,12 +30,13 @@ from fedscaffold._contract.sums import (
 )
 from fedscaffold._contract.wire import RECEIPT_CODES, ChunkReader, sha256_of
 from fedscaffold._site.aggregation import aggregation_of
-from fedscaffold._site.aggregation.interface import WrongResult
+from fedscaffold._site.aggregation.held_model import WrongResult
+from fedscaffold._site.aggregation.interface import Enrollment
 from fedscaffold._site.update import Update
 from fedscaffold._transport.connection import Connection
 from fedscaffold._transport.lanes import Link
-from fedscaffold._transport.streams import download, model_fields, poll_seconds, upload
-from fedscaffold.errors import FedScaffoldError, InvalidRequest
+from fedscaffold._transport.streams import download, model_fields, poll_seconds
+from fedscaffold.errors import CorruptData, FedScaffoldError, InvalidRequest
 from fedscaffold.v1 import aggregation_pb2 as pb
 
 _TASKS = frozenset(pb.Task.values())
@@ -64,6 +65,7 @@ class SiteCalls:
         manifest: Manifest,
         *,
         compression: Compression | None = None,
+        enrollment: Enrollment | None = None,
     ) -> None:
         self.compression = compression
         self.connection = connection
@@ -72,7 +74,7 @@ class SiteCalls:
         self._stub = connection.aggregation
         self._link = Link(connection, sum(spec.nbytes for spec in manifest.uploaded))
         self._frozen: Tensors = {}
-        self._aggregation = aggregation_of(manifest)
+        self.aggregation = aggregation_of(connection, self._link, manifest, enrollment)
 
     @property
     def lacking_frozen(self) -> list[TensorSpec]:
@@ -131,7 +133,7 @@ class SiteCalls:
                 header_only=header_only,
                 wanted_lanes=self._link.wanted_lanes,
             )
-            self._aggregation.describe(request)
+            self.aggregation.describe(request)
             with download(self._stub.FetchRound(request)) as (header, reader):
                 if header.task not in _TASKS:
                     raise _newer("task")
@@ -141,16 +143,17 @@ class SiteCalls:
                 if free_last_round and header.task == pb.TASK_TRAIN:
                     free_last_round()
                 read_weights = partial(self._read_weights, reader, held_digests)
-                parts = self._aggregation.read_download(
+                parts = self.aggregation.read_download(
                     header, reader, read_weights, self.compression
                 )
                 return FetchedWork(header, *parts)
 
-        try:
-            return self.connection.call(attempt, deadline=deadline)
-        except WrongResult as error:
-            _log.warning("%s, so it downloads them whole", error)
-            return self.connection.call(attempt, deadline=deadline)
+        with self.aggregation.raising_failures():
+            try:
+                return self.connection.call(attempt, deadline=deadline)
+            except WrongResult as error:
+                _log.warning("%s, so it downloads them whole", error)
+                return self.connection.call(attempt, deadline=deadline)
 
     def total_rounds(self, member: str) -> int | None:
         """The job's `rounds`, without waiting for one."""
@@ -162,26 +165,14 @@ class SiteCalls:
         header.job.CopyFrom(self.job)
         header.member = round_header.ticket.member
         header.ticket.CopyFrom(round_header.ticket)
-        nbytes = sum(array.nbytes for array in arrays)
-
-        def send(payload: Callable[[], Iterator[Array]]) -> Receipt:
-            reply = self.connection.call(
-                lambda: self._link.submit(header, payload(), nbytes, round_header.lanes)
-            )
-            return _receipt(reply.status)
-
-        return self._aggregation.send_update(header, arrays, start, send)
+        return _receipt(self.aggregation.send_update(header, arrays, start, round_header.lanes))
 
     def submit_sums(self, member: str, sums: Tensors, examples: int, rows_digest: str) -> Receipt:
         specs = shapes_to_proto(shapes_of(sums))
         header = pb.SumsHeader(
             job=self.job, member=member, sums=specs, examples=examples, rows_digest=rows_digest
         )
-        arrays = list(self._aggregation.encode_sums(sums))
-        reply = self.connection.call(
-            lambda: self._stub.SubmitSums(upload(pb.SubmitSumsRequest, header, arrays))
-        )
-        return _receipt(reply.status)
+        return _receipt(self.aggregation.send_sums(header, sums))
 
     def submit_evaluation(
         self, member: str, model: int, result: Evaluation, *, average: bool = False
@@ -199,10 +190,9 @@ class SiteCalls:
             loss=real_number(result.loss, "the evaluation's loss"),
             examples=optional_examples(result.examples, 1) or 0,
             metrics=finite_metrics(result.metrics),
-            sums=self._aggregation.encode_evaluation_sums(sums),
             average=average,
         )
-        return _receipt(self.connection.call(lambda: self._stub.SubmitEvaluation(request)).status)
+        return _receipt(self.aggregation.send_evaluation(request, sums))
 
     def report_failure(self, ticket: pb.Ticket, reason: str, *, deadline: float = math.inf) -> None:
         request = pb.ReportFailureRequest(
@@ -241,8 +231,10 @@ class SiteCalls:
         self.connection.call(lambda: self._stub.Leave(request))
 
     def close(self) -> None:
-        self.connection.close()
-        self._aggregation.close()
+        try:
+            self.aggregation.close()
+        finally:
+            self.connection.close()
 
     def _held_digests(self) -> set[bytes]:
         """Tensors with the same bytes share a digest, so it is held only when all of them are."""
@@ -257,6 +249,10 @@ class SiteCalls:
         received = {name: array.copy() for name, array in kept.items()} | reader.read(specs)
         for spec in self.manifest.frozen:
             if spec.name in received:
+                if sha256_of(received[spec.name]) != spec.digest:  # masks rely on the digest
+                    raise CorruptData(
+                        f"frozen tensor {quoted(spec.name)} does not match its digest"
+                    )
                 received[spec.name].flags.writeable = False
                 self._frozen[spec.name] = received[spec.name]
         received |= self._frozen

@@ -8,6 +8,7 @@ import time
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,7 @@ from fedscaffold._contract.checks import (
     checked_timeout,
     config_to_json,
     optional_examples,
+    printable,
     quoted,
     real_number,
     whole_number,
@@ -48,6 +50,7 @@ from fedscaffold._contract.sums import (
 )
 from fedscaffold._contract.tls import TLS
 from fedscaffold._contract.tokens import NO_JOB, Token
+from fedscaffold._site.aggregation.interface import Enrollment
 from fedscaffold._site.assignment import owner_of
 from fedscaffold._site.calls import FetchedWork, SiteCalls
 from fedscaffold._site.evaluator import Evaluate, Evaluator
@@ -87,6 +90,8 @@ class Client:
         examples: The rows of the site's data, which are its weight in the job.
         evaluates_only: The site has test rows only; see `evaluate_only`.
         policy: What the site refuses to let out. By default, `Policy()`.
+        state_dir: The site's folder, for its key and variates in a masked job. By default, one for
+            its name in the platform's usual place.
         frozen: Tensors that the site already has and will not change. Those that equal the job's
             frozen ones are not downloaded.
         compression: Rounds each upload's change in weights to 16 or 8 bits, for a slow link.
@@ -95,7 +100,7 @@ class Client:
     Attributes:
         job: The job's name.
         config: The job's `config` when the site enrolled.
-        state_dir: Under `fedscaffold site run`, the folder for what the site keeps of this job.
+        state_dir: The one given. Under `fedscaffold site run`, the folder for this job.
     """
 
     def __init__(
@@ -109,6 +114,7 @@ class Client:
         examples: int | None = None,
         evaluates_only: bool = False,
         policy: Policy | None = None,
+        state_dir: str | os.PathLike[str] | None = None,
         frozen: Mapping[str, ArrayLike] | None = None,
         compression: Compression | None = None,
         retry_timeout: float | None = 600.0,
@@ -121,12 +127,14 @@ class Client:
                 f"policy must be a Policy, such as Policy.from_file(path), not {quoted(policy)}"
             )
         self.policy = policy or Policy()
+        self.state_dir = None if state_dir is None else Path(state_dir).expanduser()
         self._enrollment = request = pb.EnrollRequest(
             job=pb.JobRef(name=self.job, process=uuid.uuid4().hex),
             member=self.name,
             examples=optional_examples(examples, 1),
             min_sites=self.policy.min_sites,
             evaluates_only=bool(evaluates_only),
+            can_mask=True,
         )
         connection = connect(address, retry_timeout, token=token, tls=tls)
         try:
@@ -136,13 +144,16 @@ class Client:
                 name=self.job, instance=reply.instance, process=request.job.process
             )
             manifest = Manifest.from_proto(reply.manifest)
-            self._calls = SiteCalls(connection, reference, manifest, compression=compression)
+            owner = owner_of(self.name, self.job, reply.instance)
+            enrollment = Enrollment(request, reply, self.policy, self.state_dir, owner)
+            self._calls = SiteCalls(
+                connection, reference, manifest, compression=compression, enrollment=enrollment
+            )
             self._calls.hold_frozen({} if frozen is None else frozen)
         except BaseException:
             connection.close()
             raise
         self.config: dict[str, Any] = json.loads(reply.config_json or "{}")
-        self.state_dir: Path | None = None
         spent = PrivacySpent(epsilon=reply.privacy.epsilon, delta=reply.privacy.delta)
         self._outlet = Outlet(
             self._calls,
@@ -152,10 +163,14 @@ class Client:
             request.examples or None,
             spent if reply.HasField("privacy") else None,
         )
+        if self.policy.needs_masks and not reply.secure_aggregation:
+            with closing(connection):
+                self._outlet.refuse("secure_aggregation", "the job has no masks")
+        if reply.notice:
+            _log.warning("job %r cannot start yet: %s", self.job, printable(reply.notice))
         self._sum_shapes, self._rows_digest = shapes_from_proto(reply.sums), reply.rows_digest
         self._unanswered: pb.RoundHeader | None = None
         self._evaluated: tuple[int, bool] | None = None
-        owner = owner_of(self.name, self.job, reply.instance)
         self._evaluator = Evaluator(
             owner=owner, local=manifest.local, on_torch_load=self._outlet.budget.note_torch
         )
@@ -190,12 +205,16 @@ class Client:
         if job.policy and "policy" in options:
             raise InvalidRequest(f"the site's policy is {job.policy}, so its program can give none")
         policy = Policy.from_file(job.policy) if job.policy else None
-        given = {"job": job.job, "policy": policy, "retry_timeout": None, **options}
-        client = cls.from_file(job.invitation, **given)
+        given = {
+            "job": job.job,
+            "policy": policy,
+            "state_dir": job.site_state,
+            "retry_timeout": None,
+        }
+        client = cls.from_file(job.invitation, **given | options)
         if parts_of(client).calls.job.instance != job.job_instance:
             client.close()
             raise JobNotFound(f"job {job.job!r} was deleted, and another has its name")
-        client.state_dir = Path(job.site_state)
         return client
 
     def rounds(self, *, evaluate: Evaluate | None = None) -> Iterator[Round]:
@@ -270,7 +289,10 @@ class Client:
 
     def totals(self, *, timeout: float | None = None) -> Totals:
         """Waits until the totals of the sites' sums are fixed. Raises TimeoutError."""
-        return fetch_totals(self._calls.connection, self._calls.job, self.name, timeout)
+        with self._calls.aggregation.raising_failures():
+            totals = fetch_totals(self._calls.connection, self._calls.job, self.name, timeout)
+        self._calls.aggregation.note_totals(totals)
+        return totals
 
     def evaluate_only(self) -> None:
         """Says that this site has test rows only, before it has given any sums or update.
@@ -310,10 +332,18 @@ class Client:
         self._unanswered = None
         self._heartbeat.stop()
         self._calls.leave(self.name)
+        self._calls.aggregation.forget()
 
     def close(self) -> None:
-        self._heartbeat.stop()
-        self._calls.close()
+        """In a masked job it first waits for the sums that it is in, for up to `retry_timeout`."""
+        try:
+            # A round that it leaves unanswered holds up those sums.
+            seconds = 0 if self._unanswered else self._calls.connection.retry_timeout
+            self._calls.aggregation.wait(seconds)
+        except (FedScaffoldError, TimeoutError) as error:
+            _log.warning("this site's last update or sums may not count: %s", error)
+        finally:
+            self._close_at_once()
 
     def __enter__(self) -> Self:
         return self
@@ -335,10 +365,14 @@ class Client:
         except (FedScaffoldError, TimeoutError) as unreported:
             _log.warning("could not report this site's failure: %s", unreported)
         finally:
-            self.close()
+            (self.close if error is None else self._close_at_once)()
 
     def __repr__(self) -> str:
         return f"<Client {self.name!r} of job {self.job!r} at {self._calls.connection.address}>"
+
+    def _close_at_once(self) -> None:
+        self._heartbeat.stop()
+        self._calls.close()
 
     def _next_round(
         self,
@@ -365,6 +399,8 @@ class Client:
                 has_part = work.header.counted_rounds or self._enrollment.evaluates_only
                 if work.header.model and not has_part:
                     _log.warning("job %r has finished without any update from this site", self.job)
+                self._calls.aggregation.wait(deadline - time.monotonic())
+                self._calls.aggregation.forget()
                 break
             if work.header.task == pb.TASK_TRAIN:
                 self._unanswered = work.header

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import tomllib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from fedscaffold._contract.checks import checked_name, listed, quoted, whole_number
+from fedscaffold._contract.masks import FINGERPRINT_DIGITS
 from fedscaffold.errors import InvalidRequest
 
 
@@ -25,6 +27,9 @@ class Policy:
         min_sites: It refuses a job that would show a total or a round of fewer sites.
         programs: The commands that `fedscaffold site run` may start, each as a list of words, by
             the name that a job gives as its `program`.
+        secure_aggregation: With True, it refuses a job without masks.
+        peers: The other sites' fingerprints. It refuses a job without masks, and masks shared with
+            any other key.
     """
 
     min_cell: int = 5
@@ -32,6 +37,8 @@ class Policy:
     columns: Collection[str] | None = None
     min_sites: int = 1
     programs: Mapping[str, Sequence[str]] = field(default_factory=dict, hash=False)
+    secure_aggregation: bool = False
+    peers: Collection[str] | None = None
 
     def __post_init__(self) -> None:
         for name in ("min_cell", "min_sites", *(() if self.min_rows is None else ["min_rows"])):
@@ -42,6 +49,16 @@ class Policy:
                 raise InvalidRequest(f"columns must be a list of names, not {quoted(columns)}")
             object.__setattr__(self, "columns", tuple(columns))
         object.__setattr__(self, "programs", _checked_programs(self.programs))
+        if not isinstance(wanted := self.secure_aggregation, bool):
+            raise InvalidRequest(f"secure_aggregation must be True or False, not {quoted(wanted)}")
+        if (peers := self.peers) is not None:
+            if not isinstance(peers, Collection) or isinstance(peers, str):
+                raise InvalidRequest(f"peers must be a list of fingerprints, not {quoted(peers)}")
+            object.__setattr__(self, "peers", tuple(map(_fingerprint, peers)))
+
+    @property
+    def needs_masks(self) -> bool:
+        return self.secure_aggregation or self.peers is not None
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
@@ -70,6 +87,17 @@ def _checked_programs(programs: object) -> dict[str, tuple[str, ...]]:
                 f'"train.py"], not {quoted(words)}'
             )
     return {checked_name(name, "program"): tuple(words) for name, words in programs.items()}
+
+
+def _fingerprint(text: object) -> str:
+    """People copy one in either case, and with spaces or colons between its digits."""
+    digits = re.sub(r"[\s:-]", "", text).lower() if isinstance(text, str) else ""
+    if not re.fullmatch(f"[0-9a-f]{{{FINGERPRINT_DIGITS}}}", digits):
+        raise InvalidRequest(
+            f"peers holds {quoted(text)}, not the {FINGERPRINT_DIGITS} hex digits that "
+            "`fedscaffold site fingerprint` prints"
+        )
+    return digits
 
 
 RULES = tuple(each.name for each in fields(Policy))

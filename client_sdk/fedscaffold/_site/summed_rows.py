@@ -36,6 +36,7 @@ def join_totals(client: Client, sums: Tensors, examples: int, rows_hash: int) ->
 def rounds_in_totals(client: Client, totals: Totals, evaluate: Evaluate | None) -> Iterator[Round]:
     """The site's rounds. One outside the totals declines all, or two would differ by its rows."""
     parts_of(client).calls.compression = None  # the sites must agree to the last digit
+    parts_of(client).calls.aggregation.keep_to(totals.members)
     for round in client.rounds(evaluate=evaluate):
         if client.name in totals.members:
             yield round

@@ -184,6 +184,17 @@ class Connection:
         with self._channel().lane() as open_lane:
             yield open_lane(requests, metadata=self._metadata)
 
+    def in_background(self, work: Callable[[], None]) -> Callable[[float], bool]:
+        """Starts work that makes calls. The result waits that many seconds for it to have ended."""
+        thread = threading.Thread(target=work, name="fedscaffold-sum", daemon=True)
+        thread.start()
+
+        def has_ended(seconds: float) -> bool:
+            thread.join(None if seconds == math.inf else max(seconds, 0))
+            return not thread.is_alive()
+
+        return has_ended
+
     def close(self) -> None:
         self.closed.set()
         for channel in self._channels:

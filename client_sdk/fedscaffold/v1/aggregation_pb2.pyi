@@ -3,7 +3,7 @@
 isort:skip_file
 What a site calls.
 
-A site keeps no SCAFFOLD state. It calls Enroll, and then loops:
+A site calls Enroll, and then loops:
 
   1. FetchRound gives the weights x, the correction c - c_i and a ticket.
   2. Optionally evaluate x, and call SubmitEvaluation.
@@ -12,6 +12,9 @@ A site keeps no SCAFFOLD state. It calls Enroll, and then loops:
   4. SubmitUpdate sends y with the ticket, or ReportFailure gives the round up.
 
 While it has no call open, it calls Heartbeat. Every call is safe to repeat.
+
+In a job with `secure_aggregation`, the site keeps its own c_i, and sends its updates and sums
+under masks. masking.proto says how.
 
 Where the service has credentials, each call carries the metadata `authorization: Bearer TOKEN`,
 or comes with a client certificate. Either admits one member of one job, except that the token
@@ -39,6 +42,7 @@ Discard a download that ends with any status but OK. Keepalive pings may be sent
 
 import builtins
 import collections.abc
+import fedscaffold.v1.masking_pb2
 import fedscaffold.v1.tensor_pb2
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
@@ -210,6 +214,7 @@ class EnrollRequest(google.protobuf.message.Message):
     EXAMPLES_FIELD_NUMBER: builtins.int
     MIN_SITES_FIELD_NUMBER: builtins.int
     EVALUATES_ONLY_FIELD_NUMBER: builtins.int
+    CAN_MASK_FIELD_NUMBER: builtins.int
     member: builtins.str
     examples: builtins.int
     """The member's weight; see `weighting` in coordinator.proto."""
@@ -219,6 +224,8 @@ class EnrollRequest(google.protobuf.message.Message):
     """The site has test rows only. It gives no sums, has no weight and gets no TASK_TRAIN, and the
     job's end waits for its evaluation. Refused once the member has given sums or an update.
     """
+    can_mask: builtins.bool
+    """Whether the site implements masking.proto. A job with `secure_aggregation` refuses any other."""
     @property
     def job(self) -> global___JobRef: ...
     def __init__(
@@ -229,9 +236,10 @@ class EnrollRequest(google.protobuf.message.Message):
         examples: builtins.int | None = ...,
         min_sites: builtins.int = ...,
         evaluates_only: builtins.bool = ...,
+        can_mask: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_examples", b"_examples", "examples", b"examples", "job", b"job"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_examples", b"_examples", "evaluates_only", b"evaluates_only", "examples", b"examples", "job", b"job", "member", b"member", "min_sites", b"min_sites"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_examples", b"_examples", "can_mask", b"can_mask", "evaluates_only", b"evaluates_only", "examples", b"examples", "job", b"job", "member", b"member", "min_sites", b"min_sites"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_examples", b"_examples"]) -> typing.Literal["examples"] | None: ...
 
 global___EnrollRequest = EnrollRequest
@@ -248,6 +256,8 @@ class EnrollResponse(google.protobuf.message.Message):
     PRIVACY_FIELD_NUMBER: builtins.int
     ROWS_DIGEST_FIELD_NUMBER: builtins.int
     CONFIG_JSON_FIELD_NUMBER: builtins.int
+    SECURE_AGGREGATION_FIELD_NUMBER: builtins.int
+    NOTICE_FIELD_NUMBER: builtins.int
     instance: builtins.str
     heartbeat_seconds: builtins.float
     min_sum_sites: builtins.int
@@ -256,6 +266,9 @@ class EnrollResponse(google.protobuf.message.Message):
     """The `rows_digest` of the sums that stand for this member, if they had one."""
     config_json: builtins.str
     """The job's config, as it stands."""
+    secure_aggregation: builtins.bool
+    notice: builtins.str
+    """If not empty, why the job cannot start as it stands, for the site's log."""
     @property
     def manifest(self) -> fedscaffold.v1.tensor_pb2.Manifest: ...
     @property
@@ -277,9 +290,11 @@ class EnrollResponse(google.protobuf.message.Message):
         privacy: global___PrivacySpent | None = ...,
         rows_digest: builtins.str = ...,
         config_json: builtins.str = ...,
+        secure_aggregation: builtins.bool = ...,
+        notice: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["manifest", b"manifest", "privacy", b"privacy"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["config_json", b"config_json", "heartbeat_seconds", b"heartbeat_seconds", "instance", b"instance", "manifest", b"manifest", "min_sum_sites", b"min_sum_sites", "privacy", b"privacy", "rows_digest", b"rows_digest", "sums", b"sums"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["config_json", b"config_json", "heartbeat_seconds", b"heartbeat_seconds", "instance", b"instance", "manifest", b"manifest", "min_sum_sites", b"min_sum_sites", "notice", b"notice", "privacy", b"privacy", "rows_digest", b"rows_digest", "secure_aggregation", b"secure_aggregation", "sums", b"sums"]) -> None: ...
 
 global___EnrollResponse = EnrollResponse
 
@@ -389,7 +404,9 @@ class Holdings(google.protobuf.message.Message):
     """Of the trainable tensors of a model."""
     @property
     def variates(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
-        """Of each c_i that may be the member's: the last one used, and the one after its last update."""
+        """Of each c_i that may be the member's: the last one used, and the one after its last update.
+        In a masked job, their exchange keys. If the member's is missing, all variates start afresh.
+        """
 
     def __init__(
         self,
@@ -469,6 +486,7 @@ class RoundHeader(google.protobuf.message.Message):
     LANES_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
     MAX_DATA_BYTES_FIELD_NUMBER: builtins.int
+    MASKED_FIELD_NUMBER: builtins.int
     task: global___Task.ValueType
     model: builtins.int
     """The number of the model that the chunks hold. Round r trains from model r - 1, and the warm
@@ -500,6 +518,10 @@ class RoundHeader(google.protobuf.message.Message):
     def changes(self) -> global___Changes:
         """If set, the chunks are as that message says, and not as the task does."""
 
+    @property
+    def masked(self) -> fedscaffold.v1.masking_pb2.MaskedVariate:
+        """In a masked job, it replaces the `variate` of `changes`."""
+
     def __init__(
         self,
         *,
@@ -517,9 +539,10 @@ class RoundHeader(google.protobuf.message.Message):
         lanes: builtins.int = ...,
         data: builtins.bytes = ...,
         max_data_bytes: builtins.int = ...,
+        masked: fedscaffold.v1.masking_pb2.MaskedVariate | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_total_rounds", b"_total_rounds", "changes", b"changes", "ticket", b"ticket", "total_rounds", b"total_rounds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_total_rounds", b"_total_rounds", "average", b"average", "changes", b"changes", "config_json", b"config_json", "corrected", b"corrected", "counted_rounds", b"counted_rounds", "data", b"data", "heartbeat_seconds", b"heartbeat_seconds", "lanes", b"lanes", "least_updates", b"least_updates", "max_data_bytes", b"max_data_bytes", "model", b"model", "task", b"task", "ticket", b"ticket", "total_rounds", b"total_rounds"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_total_rounds", b"_total_rounds", "changes", b"changes", "masked", b"masked", "ticket", b"ticket", "total_rounds", b"total_rounds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_total_rounds", b"_total_rounds", "average", b"average", "changes", b"changes", "config_json", b"config_json", "corrected", b"corrected", "counted_rounds", b"counted_rounds", "data", b"data", "heartbeat_seconds", b"heartbeat_seconds", "lanes", b"lanes", "least_updates", b"least_updates", "masked", b"masked", "max_data_bytes", b"max_data_bytes", "model", b"model", "task", b"task", "ticket", b"ticket", "total_rounds", b"total_rounds"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_total_rounds", b"_total_rounds"]) -> typing.Literal["total_rounds"] | None: ...
 
 global___RoundHeader = RoundHeader
@@ -643,6 +666,9 @@ class UpdateHeader(google.protobuf.message.Message):
     UNTRAINED_FIELD_NUMBER: builtins.int
     UPLOAD_ID_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
+    OFFER_FIELD_NUMBER: builtins.int
+    NORMS_FIELD_NUMBER: builtins.int
+    WORDS_FIELD_NUMBER: builtins.int
     member: builtins.str
     examples: builtins.int
     """The rows of the site's data. They weigh its metrics, and become the member's weight if it has
@@ -688,6 +714,16 @@ class UpdateHeader(google.protobuf.message.Message):
         their c_i, whatever `form` gives for them.
         """
 
+    @property
+    def offer(self) -> fedscaffold.v1.masking_pb2.Offer:
+        """In a masked job these two stand for the chunks, and `form` and `compression` are ignored."""
+
+    @property
+    def norms(self) -> fedscaffold.v1.masking_pb2.UpdateNorms: ...
+    @property
+    def words(self) -> fedscaffold.v1.masking_pb2.MaskedWords:
+        """If set, this is the upload of a masked sum of any kind, and not an update."""
+
     def __init__(
         self,
         *,
@@ -705,9 +741,12 @@ class UpdateHeader(google.protobuf.message.Message):
         untrained: collections.abc.Iterable[builtins.int] | None = ...,
         upload_id: builtins.int = ...,
         data: builtins.bytes = ...,
+        offer: fedscaffold.v1.masking_pb2.Offer | None = ...,
+        norms: fedscaffold.v1.masking_pb2.UpdateNorms | None = ...,
+        words: fedscaffold.v1.masking_pb2.MaskedWords | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_examples", b"_examples", "examples", b"examples", "form", b"form", "job", b"job", "lr_sum", b"lr_sum", "privacy", b"privacy", "ticket", b"ticket", "variate", b"variate", "variate_delta", b"variate_delta"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_examples", b"_examples", "compression", b"compression", "data", b"data", "examples", b"examples", "form", b"form", "job", b"job", "lr_sum", b"lr_sum", "member", b"member", "metrics", b"metrics", "privacy", b"privacy", "tensors", b"tensors", "ticket", b"ticket", "untrained", b"untrained", "upload_id", b"upload_id", "variate", b"variate", "variate_delta", b"variate_delta"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_examples", b"_examples", "examples", b"examples", "form", b"form", "job", b"job", "lr_sum", b"lr_sum", "norms", b"norms", "offer", b"offer", "privacy", b"privacy", "ticket", b"ticket", "variate", b"variate", "variate_delta", b"variate_delta", "words", b"words"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_examples", b"_examples", "compression", b"compression", "data", b"data", "examples", b"examples", "form", b"form", "job", b"job", "lr_sum", b"lr_sum", "member", b"member", "metrics", b"metrics", "norms", b"norms", "offer", b"offer", "privacy", b"privacy", "tensors", b"tensors", "ticket", b"ticket", "untrained", b"untrained", "upload_id", b"upload_id", "variate", b"variate", "variate_delta", b"variate_delta", "words", b"words"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_examples", b"_examples"]) -> typing.Literal["examples"] | None: ...
     @typing.overload
@@ -847,6 +886,7 @@ class SubmitEvaluationRequest(google.protobuf.message.Message):
     METRICS_FIELD_NUMBER: builtins.int
     SUMS_FIELD_NUMBER: builtins.int
     AVERAGE_FIELD_NUMBER: builtins.int
+    OFFER_FIELD_NUMBER: builtins.int
     member: builtins.str
     model: builtins.int
     loss: builtins.float
@@ -866,6 +906,10 @@ class SubmitEvaluationRequest(google.protobuf.message.Message):
         Of "score_counts", the service keeps only the pooled AUC and a table, "calibration".
         """
 
+    @property
+    def offer(self) -> fedscaffold.v1.masking_pb2.Offer:
+        """In a masked job it stands for the values, and `sums` has only their specs, in order of name."""
+
     def __init__(
         self,
         *,
@@ -877,9 +921,10 @@ class SubmitEvaluationRequest(google.protobuf.message.Message):
         metrics: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         sums: collections.abc.Iterable[fedscaffold.v1.tensor_pb2.SumValues] | None = ...,
         average: builtins.bool = ...,
+        offer: fedscaffold.v1.masking_pb2.Offer | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["average", b"average", "examples", b"examples", "job", b"job", "loss", b"loss", "member", b"member", "metrics", b"metrics", "model", b"model", "sums", b"sums"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["job", b"job", "offer", b"offer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["average", b"average", "examples", b"examples", "job", b"job", "loss", b"loss", "member", b"member", "metrics", b"metrics", "model", b"model", "offer", b"offer", "sums", b"sums"]) -> None: ...
 
 global___SubmitEvaluationRequest = SubmitEvaluationRequest
 
@@ -1209,6 +1254,7 @@ class SumsHeader(google.protobuf.message.Message):
     SUMS_FIELD_NUMBER: builtins.int
     EXAMPLES_FIELD_NUMBER: builtins.int
     ROWS_DIGEST_FIELD_NUMBER: builtins.int
+    OFFER_FIELD_NUMBER: builtins.int
     member: builtins.str
     examples: builtins.int
     """The rows that they cover: at least 1. They are the member's weight if it has none yet."""
@@ -1220,6 +1266,10 @@ class SumsHeader(google.protobuf.message.Message):
     def sums(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[fedscaffold.v1.tensor_pb2.SumSpec]:
         """The job's, in its order. The chunks hold their values, which must lie within ±1e300."""
 
+    @property
+    def offer(self) -> fedscaffold.v1.masking_pb2.Offer:
+        """In a masked job it stands for the chunks."""
+
     def __init__(
         self,
         *,
@@ -1228,9 +1278,10 @@ class SumsHeader(google.protobuf.message.Message):
         sums: collections.abc.Iterable[fedscaffold.v1.tensor_pb2.SumSpec] | None = ...,
         examples: builtins.int = ...,
         rows_digest: builtins.str = ...,
+        offer: fedscaffold.v1.masking_pb2.Offer | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["examples", b"examples", "job", b"job", "member", b"member", "rows_digest", b"rows_digest", "sums", b"sums"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["job", b"job", "offer", b"offer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["examples", b"examples", "job", b"job", "member", b"member", "offer", b"offer", "rows_digest", b"rows_digest", "sums", b"sums"]) -> None: ...
 
 global___SumsHeader = SumsHeader
 
@@ -1357,6 +1408,71 @@ class FetchTotalsResponse(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["header", "chunk"] | None: ...
 
 global___FetchTotalsResponse = FetchTotalsResponse
+
+@typing.final
+class FollowSumRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    MEMBER_FIELD_NUMBER: builtins.int
+    EXCHANGE_KEY_FIELD_NUMBER: builtins.int
+    WAIT_SECONDS_FIELD_NUMBER: builtins.int
+    ROSTER_FIELD_NUMBER: builtins.int
+    SEED_FIELD_NUMBER: builtins.int
+    WITHDRAWAL_FIELD_NUMBER: builtins.int
+    RULE_FIELD_NUMBER: builtins.int
+    member: builtins.str
+    exchange_key: builtins.bytes
+    """Names the offer."""
+    wait_seconds: builtins.float
+    """The service waits 30 s at the most."""
+    roster: builtins.int
+    """After SUM_ACTION_REVEAL: that roster's number, and the seed of the site's own mask in it."""
+    seed: builtins.bytes
+    withdrawal: builtins.str
+    """If not empty, why the site takes its offer back. It is cut to 500 characters."""
+    rule: builtins.str
+    """With `withdrawal`: the rule of the site's policy that has refused the roster, if one has."""
+    @property
+    def job(self) -> global___JobRef: ...
+    def __init__(
+        self,
+        *,
+        job: global___JobRef | None = ...,
+        member: builtins.str = ...,
+        exchange_key: builtins.bytes = ...,
+        wait_seconds: builtins.float = ...,
+        roster: builtins.int = ...,
+        seed: builtins.bytes = ...,
+        withdrawal: builtins.str = ...,
+        rule: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["exchange_key", b"exchange_key", "job", b"job", "member", b"member", "roster", b"roster", "rule", b"rule", "seed", b"seed", "wait_seconds", b"wait_seconds", "withdrawal", b"withdrawal"]) -> None: ...
+
+global___FollowSumRequest = FollowSumRequest
+
+@typing.final
+class FollowSumResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    ENTRY_FIELD_NUMBER: builtins.int
+    @property
+    def step(self) -> fedscaffold.v1.masking_pb2.SumStep: ...
+    @property
+    def entry(self) -> fedscaffold.v1.masking_pb2.RosterEntry: ...
+    def __init__(
+        self,
+        *,
+        step: fedscaffold.v1.masking_pb2.SumStep | None = ...,
+        entry: fedscaffold.v1.masking_pb2.RosterEntry | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["entry", b"entry", "part", b"part", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["entry", b"entry", "part", b"part", "step", b"step"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["step", "entry"] | None: ...
+
+global___FollowSumResponse = FollowSumResponse
 
 @typing.final
 class CheckAccessRequest(google.protobuf.message.Message):

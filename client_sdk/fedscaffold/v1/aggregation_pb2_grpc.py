@@ -99,6 +99,11 @@ class AggregationServiceStub(object):
                 request_serializer=fedscaffold_dot_v1_dot_aggregation__pb2.FetchTotalsRequest.SerializeToString,
                 response_deserializer=fedscaffold_dot_v1_dot_aggregation__pb2.FetchTotalsResponse.FromString,
                 _registered_method=True)
+        self.FollowSum = channel.unary_stream(
+                '/fedscaffold.v1.AggregationService/FollowSum',
+                request_serializer=fedscaffold_dot_v1_dot_aggregation__pb2.FollowSumRequest.SerializeToString,
+                response_deserializer=fedscaffold_dot_v1_dot_aggregation__pb2.FollowSumResponse.FromString,
+                _registered_method=True)
         self.CheckAccess = channel.unary_unary(
                 '/fedscaffold.v1.AggregationService/CheckAccess',
                 request_serializer=fedscaffold_dot_v1_dot_aggregation__pb2.CheckAccessRequest.SerializeToString,
@@ -209,6 +214,13 @@ class AggregationServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def FollowSum(self, request, context):
+        """Waits for the next step of a masked sum, and answers with it and then any roster's entries.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CheckAccess(self, request, context):
         """Succeeds if the caller may act as this member, and names the protocol. It changes nothing.
         """
@@ -283,6 +295,11 @@ def add_AggregationServiceServicer_to_server(servicer, server):
                     servicer.FetchTotals,
                     request_deserializer=fedscaffold_dot_v1_dot_aggregation__pb2.FetchTotalsRequest.FromString,
                     response_serializer=fedscaffold_dot_v1_dot_aggregation__pb2.FetchTotalsResponse.SerializeToString,
+            ),
+            'FollowSum': grpc.unary_stream_rpc_method_handler(
+                    servicer.FollowSum,
+                    request_deserializer=fedscaffold_dot_v1_dot_aggregation__pb2.FollowSumRequest.FromString,
+                    response_serializer=fedscaffold_dot_v1_dot_aggregation__pb2.FollowSumResponse.SerializeToString,
             ),
             'CheckAccess': grpc.unary_unary_rpc_method_handler(
                     servicer.CheckAccess,
@@ -641,6 +658,33 @@ class AggregationService(object):
             '/fedscaffold.v1.AggregationService/FetchTotals',
             fedscaffold_dot_v1_dot_aggregation__pb2.FetchTotalsRequest.SerializeToString,
             fedscaffold_dot_v1_dot_aggregation__pb2.FetchTotalsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FollowSum(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/fedscaffold.v1.AggregationService/FollowSum',
+            fedscaffold_dot_v1_dot_aggregation__pb2.FollowSumRequest.SerializeToString,
+            fedscaffold_dot_v1_dot_aggregation__pb2.FollowSumResponse.FromString,
             options,
             channel_credentials,
             insecure,

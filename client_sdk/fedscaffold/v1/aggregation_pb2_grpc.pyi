@@ -3,7 +3,7 @@
 isort:skip_file
 What a site calls.
 
-A site keeps no SCAFFOLD state. It calls Enroll, and then loops:
+A site calls Enroll, and then loops:
 
   1. FetchRound gives the weights x, the correction c - c_i and a ticket.
   2. Optionally evaluate x, and call SubmitEvaluation.
@@ -12,6 +12,9 @@ A site keeps no SCAFFOLD state. It calls Enroll, and then loops:
   4. SubmitUpdate sends y with the ticket, or ReportFailure gives the round up.
 
 While it has no call open, it calls Heartbeat. Every call is safe to repeat.
+
+In a job with `secure_aggregation`, the site keeps its own c_i, and sends its updates and sums
+under masks. masking.proto says how.
 
 Where the service has credentials, each call carries the metadata `authorization: Bearer TOKEN`,
 or comes with a client certificate. Either admits one member of one job, except that the token
@@ -147,6 +150,12 @@ class AggregationServiceStub:
     ]
     """Waits for the totals of the sums, and answers with a header and their chunks."""
 
+    FollowSum: grpc.UnaryStreamMultiCallable[
+        fedscaffold.v1.aggregation_pb2.FollowSumRequest,
+        fedscaffold.v1.aggregation_pb2.FollowSumResponse,
+    ]
+    """Waits for the next step of a masked sum, and answers with it and then any roster's entries."""
+
     CheckAccess: grpc.UnaryUnaryMultiCallable[
         fedscaffold.v1.aggregation_pb2.CheckAccessRequest,
         fedscaffold.v1.aggregation_pb2.CheckAccessResponse,
@@ -247,6 +256,12 @@ class AggregationServiceAsyncStub:
         fedscaffold.v1.aggregation_pb2.FetchTotalsResponse,
     ]
     """Waits for the totals of the sums, and answers with a header and their chunks."""
+
+    FollowSum: grpc.aio.UnaryStreamMultiCallable[
+        fedscaffold.v1.aggregation_pb2.FollowSumRequest,
+        fedscaffold.v1.aggregation_pb2.FollowSumResponse,
+    ]
+    """Waits for the next step of a masked sum, and answers with it and then any roster's entries."""
 
     CheckAccess: grpc.aio.UnaryUnaryMultiCallable[
         fedscaffold.v1.aggregation_pb2.CheckAccessRequest,
@@ -374,6 +389,14 @@ class AggregationServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[fedscaffold.v1.aggregation_pb2.FetchTotalsResponse], collections.abc.AsyncIterator[fedscaffold.v1.aggregation_pb2.FetchTotalsResponse]]:
         """Waits for the totals of the sums, and answers with a header and their chunks."""
+
+    @abc.abstractmethod
+    def FollowSum(
+        self,
+        request: fedscaffold.v1.aggregation_pb2.FollowSumRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[fedscaffold.v1.aggregation_pb2.FollowSumResponse], collections.abc.AsyncIterator[fedscaffold.v1.aggregation_pb2.FollowSumResponse]]:
+        """Waits for the next step of a masked sum, and answers with it and then any roster's entries."""
 
     @abc.abstractmethod
     def CheckAccess(

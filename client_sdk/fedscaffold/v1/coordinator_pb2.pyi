@@ -102,6 +102,7 @@ class JobOptions(google.protobuf.message.Message):
     TOLERANCE_FIELD_NUMBER: builtins.int
     FIXED_MEMBERS_FIELD_NUMBER: builtins.int
     PROGRAM_FIELD_NUMBER: builtins.int
+    SECURE_AGGREGATION_FIELD_NUMBER: builtins.int
     algorithm: builtins.str
     """"scaffold" or "fedavg". Default: "scaffold". Fixed."""
     weighting: builtins.str
@@ -181,6 +182,11 @@ class JobOptions(google.protobuf.message.Message):
     """
     program: builtins.str
     """Which of the programs in its policy each site runs. Default: none. Fixed."""
+    secure_aggregation: builtins.bool
+    """The service learns only sums over three sites or more; see masking.proto. Unset, it is true on
+    a service with credentials, unless the job is manual or has a min_clients, quorum or
+    min_sum_sites below three. Default: none. Fixed.
+    """
     @property
     def keep_best(self) -> global___KeepBest:
         """Also keeps the best evaluated model. Default: none."""
@@ -230,9 +236,10 @@ class JobOptions(google.protobuf.message.Message):
         tolerance: builtins.float | None = ...,
         fixed_members: builtins.bool | None = ...,
         program: builtins.str | None = ...,
+        secure_aggregation: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_accept_failures", b"_accept_failures", "_algorithm", b"_algorithm", "_averaging", b"_averaging", "_config_json", b"_config_json", "_download_compression", b"_download_compression", "_fixed_members", b"_fixed_members", "_fraction", b"_fraction", "_keep_models", b"_keep_models", "_manual", b"_manual", "_max_attempts", b"_max_attempts", "_max_update_norm", b"_max_update_norm", "_max_variate_norm", b"_max_variate_norm", "_min_clients", b"_min_clients", "_min_sum_sites", b"_min_sum_sites", "_presence_timeout", b"_presence_timeout", "_program", b"_program", "_quorum", b"_quorum", "_retire_after_rounds", b"_retire_after_rounds", "_round_timeout", b"_round_timeout", "_rounds", b"_rounds", "_seed", b"_seed", "_server_beta1", b"_server_beta1", "_server_beta2", b"_server_beta2", "_server_learning_rate", b"_server_learning_rate", "_server_momentum", b"_server_momentum", "_server_optimizer", b"_server_optimizer", "_server_tau", b"_server_tau", "_tolerance", b"_tolerance", "_warm_start", b"_warm_start", "_weighted_eval_losses", b"_weighted_eval_losses", "_weighting", b"_weighting", "accept_failures", b"accept_failures", "algorithm", b"algorithm", "averaging", b"averaging", "config_json", b"config_json", "corrected", b"corrected", "download_compression", b"download_compression", "fixed_members", b"fixed_members", "fraction", b"fraction", "keep_best", b"keep_best", "keep_models", b"keep_models", "manual", b"manual", "max_attempts", b"max_attempts", "max_update_norm", b"max_update_norm", "max_variate_norm", b"max_variate_norm", "min_clients", b"min_clients", "min_sum_sites", b"min_sum_sites", "presence_timeout", b"presence_timeout", "program", b"program", "quorum", b"quorum", "retire_after_rounds", b"retire_after_rounds", "round_timeout", b"round_timeout", "rounds", b"rounds", "seed", b"seed", "server_beta1", b"server_beta1", "server_beta2", b"server_beta2", "server_learning_rate", b"server_learning_rate", "server_momentum", b"server_momentum", "server_optimizer", b"server_optimizer", "server_tau", b"server_tau", "tolerance", b"tolerance", "warm_start", b"warm_start", "weighted_eval_losses", b"weighted_eval_losses", "weighting", b"weighting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_accept_failures", b"_accept_failures", "_algorithm", b"_algorithm", "_averaging", b"_averaging", "_config_json", b"_config_json", "_download_compression", b"_download_compression", "_fixed_members", b"_fixed_members", "_fraction", b"_fraction", "_keep_models", b"_keep_models", "_manual", b"_manual", "_max_attempts", b"_max_attempts", "_max_update_norm", b"_max_update_norm", "_max_variate_norm", b"_max_variate_norm", "_min_clients", b"_min_clients", "_min_sum_sites", b"_min_sum_sites", "_presence_timeout", b"_presence_timeout", "_program", b"_program", "_quorum", b"_quorum", "_retire_after_rounds", b"_retire_after_rounds", "_round_timeout", b"_round_timeout", "_rounds", b"_rounds", "_seed", b"_seed", "_server_beta1", b"_server_beta1", "_server_beta2", b"_server_beta2", "_server_learning_rate", b"_server_learning_rate", "_server_momentum", b"_server_momentum", "_server_optimizer", b"_server_optimizer", "_server_tau", b"_server_tau", "_tolerance", b"_tolerance", "_warm_start", b"_warm_start", "_weighted_eval_losses", b"_weighted_eval_losses", "_weighting", b"_weighting", "accept_failures", b"accept_failures", "algorithm", b"algorithm", "averaging", b"averaging", "config_json", b"config_json", "corrected", b"corrected", "download_compression", b"download_compression", "fixed_members", b"fixed_members", "fraction", b"fraction", "keep_best", b"keep_best", "keep_models", b"keep_models", "manual", b"manual", "max_attempts", b"max_attempts", "max_update_norm", b"max_update_norm", "max_variate_norm", b"max_variate_norm", "min_clients", b"min_clients", "min_sum_sites", b"min_sum_sites", "presence_timeout", b"presence_timeout", "program", b"program", "quorum", b"quorum", "retire_after_rounds", b"retire_after_rounds", "round_timeout", b"round_timeout", "rounds", b"rounds", "seed", b"seed", "server_beta1", b"server_beta1", "server_beta2", b"server_beta2", "server_learning_rate", b"server_learning_rate", "server_momentum", b"server_momentum", "server_optimizer", b"server_optimizer", "server_tau", b"server_tau", "sums", b"sums", "tolerance", b"tolerance", "warm_start", b"warm_start", "weighted_eval_losses", b"weighted_eval_losses", "weighting", b"weighting"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_accept_failures", b"_accept_failures", "_algorithm", b"_algorithm", "_averaging", b"_averaging", "_config_json", b"_config_json", "_download_compression", b"_download_compression", "_fixed_members", b"_fixed_members", "_fraction", b"_fraction", "_keep_models", b"_keep_models", "_manual", b"_manual", "_max_attempts", b"_max_attempts", "_max_update_norm", b"_max_update_norm", "_max_variate_norm", b"_max_variate_norm", "_min_clients", b"_min_clients", "_min_sum_sites", b"_min_sum_sites", "_presence_timeout", b"_presence_timeout", "_program", b"_program", "_quorum", b"_quorum", "_retire_after_rounds", b"_retire_after_rounds", "_round_timeout", b"_round_timeout", "_rounds", b"_rounds", "_secure_aggregation", b"_secure_aggregation", "_seed", b"_seed", "_server_beta1", b"_server_beta1", "_server_beta2", b"_server_beta2", "_server_learning_rate", b"_server_learning_rate", "_server_momentum", b"_server_momentum", "_server_optimizer", b"_server_optimizer", "_server_tau", b"_server_tau", "_tolerance", b"_tolerance", "_warm_start", b"_warm_start", "_weighted_eval_losses", b"_weighted_eval_losses", "_weighting", b"_weighting", "accept_failures", b"accept_failures", "algorithm", b"algorithm", "averaging", b"averaging", "config_json", b"config_json", "corrected", b"corrected", "download_compression", b"download_compression", "fixed_members", b"fixed_members", "fraction", b"fraction", "keep_best", b"keep_best", "keep_models", b"keep_models", "manual", b"manual", "max_attempts", b"max_attempts", "max_update_norm", b"max_update_norm", "max_variate_norm", b"max_variate_norm", "min_clients", b"min_clients", "min_sum_sites", b"min_sum_sites", "presence_timeout", b"presence_timeout", "program", b"program", "quorum", b"quorum", "retire_after_rounds", b"retire_after_rounds", "round_timeout", b"round_timeout", "rounds", b"rounds", "secure_aggregation", b"secure_aggregation", "seed", b"seed", "server_beta1", b"server_beta1", "server_beta2", b"server_beta2", "server_learning_rate", b"server_learning_rate", "server_momentum", b"server_momentum", "server_optimizer", b"server_optimizer", "server_tau", b"server_tau", "tolerance", b"tolerance", "warm_start", b"warm_start", "weighted_eval_losses", b"weighted_eval_losses", "weighting", b"weighting"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_accept_failures", b"_accept_failures", "_algorithm", b"_algorithm", "_averaging", b"_averaging", "_config_json", b"_config_json", "_download_compression", b"_download_compression", "_fixed_members", b"_fixed_members", "_fraction", b"_fraction", "_keep_models", b"_keep_models", "_manual", b"_manual", "_max_attempts", b"_max_attempts", "_max_update_norm", b"_max_update_norm", "_max_variate_norm", b"_max_variate_norm", "_min_clients", b"_min_clients", "_min_sum_sites", b"_min_sum_sites", "_presence_timeout", b"_presence_timeout", "_program", b"_program", "_quorum", b"_quorum", "_retire_after_rounds", b"_retire_after_rounds", "_round_timeout", b"_round_timeout", "_rounds", b"_rounds", "_secure_aggregation", b"_secure_aggregation", "_seed", b"_seed", "_server_beta1", b"_server_beta1", "_server_beta2", b"_server_beta2", "_server_learning_rate", b"_server_learning_rate", "_server_momentum", b"_server_momentum", "_server_optimizer", b"_server_optimizer", "_server_tau", b"_server_tau", "_tolerance", b"_tolerance", "_warm_start", b"_warm_start", "_weighted_eval_losses", b"_weighted_eval_losses", "_weighting", b"_weighting", "accept_failures", b"accept_failures", "algorithm", b"algorithm", "averaging", b"averaging", "config_json", b"config_json", "corrected", b"corrected", "download_compression", b"download_compression", "fixed_members", b"fixed_members", "fraction", b"fraction", "keep_best", b"keep_best", "keep_models", b"keep_models", "manual", b"manual", "max_attempts", b"max_attempts", "max_update_norm", b"max_update_norm", "max_variate_norm", b"max_variate_norm", "min_clients", b"min_clients", "min_sum_sites", b"min_sum_sites", "presence_timeout", b"presence_timeout", "program", b"program", "quorum", b"quorum", "retire_after_rounds", b"retire_after_rounds", "round_timeout", b"round_timeout", "rounds", b"rounds", "secure_aggregation", b"secure_aggregation", "seed", b"seed", "server_beta1", b"server_beta1", "server_beta2", b"server_beta2", "server_learning_rate", b"server_learning_rate", "server_momentum", b"server_momentum", "server_optimizer", b"server_optimizer", "server_tau", b"server_tau", "sums", b"sums", "tolerance", b"tolerance", "warm_start", b"warm_start", "weighted_eval_losses", b"weighted_eval_losses", "weighting", b"weighting"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_accept_failures", b"_accept_failures"]) -> typing.Literal["accept_failures"] | None: ...
     @typing.overload
@@ -273,6 +280,8 @@ class JobOptions(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_round_timeout", b"_round_timeout"]) -> typing.Literal["round_timeout"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_rounds", b"_rounds"]) -> typing.Literal["rounds"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_secure_aggregation", b"_secure_aggregation"]) -> typing.Literal["secure_aggregation"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_seed", b"_seed"]) -> typing.Literal["seed"] | None: ...
     @typing.overload
@@ -560,7 +569,7 @@ class Participant(google.protobuf.message.Message):
     update_norm: builtins.float
     """The Euclidean norm of y - x."""
     drift: builtins.float
-    """The Euclidean norm of c_i - c after the round."""
+    """The Euclidean norm of c_i - c after the round. In a masked job, before it."""
     bytes_down: builtins.int
     bytes_up: builtins.int
     seconds: builtins.float
@@ -649,6 +658,7 @@ class RoundSummary(google.protobuf.message.Message):
     MEMBER_COUNT_FIELD_NUMBER: builtins.int
     OMITTED_FIELD_NUMBER: builtins.int
     OMITTED_BYTES_FIELD_NUMBER: builtins.int
+    VARIATES_RESTARTED_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     """Counts the job's attempts, closed or discarded, from 1."""
     number: builtins.int
@@ -666,6 +676,8 @@ class RoundSummary(google.protobuf.message.Message):
     omitted: builtins.int
     """The counted participants that `detail_every` left out, and the bytes that they moved."""
     omitted_bytes: builtins.int
+    variates_restarted: builtins.str
+    """If not empty, why a masked job's variates all started afresh just before this attempt."""
     @property
     def metrics(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """The mean of the counted members' training metrics."""
@@ -693,9 +705,10 @@ class RoundSummary(google.protobuf.message.Message):
         member_count: builtins.int = ...,
         omitted: builtins.int = ...,
         omitted_bytes: builtins.int = ...,
+        variates_restarted: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_discarded", b"_discarded", "_rolled_back_to", b"_rolled_back_to", "discarded", b"discarded", "rolled_back_to", b"rolled_back_to"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_discarded", b"_discarded", "_rolled_back_to", b"_rolled_back_to", "attempt", b"attempt", "closed_at", b"closed_at", "continued", b"continued", "discarded", b"discarded", "member_count", b"member_count", "metrics", b"metrics", "number", b"number", "omitted", b"omitted", "omitted_bytes", b"omitted_bytes", "opened_at", b"opened_at", "participants", b"participants", "rolled_back_to", b"rolled_back_to", "sequence", b"sequence", "unavailable", b"unavailable"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_discarded", b"_discarded", "_rolled_back_to", b"_rolled_back_to", "attempt", b"attempt", "closed_at", b"closed_at", "continued", b"continued", "discarded", b"discarded", "member_count", b"member_count", "metrics", b"metrics", "number", b"number", "omitted", b"omitted", "omitted_bytes", b"omitted_bytes", "opened_at", b"opened_at", "participants", b"participants", "rolled_back_to", b"rolled_back_to", "sequence", b"sequence", "unavailable", b"unavailable", "variates_restarted", b"variates_restarted"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_discarded", b"_discarded"]) -> typing.Literal["discarded"] | None: ...
     @typing.overload

@@ -90,6 +90,11 @@ class JobSettings:
 
 def algorithm_options(given: Mapping[str, Any], learning_rate: float) -> dict[str, Any]:
     """Checks the job options that a strategy passes on, and adds the defaults of the others."""
+    if "secure_aggregation" in given:
+        raise InvalidOption(
+            "a Flower strategy cannot offer secure_aggregation, since Flower's server reads each "
+            "client's result; have the sites use fedscaffold.Client"
+        )
     if unknown := [name for name in given if name not in _ALGORITHM_OPTIONS]:
         raise TypeError(f"Scaffold got an unexpected keyword argument {quoted(unknown[0])}")
     if given.get("server_optimizer") in ("adam", "yogi") and learning_rate == 1:

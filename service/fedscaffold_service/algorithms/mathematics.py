@@ -21,9 +21,6 @@ Terms = Iterable[tuple[int, Array]]
 
 _RECOMPUTE_BELOW = 1e-4
 _LOSSY_RECOVERY = 100
-_ROW = 256
-# Squares in float32 whose sum lies in this range have lost nothing to underflow or overflow.
-_SOUND_SQUARES = 1e-20, 1e30
 
 
 def difference(a: Array, b: Array) -> Array:
@@ -113,23 +110,3 @@ def exact_mean(terms: Terms, shape: int | tuple[int, ...], dtype: DTypeLike) -> 
     floor, twice_rest = total // total_weight, 2 * (total % total_weight)
     up = (twice_rest > total_weight) | ((twice_rest == total_weight) & (floor % 2 == 1))
     return np.where(up, floor + 1, floor).astype(dtype)
-
-
-def squared_norm(values: Array) -> float:
-    """Σ values². Short rows of float32 are summed as they are, which costs about one rounding."""
-    # Not np.dot, whose last bits depend on the number of BLAS threads.
-    flat, in_rows = values.reshape(-1), 0.0
-    if flat.dtype == np.float32 and flat.size >= _ROW:
-        rows = flat[: flat.size - flat.size % _ROW].reshape(-1, _ROW)
-        squares = float(np.einsum("ij,ij->i", rows, rows).sum(dtype=np.float64))
-        if _SOUND_SQUARES[0] < squares < _SOUND_SQUARES[1]:
-            flat, in_rows = flat[rows.size :], squares
-        elif squares == 0 and not flat.any():  # as for a layer that was not trained
-            return 0.0
-    flat = flat.astype(np.float64, copy=False)
-    return in_rows + float(np.einsum("i,i->", flat, flat))
-
-
-def magnitude(values: Array) -> float:
-    """max |values|, which is NaN if any is."""
-    return max(float(values.max()), -float(values.min())) if values.size else 0.0

@@ -58,6 +58,7 @@ add_command(_site, "run", standing.run)
 add_command(_site, "list", sites.list_sites)
 add_command(_site, "add", sites.add)
 add_command(_site, "revoke", sites.revoke)
+add_command(_site, "fingerprint", sites.show_fingerprint)
 
 _token = typer.Typer(name="token", help="Issue, revoke and rotate tokens.", no_args_is_help=True)
 app.add_typer(_token)

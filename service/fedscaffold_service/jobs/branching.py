@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from fedscaffold._contract.checks import config_from_json
-from fedscaffold._contract.options import with_options
+from fedscaffold._contract.options import with_masks_chosen, with_options
 from fedscaffold._contract.records import ModelChoice
 from fedscaffold._contract.wire import raw_bytes
 from fedscaffold.errors import InvalidOption
@@ -52,6 +52,7 @@ async def plan_fork(
         if changes.get("algorithm") == "fedavg":  # which keeps no variates
             own = replace(own, corrected=None)
         options = with_options(own, changes)
+        options = with_masks_chosen(options, bool(own.secure_aggregation))
         manifest = job.layout.manifest.correcting(options.corrected)
         with_variates = bool(state.record.initial_variates) and algorithm_of(options).keeps_variates
         if with_variates and manifest.uncorrected != job.layout.manifest.uncorrected:

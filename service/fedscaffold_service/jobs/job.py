@@ -108,17 +108,20 @@ class RunningJob:
             error = ServiceUnavailable(f"the reduction failed: {error!r}")
         if isinstance(error, CorruptData):
             with suppress(FedScaffoldError):
-                if not await self._fail(str(error)):
+                if not await self._fail(error):
                     return
         self.trouble = error
         self.transactions.waiters.wake([""])
 
-    async def _fail(self, why: str) -> bool:
+    async def _fail(self, error: CorruptData) -> bool:
         """Stops a job that is still training. Returns whether a reduction is due even so."""
 
         def stop(state: JobState, now: float) -> bool:
+            aggregation = aggregation_of(state.options)
+            if isinstance(error, CorruptBlob) and aggregation.recover(state, error.blob, now):
+                return False
             if state.record.phase in ("waiting", "running"):
-                ending.fail(state, why)
-            return aggregation_of(state.options).is_due(state)
+                ending.fail(state, str(error))
+            return aggregation.is_due(state)
 
         return await self.transactions.run(stop)

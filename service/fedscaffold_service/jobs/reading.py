@@ -114,6 +114,10 @@ async def variate(job: RunningJob, member: str | None, rounded: bool, lease: Lea
     def find(state: JobState, now: float) -> Download | None:
         record = state.record
         if member is not None:
+            if state.options.secure_aggregation:
+                raise WrongState(
+                    f"job {job.name!r} has secure_aggregation, so each site keeps its own variate"
+                )
             if state.options.fixed_members:  # a refit's is a sum over the rows of that site alone
                 raise WrongState(
                     f"job {job.name!r} has fixed_members, so it shows only the mean of the variates"

@@ -7,7 +7,12 @@ from dataclasses import dataclass
 
 from fedscaffold._contract.checks import quoted
 from fedscaffold._contract.manifest import Manifest, summarised
-from fedscaffold._contract.options import FIXED_OPTIONS, JobOptions, check_needs_no_model
+from fedscaffold._contract.options import (
+    FIXED_OPTIONS,
+    JobOptions,
+    check_needs_no_model,
+    with_masks_chosen,
+)
 from fedscaffold.errors import FedScaffoldError, InvalidOption, JobExists, JobNotFound
 from fedscaffold_service.algorithms.algorithm import algorithm_of
 from fedscaffold_service.jobs import journal
@@ -32,6 +37,8 @@ class NewJob:
     request_id: str
     members: tuple[Member, ...] = ()
     """None of them is enrolled."""
+    has_credentials: bool = False
+    """Whether the service has, which decides `secure_aggregation` unless that is given."""
 
 
 class Registry:
@@ -149,6 +156,7 @@ class Registry:
             f"{name} is {getattr(new.options, name)!r}, not {getattr(options, name)!r}"
             for name in FIXED_OPTIONS
             if getattr(new.options, name) != getattr(options, name)
+            and (name, getattr(new.options, name)) != ("secure_aggregation", None)
         ]
         if problems:
             raise JobExists(f"job {new.name!r} exists, and this differs: {summarised(problems)}")
@@ -163,7 +171,7 @@ class Registry:
             created_at=runtime.clock(),
             frozen=blobs.frozen,
             initial_variates=blobs.variates,
-            **option_fields(new.options),
+            **option_fields(with_masks_chosen(new.options, new.has_credentials)),
         )
         state = JobState(record)
         state.models.put(0, KeptModel(0, blobs.model))

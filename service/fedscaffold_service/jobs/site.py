@@ -1,6 +1,6 @@
 """What one member asks of a job."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
 from typing import Literal, TypeVar, cast
 
@@ -13,7 +13,6 @@ from fedscaffold._contract.records import Evaluation, Participant, ReceiptStatus
 from fedscaffold._contract.sums import Shapes, check_same_shapes, shapes_to_proto
 from fedscaffold.errors import CorruptData, InvalidRequest, InvalidUpdate, StorageError
 from fedscaffold.v1 import aggregation_pb2 as pb
-from fedscaffold.v1.tensor_pb2 import SumValues
 from fedscaffold_service.aggregation import aggregation_of
 from fedscaffold_service.aggregation.interface import RoundDownload, UpdateTerms
 from fedscaffold_service.algorithms.algorithm import AVERAGE
@@ -24,13 +23,14 @@ from fedscaffold_service.jobs.transfers import Sink, Source
 from fedscaffold_service.rules import (
     ending,
     membership,
+    policies,
     presence,
     quorum,
     tickets,
     totals,
 )
 from fedscaffold_service.rules.ending import Publishing
-from fedscaffold_service.rules.records import OpenRound, StoredSums
+from fedscaffold_service.rules.records import OpenRound
 from fedscaffold_service.rules.state import JobState
 from fedscaffold_service.rules.tickets import Ticket, Verdict
 from fedscaffold_service.store.evaluation_sums import PackedSums
@@ -65,9 +65,7 @@ class SiteRequests:
         self.job, self.name = job, name
         self._process, self._guard = process, guard
 
-    async def enroll(
-        self, examples: int | None, min_sites: int, evaluates_only: bool
-    ) -> pb.EnrollResponse:
+    async def enroll(self, request: pb.EnrollRequest, examples: int | None) -> pb.EnrollResponse:
         def join(state: JobState, now: float) -> pb.EnrollResponse:
             self._guard(state)
             if (known := state.members.get(self.name)) is not None:
@@ -78,13 +76,15 @@ class SiteRequests:
             self.job.runtime.capacity.check_room_for_site(is_member=is_member)
             membership.check_is_expected(state, self.name)
             totals.check_knows_its_members(state)
-            if evaluates_only:
+            if state.options.secure_aggregation and not request.can_mask:
+                policies.refuse_unmasked(state, self.name)
+            if request.evaluates_only:
                 membership.enroll_to_evaluate(state, self.name, self.job.runtime.limits)
             else:
                 membership.enroll(state, self.name, examples, self.job.runtime.limits, now)
                 if known and known.evaluates_only:
                     state.change_member(self.name, evaluates_only=False)
-            membership.set_process(state, self.name, self._process, min_sites)
+            membership.set_process(state, self.name, self._process, request.min_sites or 1)
             presence.touch(state, self.name, now)
             return to_message(
                 pb.EnrollResponse,
@@ -94,19 +94,21 @@ class SiteRequests:
                 sums=shapes_to_proto(state.options.sums),
                 min_sum_sites=state.options.min_sum_sites,
                 config_json=state.record.config_json,
+                secure_aggregation=state.options.secure_aggregation,
+                notice=quorum.lack_for_masks(state),
             )
 
         return await self.job.transactions.run(join)
 
     async def leave(self, request_id: str) -> None:
-        await self._run(
+        await self.run(
             lambda state, _: state.once(
                 request_id, lambda: membership.depart(state, self.name, "retired", membership.LEFT)
             )
         )
 
     async def heartbeat(self) -> float:
-        return await self._run(lambda state, _: presence.heartbeat_seconds(state))
+        return await self.run(lambda state, _: presence.heartbeat_seconds(state))
 
     async def next_work(self, poll: Poll, seconds: float, lease: Lease) -> Work:
         """Waits for the member's next task. Its download may be read while `lease` lasts."""
@@ -126,6 +128,7 @@ class SiteRequests:
                 membership.enroll(state, self.name, None, self.job.runtime.limits, now)
                 presence.touch(state, self.name, now)
             totals.check_has_given(state, self.name)
+            aggregation_of(state.options).note_request(state, self.name, poll, now)
             if (work := self._training(state, poll, lease)) is None:
                 idle = self._work(state, "wait")
             return work
@@ -135,7 +138,7 @@ class SiteRequests:
 
     async def send(self, download: Download, sink: Sink) -> None:
         """Sends what `next_work` gave."""
-        await self._transfer(self.job.transfers.send(download, sink))
+        await self.transfer(self.job.transfers.send(download, sink))
 
     async def submit(
         self, ticket: Ticket, header: pb.UpdateHeader, report: Participant, source: Source
@@ -156,7 +159,7 @@ class SiteRequests:
                 rate = opened.server_learning_rate
                 return UpdateTerms(start, state.options, state.algorithm, rate)
 
-            expected = await self._run(begin)
+            expected = await self.run(begin)
             if not isinstance(expected, UpdateTerms):
                 return await self._receipt(ticket, expected)
             intake = begin_upload(expected, lease)
@@ -168,18 +171,18 @@ class SiteRequests:
                 return verdict
 
             try:
-                update = await self._transfer(job.transfers.receive(intake, source))
-                verdict = await self._transfer(self._run(commit))
+                update = await self.transfer(job.transfers.receive(intake, source))
+                verdict = await self.transfer(self.run(commit))
             except InvalidUpdate as refusal:
                 why = str(refusal)
-                await self._run(
+                await self.run(
                     lambda state, _: tickets.record_refusal(state, self.name, ticket, why)
                 )
                 raise
             return await self._receipt(ticket, verdict)
 
     async def submit_sums(
-        self, shapes: Shapes, examples: int, rows_digest: str, source: Source
+        self, header: pb.SumsHeader, shapes: Shapes, source: Source
     ) -> ReceiptStatus:
         """Takes the member's sums. They are judged before the upload, and again at the commit."""
 
@@ -188,39 +191,40 @@ class SiteRequests:
             check_same_shapes(shapes, state.options.sums, "the job's")
             if list(shapes) != list(state.options.sums):
                 raise InvalidRequest("the sums are not in the order of the job's")
-            return totals.judge(state, self.name, examples, self.job.runtime.limits, now)
+            return totals.judge(state, self.name, header.examples, self.job.runtime.limits, now)
 
-        if (verdict := await self._run(judge)) != "accepted":
+        if (verdict := await self.run(judge)) != "accepted":
             return verdict
         with self.job.lease() as lease:
-            upload = (await self.job.sums.aggregation()).take_sums(shapes, lease)
-            values = await self.job.transfers.receive(upload, source)
+            upload = (await self.job.sums.aggregation()).take_sums(header, shapes, lease)
+            sums = await self.job.transfers.receive(upload, source)
 
             def commit(state: JobState, now: float) -> ReceiptStatus:
                 if (verdict := judge(state, now)) == "accepted":
-                    sums = StoredSums(values, examples)
-                    state.change_member(self.name, sums=sums, rows_digest=rows_digest)
+                    state.change_member(self.name, sums=sums, rows_digest=header.rows_digest)
                 return verdict
 
-            return await self._run(commit)
+            return await self.run(commit)
 
     async def report_failure(self, ticket: Ticket, reason: str) -> None:
-        await self._run(
+        await self.run(
             lambda state, now: tickets.record_failure(state, self.name, ticket, reason, now)
         )
 
     async def report(self, record: Callable[[JobState, str], None]) -> None:
         """Applies a rule that records what the member says outside a round."""
-        await self._run(lambda state, _: record(state, self.name))
+        await self.run(lambda state, _: record(state, self.name))
 
     async def submit_evaluation(
-        self, model: int, result: Evaluation, given: Sequence[SumValues], average: bool
+        self, request: pb.SubmitEvaluationRequest, result: Evaluation
     ) -> ReceiptStatus:
-        job, sums = self.job, None
-        if given:
+        job, model, average, keep_sums = self.job, request.model, request.average, None
+        if request.sums:
             aggregation = await job.sums.aggregation()
             with job.transactions.pauses.waiting_for_store():
-                sums = await job.runtime.query(lambda: aggregation.take_evaluation_sums(given))
+                keep_sums = await job.runtime.query(
+                    lambda: aggregation.take_evaluation_sums(request)
+                )
 
         def is_final(state: JobState, now: float) -> bool:
             check_model_exists(state, model)
@@ -237,9 +241,10 @@ class SiteRequests:
             misfits = shared_are_much_worse(result.loss, result.metrics)
             if not average and misfits != state.members[self.name].needs_own_statistics:
                 state.change_member(self.name, needs_own_statistics=misfits)
-            if model < ending.first_open_evaluation(state):
+            if keep_sums is None or model < ending.first_open_evaluation(state):
                 return final, True, None
-            if sums and not state.record.has_evaluation_sums:
+            sums = keep_sums(state, self.name)
+            if not state.record.has_evaluation_sums:
                 state.change(has_evaluation_sums=True)
             return final, True, sums
 
@@ -248,7 +253,7 @@ class SiteRequests:
                 ending.settle_final_evaluation(state, self.name, now)
             return Publishing.of(state)
 
-        final, is_taken, in_time = await self._run(begin)
+        final, is_taken, in_time = await self.run(begin)
 
         def store() -> ReceiptStatus:
             results = job.results
@@ -260,7 +265,7 @@ class SiteRequests:
         with job.transactions.pauses.waiting_for_store():
             receipt = await job.runtime.query(store)
         if final:
-            await job.sums.publish(await self._run(settle))
+            await job.sums.publish(await self.run(settle))
         return receipt
 
     def open_call(self) -> AbstractContextManager[object]:
@@ -274,14 +279,14 @@ class SiteRequests:
         membership.check_process(state, self.name, self._process)
         presence.touch(state, self.name, now)
 
-    async def _run(self, operation: Operation[T]) -> T:
+    async def run(self, operation: Operation[T]) -> T:
         def admitted(state: JobState, now: float) -> T:
             self.admit(state, now)
             return operation(state, now)
 
         return await self.job.transactions.run(admitted)
 
-    async def _transfer(self, transfer: Awaitable[T]) -> T:
+    async def transfer(self, transfer: Awaitable[T]) -> T:
         """Awaits a transfer, and tells the job of a storage fault, which blocks the member."""
         try:
             result = await transfer

@@ -11,12 +11,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
 from fedscaffold._contract.manifest import Tensors
 from fedscaffold._contract.scores import without_scores
-from fedscaffold._contract.sums import SparseSum
+from fedscaffold._contract.sums import SparseSum, as_specs
+from fedscaffold._contract.wire import ChunkReader, raw_bytes
 from fedscaffold.errors import JobFailed
 from fedscaffold_service.aggregation import aggregation_of
-from fedscaffold_service.aggregation.interface import Aggregation
+from fedscaffold_service.aggregation.interface import Aggregation, Plan
 from fedscaffold_service.algorithms.arrays import MODEL
 from fedscaffold_service.jobs.best_model import BestModel
 from fedscaffold_service.jobs.runtime import Runtime
@@ -31,7 +34,7 @@ from fedscaffold_service.store.leases import Lease
 from fedscaffold_service.store.results import PendingSums, Results
 from fedscaffold_service.tensors.layout import Layout
 from fedscaffold_service.tensors.reduction import Reduction, largest_change
-from fedscaffold_service.tensors.sums import packed
+from fedscaffold_service.tensors.sums import packed, unpacked
 
 T = TypeVar("T")
 
@@ -94,11 +97,13 @@ class Summing:
                 state.rewrite()  # a failed commit keeps its blobs, so do not pile up more
             if isinstance(plan, totals.Plan):
                 return self._enrollment(aggregation, plan, lease)
+            if isinstance(plan, totals.EvaluationPlan):
+                return self._offered_evaluation(aggregation, plan, state.options.min_sum_sites)
             return self._round(aggregation, plan, state, lease)
 
         return await self._transactions.run(start)
 
-    async def _commit(self, plan: closing.Plan | totals.Plan, commit: Operation[None]) -> None:
+    async def _commit(self, plan: Plan, commit: Operation[None]) -> None:
         def if_unchanged(state: JobState, now: float) -> None:
             if aggregation_of(state.options).plan(state) == plan:
                 commit(state, now)
@@ -110,7 +115,7 @@ class Summing:
     ) -> _PlannedSum[Blob | None]:
         def add_up() -> Blob | None:
             writer = lease.new_blob()
-            for block in aggregation.sum_enrollment(self._runtime.stored, plan):
+            for block in aggregation.add_up_sums(self._runtime.stored, plan):
                 writer.append(block)
             return writer.commit()
 
@@ -150,26 +155,47 @@ class Summing:
         results, query = self._results, self._runtime.query
         if (pending := await query(partial(results.pending_sums, due.before_model))) is None:
             return None
-        aggregation = await self.aggregation()
+        examples = sum(each.examples for each in pending.given)
 
         def add_up() -> Tensors:
             if len(pending.given) < due.least_members:
                 return {}
             with results.arrays_of(pending) as arrays:
-                return aggregation.sum_evaluation(pending.given[0].shapes, arrays)
+                return unpacked(pending.given[0].shapes, arrays)
 
         async def commit(sums: Tensors) -> None:
-            total = partial(_evaluation_total, pending, sums, due.least_members)
+            total = partial(_evaluation_total, pending.members, examples, sums, due.least_members)
             await query(lambda: results.publish(pending, total))
+
+        return _PlannedSum(add_up, commit)
+
+    def _offered_evaluation(
+        self, aggregation: Aggregation, plan: totals.EvaluationPlan, least_members: int
+    ) -> _PlannedSum[Tensors]:
+        def add_up() -> Tensors:
+            if len(plan.members) < least_members:
+                return {}
+            values = np.concatenate(list(aggregation.add_up_sums(self._runtime.stored, plan)))
+            specs, reader = as_specs(plan.shapes), ChunkReader([raw_bytes(values)])
+            return reader.read(specs)
+
+        async def commit(sums: Tensors) -> None:
+            total = partial(_evaluation_total, plan.members, plan.examples, sums, least_members)
+            pending = PendingSums(plan.model, plan.average, [])
+            await self._runtime.query(lambda: self._results.publish(pending, total))
+            await self._commit(plan, lambda s, _: totals.forget_offers(s, plan.name, plan.members))
 
         return _PlannedSum(add_up, commit)
 
 
 def _evaluation_total(
-    pending: PendingSums, sums: Tensors, least_members: int, published: Iterable[StoredCoverage]
+    members: list[str],
+    examples: int,
+    sums: Tensors,
+    least_members: int,
+    published: Iterable[StoredCoverage],
 ) -> tuple[StoredCoverage, bytes]:
     """What may be kept of a total. It is judged under the job's lock, as it depends on the rest."""
-    members, examples = pending.members, sum(each.examples for each in pending.given)
     shown, metrics = without_scores(sums)
     would_reveal = totals.revealed_by(members, published, least_members) if shown else []
     kept = packed({} if would_reveal else {name: SparseSum.of(a) for name, a in shown.items()})

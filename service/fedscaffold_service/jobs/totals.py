@@ -6,6 +6,7 @@ from fedscaffold._contract.checks import listed
 from fedscaffold._contract.manifest import Tensors
 from fedscaffold._contract.scores import without_scores
 from fedscaffold._contract.sums import Shapes, shapes_of
+from fedscaffold._contract.words import evaluation_sum
 from fedscaffold.errors import ModelNotFound, WrongState
 from fedscaffold_service.jobs.job import RunningJob
 from fedscaffold_service.jobs.reading import check_model_exists
@@ -56,7 +57,8 @@ async def of_evaluation(
 ) -> FoundTotals | Waiting:
     def once_final(state: JobState, now: float) -> bool | None:
         check_model_exists(state, model)
-        if model < ending.first_open_evaluation(state):
+        is_masked_yet = evaluation_sum(model, average) in state.record.rosters
+        if model < ending.first_open_evaluation(state) and not is_masked_yet:
             return True
         ending.check_not_failed(state)
         return None

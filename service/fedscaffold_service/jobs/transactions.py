@@ -19,7 +19,7 @@ from fedscaffold_service.jobs.open_calls import OpenCalls, Waiters, is_woken_in_
 from fedscaffold_service.jobs.pauses import PauseMeter
 from fedscaffold_service.jobs.runtime import Runtime
 from fedscaffold_service.jobs.tasks import UncancellableFuture
-from fedscaffold_service.rules import membership, presence, schedule
+from fedscaffold_service.rules import membership, presence
 from fedscaffold_service.rules.records import JobRecord, StoredRoundSummary
 from fedscaffold_service.rules.state import Event, JobState
 from fedscaffold_service.store.interface import StoredJob
@@ -200,9 +200,10 @@ class Transactions:
         batch.answers = [_answer(operation, state, now) for operation in operations]
         if not state.deleted:
             self.open_calls.renew_presence(state, now)
-            batch.next_run = min(schedule.advance(state, now), self._reminders.check(state, now))
+            aggregation = aggregation_of(state.options)
+            batch.next_run = min(aggregation.advance(state, now), self._reminders.check(state, now))
             changed = reread or rows.caught_up or state.must_store
-            batch.reduction_is_due = changed and aggregation_of(state.options).is_due(state)
+            batch.reduction_is_due = changed and aggregation.is_due(state)
         batch.deleted, batch.reread, batch.new_history = state.deleted, reread, state.new_history
         batch.wakes_everyone = reread or state.record.phase != before.phase
         batch.wakes_watchers = state.record is not before

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from fedscaffold._contract import equations
 from fedscaffold._contract.records import Evaluation
 from fedscaffold.errors import CorruptData, StorageError
-from fedscaffold_service.algorithms import mathematics
 from fedscaffold_service.maintenance.archive import SUMS_TABLES
 from fedscaffold_service.maintenance.snapshot import Snapshot, inventory, snapshot
 from fedscaffold_service.rules import membership
@@ -92,6 +92,8 @@ def _check_invariant(job: Snapshot, result: JobCheck) -> None:
 def _reason_not_to_measure(job: Snapshot) -> str | None:
     if not job.state.algorithm.keeps_variates:
         return "FedAvg keeps no variates"
+    if job.state.options.secure_aggregation:
+        return "the job has masks, so only its sites hold their variates"
     if not membership.total_weight(job.state):
         return "no member is enrolled"
     if job.state.record.variate_sum_is_stale:
@@ -114,7 +116,7 @@ def _measure(job: Snapshot) -> Invariant:
         for each, blob in terms:
             c_i = stored.variate(blob or None, block).astype(np.float64)
             mean += each / weight * c_i
-            largest = max(largest, mathematics.magnitude(c_i))
+            largest = max(largest, equations.magnitude(c_i))
         # Not `max`, which would drop a NaN.
         error = np.maximum(error, np.abs(stored.server_variate(c, block) - mean).max())
     # Each round adds up to one difference for each member to the stored sum, and each addition

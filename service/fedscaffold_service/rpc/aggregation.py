@@ -15,7 +15,7 @@ from fedscaffold._contract.sums import shapes_from_proto
 from fedscaffold._contract.wire import PROTOCOL, RECEIPT_CODES
 from fedscaffold.errors import InvalidRequest, InvalidUpdate, JobNotFound, PermissionDenied
 from fedscaffold.v1 import aggregation_pb2 as pb
-from fedscaffold_service.jobs import reading, totals
+from fedscaffold_service.jobs import masking, reading, totals
 from fedscaffold_service.jobs.job import RunningJob
 from fedscaffold_service.jobs.registry import Registry
 from fedscaffold_service.jobs.site import SiteRequests
@@ -43,8 +43,7 @@ class AggregationService:
 
     async def Enroll(self, call: Call[pb.EnrollRequest]) -> pb.EnrollResponse:
         site = await self._site(call)
-        request, examples = call.request, requests.examples(call.request)
-        enrollment = site.enroll(examples, request.min_sites or 1, request.evaluates_only)
+        enrollment = site.enroll(call.request, requests.examples(call.request))
         with site.job.transactions.pauses.waiting_for_store():
             enrolled = await self._audit.after(enrollment, "enrolled", **_entry(site, call))
         enrolled.manifest.CopyFrom(site.job.layout.manifest.to_proto())
@@ -75,6 +74,10 @@ class AggregationService:
 
     async def SubmitUpdate(self, call: Call[pb.UpdateHeader]) -> pb.SubmitUpdateResponse:
         header, site = call.request, await self._site(call)
+        if header.HasField("words"):
+            with site.open_call(), self._lanes.feeding(call, site, header.upload_id):
+                receipt = await masking.take_words(site, header.words, call.next_chunk)
+            return pb.SubmitUpdateResponse(status=RECEIPT_CODES[receipt])
         ticket = requests.ticket(header.ticket, self._limits)
         requests.check_tensors(header, site.job.layout.manifest)
         report = requests.participant(header, site.name, self._limits)
@@ -94,9 +97,7 @@ class AggregationService:
         site = await self._site(call)
         result = requests.evaluation(call.request, self._limits)
         call.received += sum(each.ByteSize() for each in call.request.sums)
-        receipt = await site.submit_evaluation(
-            call.request.model, result, call.request.sums, call.request.average
-        )
+        receipt = await site.submit_evaluation(call.request, result)
         return pb.SubmitEvaluationResponse(status=RECEIPT_CODES[receipt])
 
     async def ReportFailure(self, call: Call[pb.ReportFailureRequest]) -> pb.ReportFailureResponse:
@@ -147,9 +148,9 @@ class AggregationService:
         header, site = call.request, await self._site(call)
         optional_examples(header.examples, 1)
         shapes = shapes_from_proto(header.sums)
-        digest = requests.short_id(header.rows_digest, "rows_digest")
+        requests.short_id(header.rows_digest, "rows_digest")
         with site.open_call():
-            receipt = await site.submit_sums(shapes, header.examples, digest, call.next_chunk)
+            receipt = await site.submit_sums(header, shapes, call.next_chunk)
         return pb.SubmitSumsResponse(status=RECEIPT_CODES[receipt])
 
     async def FetchTotals(self, call: Call[pb.FetchTotalsRequest]) -> None:
@@ -166,6 +167,19 @@ class AggregationService:
             if isinstance(found, totals.FoundTotals):
                 await self._record(job, "totals_downloaded", **entry)
                 await job.transfers.send(found.download, call.send)
+
+    async def FollowSum(self, call: Call[pb.FollowSumRequest]) -> None:
+        request, site = call.request, await self._site(call)
+        with site.open_call():
+            if why := printable(request.withdrawal[:MAX_REASON_LENGTH])[:MAX_REASON_LENGTH]:
+                if rule := printable(requests.short_id(request.rule, "rule")):
+                    refusal = f"{rule}: {why}"
+                    await site.report(partial(policies.record_refusal, refusal=refusal, stops=True))
+                answer = await masking.withdraw(site, request.exchange_key, why)
+            else:
+                answer = await masking.follow(site, request, _poll_seconds(request.wait_seconds))
+            for message in answer:
+                await call.send(message)
 
     async def CheckAccess(self, call: Call[pb.CheckAccessRequest]) -> pb.CheckAccessResponse:
         if call.request.member and call.caller.is_viewer:

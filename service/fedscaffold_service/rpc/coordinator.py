@@ -42,6 +42,7 @@ class CoordinatorService:
         new = await runtime.query(
             lambda: requests.new_job(call.request, self._limits, self._identity_of)
         )
+        new = dataclasses.replace(new, has_credentials=not self._admission.gate.is_open)
         job = await self._registry.create(new, call.next_chunk)
         await self._record_creation(call, job, new)
         return pb.CreateJobResponse(status=await _status(job, call))

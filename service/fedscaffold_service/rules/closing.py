@@ -105,13 +105,15 @@ def commit(state: JobState, done: Plan, reduced: Reduced, best: int | None, now:
             variate=each.update.variate,
             variate_magnitude=each.update.variate_magnitude,
             variate_digest=each.update.variate_digest,
-            variate_round=opened.number if each.update.variate else None,
+            variate_key=each.update.variate_key,
+            variate_round=opened.number if each.update.variate or each.update.variate_key else None,
             missed_rounds=0,
             last_round=opened.number,
             counted_rounds=state.members[each.member].counted_rounds + (opened.number > 0),
         )
     missing = _missing(state, opened)
-    summary = rounds.end_round(state, opened, now, discarded=None, drifts=reduced.drifts)
+    drifts = {each.member: each.update.drift for each in done.counted} | {**reduced.drifts}
+    summary = rounds.end_round(state, opened, now, discarded=None, drifts=drifts)
     state.change(model=opened.number, warmed=True, attempts=0, failed_attempts=0)
     state.change(round_seconds=now - opened.opened_at)
     state.change(stepless=tuple(each.member for each in done.counted if each.update.took_no_step))

@@ -108,8 +108,10 @@ def finish_if_evaluated(state: JobState, now: float) -> float:
         there = (m for n in _willing(state) if (m := state.members[n]).present)
         if any(member.final_evaluation == begun for member in there):
             return math.inf
-    state.change(evaluated_model=state.record.model)
-    finish(state, now)
+    if state.record.evaluated_model != state.record.model:
+        state.change(evaluated_model=state.record.model)
+    if not state.members.sums["evaluation_offers"]:
+        finish(state, now)
     return math.inf
 
 

@@ -46,6 +46,7 @@ def seal_round(state: JobState, number: int, attempt: int) -> bool:
         raise WrongState(f"round {number} has no update to count; wait for one, or abort it")
     if len(state.seats.group("submitted")) < (needed := quorum.updates_needed(state)):
         rule = "fixed_members" if state.options.fixed_members else "a site's policy (min_sites)"
+        rule = "secure_aggregation" if state.options.secure_aggregation else rule
         raise WrongState(f"round {number} needs {needed} updates, since {rule} asks for as many")
     if not opened.sealed:
         rounds.set_sealed(state, opened, True)

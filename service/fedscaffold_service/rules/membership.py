@@ -5,7 +5,14 @@ from typing import Literal
 from msgspec.structs import replace
 
 from fedscaffold._contract.checks import listed, quoted
-from fedscaffold.errors import MemberDisplaced, MemberEvicted, MemberNotFound, WrongState
+from fedscaffold._contract.words import MOST_SITES
+from fedscaffold.errors import (
+    LimitExceeded,
+    MemberDisplaced,
+    MemberEvicted,
+    MemberNotFound,
+    WrongState,
+)
 from fedscaffold_service.limits import Limits
 from fedscaffold_service.rules import weighting
 from fedscaffold_service.rules.records import Identity, Member, ServerVariate
@@ -134,12 +141,27 @@ def depart(state: JobState, name: str, standing: Literal["retired", "evicted"], 
         departed_at=state.record.model,
     )
     state.members.put(name, remains)
-    if member.variate is not None:
+    if member.has_variate:
         state.change(variate_sum_is_stale=True)
     if name in state.seats:
         state.change_seat(name, status="dropped", reason=why, update=None, update_norm=None)
     state.woken.add(name)
     state.note(standing, f"member {name!r} is out: {why}", name)
+
+
+def reset_variates(state: JobState) -> None:
+    """Resets the variates. A new enrollment tells a client that keeps its c_i that it is void."""
+    for member in list(state.members.values()):
+        if member.standing == "enrolled":
+            state.change_member(
+                member.name,
+                enrollment=member.enrollment + 1,
+                variate=None,
+                variate_key=b"",
+                variate_magnitude=0.0,
+                variate_round=None,
+            )
+    state.change(variate_sum=None, variate_sum_is_stale=False, variate_peak=0.0)
 
 
 def end_access(state: JobState, name: str) -> None:
@@ -214,4 +236,6 @@ def _member_or_newcomer(state: JobState, name: str, limits: Limits) -> Member:
     if name in state.members:
         return state.members[name]
     limits.check("max_members", len(state.members) + 1, "the number of members")
+    if state.options.secure_aggregation and len(state.members) >= MOST_SITES:
+        raise LimitExceeded(f"a job with secure_aggregation takes at most {MOST_SITES} members")
     return Member(name, "invited")

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import NoReturn
 
 from fedscaffold._contract.checks import config_from_json, listed, quoted
 from fedscaffold._contract.records import FAILURES, check_findings
-from fedscaffold.errors import InvalidRequest
+from fedscaffold.errors import InvalidRequest, WrongState
 from fedscaffold_service.rules import ending, presence
 from fedscaffold_service.rules.state import JobState
 
@@ -62,6 +63,17 @@ def findings(state: JobState) -> Iterator[str]:
         yield f"at {quoted(name)}, column {quoted(column)} is {'on ' * ('scale' in kind)}{kind}"
     if more := len(found[_MOST_REMARKS:]):
         yield f"the members' findings name {more} more"
+
+
+def refuse_unmasked(state: JobState, name: str) -> NoReturn:
+    """Refuses a site that cannot mask. Unlike other refusals, it leaves a word for the status."""
+    why = (
+        "secure_aggregation: its site cannot mask; upgrade fedscaffold there, or fork the job with "
+        "secure_aggregation=False"
+    )
+    if name in state.members:
+        record_refusal(state, name, why, stops=False)
+    raise WrongState(f"job {state.record.name!r} refuses member {name!r}, since it has {why}")
 
 
 def remarks(state: JobState) -> Iterator[str]:

@@ -6,6 +6,7 @@ from fractions import Fraction
 from functools import lru_cache
 
 from fedscaffold._contract.options import needs_everyone
+from fedscaffold._contract.words import FEWEST_SITES
 from fedscaffold_service.rules.state import JobState
 
 _FEWEST_TO_START = 2
@@ -22,7 +23,26 @@ def share_of(fraction: float, members: int) -> int:
 def updates_needed(state: JobState) -> int:
     """How many updates a round needs, by the options and the policies of those who submitted."""
     opened = state.record.round
-    return max(_quorum(state), opened.min_sites if opened else 1)
+    return max(_quorum(state), opened.min_sites if opened else 1, _fewest_for_masks(state))
+
+
+def _fewest_for_masks(state: JobState) -> int:
+    return FEWEST_SITES if state.options.secure_aggregation else 1
+
+
+def lack_for_masks(state: JobState) -> str:
+    """The remedy for a masked job that knows too few members ever to go on, if it is one."""
+    if _known(state) >= _fewest_for_masks(state) or not state.options.secure_aggregation:
+        return ""
+    return (
+        f"secure aggregation needs {FEWEST_SITES} sites, and the job has {_known(state)}; add one, "
+        "or fork the job with secure_aggregation=False, in which the service reads each update"
+    )
+
+
+def _known(state: JobState) -> int:
+    known = sum(len(state.members.group(group)) for group in ("invited", "present", "absent"))
+    return known - state.members.sums["evaluating_only"]
 
 
 def _quorum(state: JobState) -> int:
@@ -37,9 +57,9 @@ def _quorum(state: JobState) -> int:
 
 
 def members_to_start(state: JobState) -> int:
-    known = sum(len(state.members.group(group)) for group in ("invited", "present", "absent"))
-    known -= state.members.sums["evaluating_only"]
-    return state.options.min_clients or max(known, _FEWEST_TO_START)
+    return state.options.min_clients or max(
+        _known(state), _FEWEST_TO_START, _fewest_for_masks(state)
+    )
 
 
 def members_needed(state: JobState) -> int:

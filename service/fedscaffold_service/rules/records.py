@@ -18,7 +18,7 @@ Standing = Literal["invited", "enrolled", "retired", "evicted"]
 
 class Record(Struct, frozen=True, omit_defaults=True):
     blob_fields: ClassVar[tuple[str, ...]] = ()
-    """Those that hold a blob, a dict of blobs, or a record that may hold some."""
+    """Those that hold a blob, a record that may hold some, or a dict of either."""
 
     @property
     def blobs(self) -> list[Blob]:
@@ -30,16 +30,51 @@ class Record(Struct, frozen=True, omit_defaults=True):
             if isinstance(value, Blob):
                 found.append(value)
             else:
-                found += value.values() if isinstance(value, dict) else value.blobs
+                for each in value.values() if isinstance(value, dict) else [value]:
+                    found += each.blobs if isinstance(each, Record) else [each]
         return found
 
     def with_blobs(self, new_keys: Mapping[Blob, Blob]) -> Self:
         def renamed(value: Any) -> Any:
             if isinstance(value, dict):
-                return {name: new_keys[key] for name, key in value.items()}
+                return {name: renamed(each) for name, each in value.items()}
             return value.with_blobs(new_keys) if isinstance(value, Record) else new_keys.get(value)
 
         return replace(self, **{name: renamed(getattr(self, name)) for name in self.blob_fields})
+
+
+class StoredOffer(Record, frozen=True):
+    """A member's part in a masked sum."""
+
+    key: bytes
+    """Its exchange key."""
+    statement: bytes
+    signature: bytes
+    process: str
+    """The only one that can mask for it."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    examples: int = 0
+    """These two are for sums, and not for an update."""
+    untrained: dict[int, str] = {}
+    """An update's untrained tensors, by their places among the trainable ones."""
+    words: Blob | None = None
+    check: bytes = b""
+    """Set once its upload for the present roster is on disk."""
+    seed: bytes = b""
+
+    blob_fields = ("words",)
+
+
+class StoredRoster(Record, frozen=True):
+    """The members of a masked sum that has fallen due."""
+
+    number: int
+    keys: dict[str, bytes]
+    """Their offers', in the order of their names."""
+    fixed_at: float
+    step: Literal["upload", "reveal", "add"] = "upload"
+    restarts_variates: str = ""
+    """Why the variates must start afresh after this sum, if they must."""
 
 
 class StoredSums(Record, frozen=True):
@@ -47,8 +82,14 @@ class StoredSums(Record, frozen=True):
 
     values: Blob | None
     examples: int
+    offer: StoredOffer | None = None
 
-    blob_fields = ("values",)
+    blob_fields = ("values", "offer")
+
+    @property
+    def is_given(self) -> bool:
+        """False for a member's offer that was given up, and that its site is making again."""
+        return bool(self.values or self.offer)
 
 
 class Member(Record, frozen=True):
@@ -107,8 +148,17 @@ class Member(Record, frozen=True):
     evaluates_only: bool = False
     bytes_down: int = 0
     bytes_up: int = 0
+    variate_key: bytes = b""
+    """In a masked job, what its site files its variate under. Empty for the initial one."""
+    evaluation_offers: dict[str, StoredOffer] = {}
+    """By the names of their sums."""
 
-    blob_fields = ("variate", "sums")
+    blob_fields = ("variate", "sums", "evaluation_offers")
+
+    @property
+    def has_variate(self) -> bool:
+        """Whether it has one of its own, here or at its site."""
+        return bool(self.variate or self.variate_key)
 
 
 class Identity(Record, frozen=True):
@@ -139,8 +189,12 @@ class StoredUpdate(Record, frozen=True):
     """1 for each block that `weights` lacks, because `lr_sums` and the variates give it."""
     lr_sums: tuple[float, ...] = ()
     took_no_step: bool = False
+    offer: StoredOffer | None = None
+    variate_key: bytes = b""
+    drift: float | None = None
+    """These three are for a masked update."""
 
-    blob_fields = ("variate", "weights")
+    blob_fields = ("variate", "weights", "offer")
 
 
 class Seat(Record, frozen=True):
@@ -280,6 +334,13 @@ class JobRecord(Record, frozen=True):
     """When its phase last changed, or a round last opened or ended."""
     round_seconds: float = 0.0
     """How long the last closed round took."""
+    rosters: dict[str, StoredRoster] = {}
+    """By the names of their sums."""
+    last_roster: int = 0
+    summed_members: tuple[str, ...] = ()
+    """Once sites have revealed their sums at enrollment, the totals can only be of these."""
+    variates_restarted: str = ""
+    """Why, until the history has it."""
 
     blob_fields = ("frozen", "initial_variates", "variate_sum", "arrays", "round", "totals")
 
@@ -296,6 +357,7 @@ class StoredRoundSummary(Record, frozen=True):
     metrics: dict[str, float]
     participants: list[Participant]
     rolled_back_to: int | None = None
+    variates_restarted: str = ""
     enrollments: dict[str, int] = {}
     """That of each participant whose ticket was not from its first."""
     unavailable: dict[str, str] = {}

@@ -85,6 +85,7 @@ def set_sealed(state: JobState, opened: OpenRound, sealed: bool) -> None:
 
 def discard_round(state: JobState, why: str, now: float) -> None:
     if (opened := state.record.round) is not None:
+        state.woken.update(state.seats.group("submitted"))  # who may be following a masked sum
         end_round(state, opened, now, discarded=why, drifts={})
         state.change(attempts=opened.attempt)
         state.note("discarded", f"round {opened.number} was discarded: {why}")
@@ -96,7 +97,7 @@ def end_round(
     now: float,
     *,
     discarded: str | None,
-    drifts: Mapping[str, float],
+    drifts: Mapping[str, float | None],
 ) -> StoredRoundSummary:
     participants = [
         _participant(state.seats[name], discarded, drifts.get(name)) for name in sorted(state.seats)
@@ -111,6 +112,7 @@ def end_round(
         discarded=discarded,
         metrics=mean_metrics((each.examples, each.metrics) for each in counted),
         participants=participants,
+        variates_restarted=state.record.variates_restarted,
         enrollments={name: n for name, seat in state.seats.items() if (n := seat.enrollment) > 1},
         unavailable=dict(islice(_unavailable(state), _MOST_UNAVAILABLE)),
         member_count=len(state.members),
@@ -118,7 +120,7 @@ def end_round(
     state.new_history.append(summary)
     for each in participants:
         state.seats.remove(each.name)
-    state.change(round=None, sequence=summary.sequence)
+    state.change(round=None, sequence=summary.sequence, variates_restarted="")
     return summary
 
 

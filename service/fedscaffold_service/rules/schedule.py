@@ -61,7 +61,7 @@ def _advance_open_round(state: JobState, opened: OpenRound, now: float) -> float
     timeout = state.options.round_timeout or math.inf
     overdue = now >= opened.timed_from + timeout
     if not state.options.accept_failures and (failure := _first_failure(state, overdue)):
-        _run_again(state, opened, failure, now)
+        run_again(state, opened, failure, now, ", as accept_failures is off")
         return state.record.retry_at if state.record.phase == "running" else math.inf
     pending = state.seats.group("pending")
     lacking = updates_needed(state) - len(state.seats.group("submitted"))
@@ -108,15 +108,16 @@ def _first_failure(state: JobState, overdue: bool) -> str | None:
     return None
 
 
-def _run_again(state: JobState, opened: OpenRound, failure: str, now: float) -> None:
+def run_again(state: JobState, opened: OpenRound, failure: str, now: float, rule: str = "") -> None:
+    """Discards an attempt that counts towards `max_attempts`."""
     rounds.discard_round(state, failure, now)
     failed_attempts = state.record.failed_attempts + 1
     state.change(failed_attempts=failed_attempts, retry_at=now + _backoff(failed_attempts))
     if failed_attempts >= state.options.max_attempts:
         ending.fail(
             state,
-            f"round {opened.number} was discarded {failed_attempts} times, as accept_failures is "
-            f"off; the last time, {failure}",
+            f"round {opened.number} was discarded {failed_attempts} times{rule}; the last time, "
+            f"{failure}",
         )
 
 

@@ -62,10 +62,11 @@ class JobState:
             weight=lambda m: (
                 self.weight_of(m) if m.standing == "enrolled" and self.trains(m) else 0
             ),
-            own_variate_weight=lambda m: self.weight_of(m) if m.variate is not None else 0,
             evaluating_only=lambda m: m.standing == "enrolled" and m.evaluates_only,
             queued=lambda m: m.queued,
-            with_sums=lambda m: m.sums is not None,
+            own_variate_weight=lambda m: self.weight_of(m) if m.has_variate else 0,
+            with_sums=lambda m: m.sums is not None and m.sums.is_given,
+            evaluation_offers=lambda m: len(m.evaluation_offers),
         )
         self.seats = Table({s.participant.name: s for s in seats}, lambda s: s.status)
         self.models = Table({m.number: m for m in sorted(models, key=lambda m: m.number)})

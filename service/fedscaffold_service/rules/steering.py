@@ -5,7 +5,7 @@ from typing import Any
 
 from fedscaffold._contract.options import FIXED_OPTIONS, check_needs_no_model, with_options
 from fedscaffold.errors import InvalidOption, WrongState
-from fedscaffold_service.rules import convergence, ending, presence, ranking, rounds
+from fedscaffold_service.rules import convergence, ending, membership, presence, ranking, rounds
 from fedscaffold_service.rules.records import Blob, KeptModel, StoredRoundSummary
 from fedscaffold_service.rules.state import JobState, option_fields
 
@@ -50,7 +50,7 @@ def roll_back(state: JobState, source: int, copy: Blob | None, best: int | None,
         raise WrongState(f"job {state.record.name!r} is in its warm start, with nothing to undo")
     rounds.discard_round(state, f"the job was rolled back to model {source}", now)
     _resume(state, now)
-    _reset_variates(state)
+    membership.reset_variates(state)
     number, attempt = rounds.next_attempt(state)
     sequence = state.record.sequence + 1
     state.new_history.append(
@@ -81,17 +81,3 @@ def _resume(state: JobState, now: float) -> None:
     elif state.record.phase == "evaluating":
         ending.mark_settled_absent(state)
         state.change(evaluated_at=now)
-
-
-def _reset_variates(state: JobState) -> None:
-    """Resets the variates. A new enrollment tells a client that keeps its c_i that it is void."""
-    for member in list(state.members.values()):
-        if member.standing == "enrolled":
-            state.change_member(
-                member.name,
-                enrollment=member.enrollment + 1,
-                variate=None,
-                variate_magnitude=0.0,
-                variate_round=None,
-            )
-    state.change(variate_sum=None, variate_sum_is_stale=False, variate_peak=0.0)

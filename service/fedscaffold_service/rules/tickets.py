@@ -92,16 +92,20 @@ def record_refusal(state: JobState, name: str, ticket: Ticket, why: str) -> None
 
 def record_failure(state: JobState, name: str, ticket: Ticket, reason: str, now: float) -> None:
     if judge(state, name, ticket) == "wanted" and state.seats[name].status != "failed":
-        failures = state.seats[name].failures + 1
-        state.change_seat(
-            name,
-            status="failed",
-            reason=reason,
-            answered_at=now,
-            failures=failures,
-            last_failure=reason,
-        )
-        state.note("failure", f"member {name!r} failed round {ticket.round}: {reason}", name)
+        fail_seat(state, name, reason, now)
+
+
+def fail_seat(state: JobState, name: str, reason: str, now: float) -> None:
+    failures, (number, _) = state.seats[name].failures + 1, rounds.next_attempt(state)
+    state.change_seat(
+        name,
+        status="failed",
+        reason=reason,
+        answered_at=now,
+        failures=failures,
+        last_failure=reason,
+    )
+    state.note("failure", f"member {name!r} failed round {number}: {reason}", name)
 
 
 def _never_issued(ticket: Ticket) -> InvalidUpdate:

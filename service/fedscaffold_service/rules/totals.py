@@ -4,6 +4,7 @@ Two totals that differ by one member would reveal its sums. So a job only ever h
 sums, and withholds such a total of an evaluation.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -27,7 +28,31 @@ class Plan:
 
     @property
     def blobs(self) -> list[Blob | None]:
-        return [sums.values for sums in self.addends.values()]
+        return [blob for sums in self.addends.values() for blob in sums.blobs]
+
+
+@dataclass(frozen=True)
+class EvaluationPlan(ABC):
+    """The inputs of an evaluation's total, where the members' offers are in the job's state."""
+
+    name: str
+    model: int
+    average: bool
+    members: list[str]
+    examples: int
+    shapes: Shapes
+
+    @property
+    @abstractmethod
+    def blobs(self) -> list[Blob | None]: ...
+
+
+def forget_offers(state: JobState, name: str, members: Iterable[str]) -> None:
+    """Forgets those members' offers for the sum of one model's evaluations."""
+    for member in members:
+        offers = state.members[member].evaluation_offers
+        kept = {each: offer for each, offer in offers.items() if each != name}
+        state.change_member(member, evaluation_offers=kept)
 
 
 def are_awaited(state: JobState) -> bool:
@@ -58,16 +83,23 @@ def judge(state: JobState, name: str, examples: int, limits: Limits, now: float)
     is_weight = how == "examples" or (how == "auto" and state.members[name].examples is None)
     membership.enroll(state, name, examples if is_weight else None, limits, now)
     member = state.members[name]
-    if member.in_totals or member.sums is not None:
+    if member.in_totals or _has_given(state, name):
         return "duplicate"
-    return "accepted" if are_awaited(state) else "stale"
+    is_wanted = name in (state.record.summed_members or [name])
+    return "accepted" if are_awaited(state) and is_wanted else "stale"
+
+
+def _has_given(state: JobState, name: str) -> bool:
+    return (sums := state.members[name].sums) is not None and sums.is_given
 
 
 def check_has_given(state: JobState, name: str) -> None:
     """Refuses to have a member wait for the totals or a round that is in turn waiting for it."""
     member = state.members[name]
     lacks_weight = state.options.weighting == "examples" and member.examples is None
-    if (lacks_weight or (are_awaited(state) and member.sums is None)) and not member.evaluates_only:
+    is_wanted = name in (state.record.summed_members or [name])
+    lacks_sums = are_awaited(state) and is_wanted and member.sums is None
+    if (lacks_weight or lacks_sums) and not member.evaluates_only:
         raise WrongState(
             f"job {state.record.name!r} needs the sums {listed(state.options.sums)} from member "
             f"{quoted(name)} first; give them with submit_sums"
@@ -78,12 +110,14 @@ def missing_sums(state: JobState) -> Iterator[str]:
     """The members whose sums the job waits for. With `min_clients`, only those that are here."""
     groups = ["present"] if state.options.min_clients else ["present", "absent", "invited"]
     names = (name for group in groups for name in state.members.group(group))
-    members = (state.members[name] for name in names)
-    return (m.name for m in members if m.sums is None and not m.evaluates_only)
+    members = (state.members[name] for name in state.record.summed_members or names)
+    return (m.name for m in members if not (_has_given(state, m.name) or m.evaluates_only))
 
 
 def sums_needed(state: JobState) -> int:
-    return max(quorum.members_to_start(state), state.options.min_sum_sites)
+    return len(state.record.summed_members) or max(
+        quorum.members_to_start(state), state.options.min_sum_sites
+    )
 
 
 def is_due(state: JobState) -> bool:
@@ -97,7 +131,8 @@ def is_due(state: JobState) -> bool:
 def plan(state: JobState) -> Plan | None:
     if not is_due(state):
         return None
-    addends = {name: sums for name in sorted(state.members) if (sums := state.members[name].sums)}
+    names = state.record.summed_members or sorted(state.members)
+    addends = {n: sums for n in names if (sums := state.members[n].sums) and sums.is_given}
     return Plan(state.options.sums, addends)
 
 
@@ -105,8 +140,8 @@ def commit(state: JobState, done: Plan, total: Blob | None) -> None:
     """Fixes the totals and forgets each member's sums."""
     examples = sum(sums.examples for sums in done.addends.values())
     state.change(totals=StoredSums(total, examples))
-    for name in done.addends:
-        state.change_member(name, sums=None, in_totals=True)
+    for name in [member.name for member in state.members.values() if member.sums]:
+        state.change_member(name, sums=None, in_totals=name in done.addends)
     state.woken.update(state.members)
     state.note("totals", f"the totals cover {len(done.addends)} members and {examples} rows")
 

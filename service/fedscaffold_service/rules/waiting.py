@@ -1,6 +1,6 @@
 """Says what a job is waiting for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fedscaffold._contract.checks import listed, quoted
 from fedscaffold._contract.own_statistics import remedy
@@ -28,6 +28,8 @@ class Waiting:
 def waiting_for(state: JobState, now: float = 0.0) -> Waiting:
     waiting, record = _by_phase(state), state.record
     misfits = sorted(m.name for m in state.members.values() if m.needs_own_statistics)
+    if record.phase in ("waiting", "running") and (lack := quorum.lack_for_masks(state)):
+        waiting = replace(waiting, remedy=lack)
     cause = _cause(state)
     problems = [
         f"{listed(record.stepless)} took no step in the last round" * bool(record.stepless),
@@ -153,6 +155,11 @@ def _between_rounds(state: JobState) -> Waiting:
 
 def _within(state: JobState, opened: OpenRound) -> Waiting:
     if opened.sealed:
+        offers = {n: s.update.offer for n, s in state.seats.items() if s.update and s.update.offer}
+        late = [n for n, offer in offers.items() if not offer.check]
+        if late := sorted(late or (n for n, offer in offers.items() if not offer.seed)):
+            detail = f"round {opened.number} is waiting for the masked upload of {listed(late)}"
+            return Waiting(detail, tuple(late))
         return Waiting(f"closing round {opened.number}")
     seats = state.seats
     if pending := tuple(sorted(seats.group("pending"))):
@@ -207,8 +214,10 @@ def needs_program(record: JobRecord, member: Member) -> bool:
     if record.phase in ("finished", "failed") or member.left:
         return False
     if record.phase == "evaluating":
-        return member.final_evaluation != (record.model, "settled")
-    return record.options.get("rounds") != 0 or not (member.sums or member.evaluates_only)
+        is_settled = member.final_evaluation == (record.model, "settled")
+        return not is_settled or bool(member.evaluation_offers)
+    has_sent_sums = member.sums and member.sums.values  # masked ones need their site until the end
+    return record.options.get("rounds") != 0 or not (has_sent_sums or member.evaluates_only)
 
 
 def is_stalled(state: JobState, name: str) -> bool:

@@ -41,7 +41,7 @@ def set_examples(state: JobState, member: Member, examples: int, now: float) -> 
             each, status="failed", reason=why, refusal=why, update=None, answered_at=now, failures=1
         )
     state.members.put(name, replace(member, examples=examples))
-    if member.variate is not None and state.options.weighting != "uniform":
+    if member.has_variate and state.options.weighting != "uniform":
         state.change(variate_sum_is_stale=True)
 
 

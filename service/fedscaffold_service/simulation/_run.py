@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from fedscaffold import (
@@ -201,10 +202,15 @@ class _Lead:
         trial, dice = self._trial, random.Random(f"drops {seed}")
         connection = self._connect(lambda: dice.random() < self._drop_rate)
         try:
-            client = Client(
-                connection, job=job, name=name, examples=examples, compression=trial.compression
-            )
-            with closing(client):
+            own: dict[str, Any] = {
+                "name": name,
+                "examples": examples,
+                "compression": trial.compression,
+            }
+            with (
+                TemporaryDirectory(prefix="fedscaffold-") as folder,
+                closing(Client(connection, job=job, state_dir=folder, **own)) as client,
+            ):
                 # Else the last to join would lag a call behind, and share no transactions.
                 self._joining.remove(name)
                 self._turns.wait_until(lambda: not self._joining)

@@ -180,6 +180,23 @@ class _Connection(Connection):
         return attempt()
 
     call = call_once
+    retry_timeout = math.inf
+
+    def in_background(self, work: Callable[[], None]) -> Callable[[float], bool]:
+        ended = threading.Event()
+
+        def run() -> None:
+            work()
+            ended.set()
+
+        self._turns.start_site(run, seed=0)
+
+        def has_ended(seconds: float) -> bool:
+            if seconds == math.inf:  # no other wait is worth a simulation's time
+                self._turns.wait_until(ended.is_set)
+            return ended.is_set()
+
+        return has_ended
 
     def _stub(self, file: FileDescriptor, handlers: object) -> SimpleNamespace:
         def invoke(handler: Any, method: MethodDescriptorProto, request: Any, **_: Any) -> Any:

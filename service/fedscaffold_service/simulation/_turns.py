@@ -147,7 +147,8 @@ class Turns:
 
     def start_site(self, function: Callable[[], None], seed: int) -> None:
         """Starts a site's thread. If its function raises, the lead's call raises the same."""
-        site = _Actor(len(self._sites))
+        ended = (each.place for each in self._sites if each not in self._threads)
+        site = _Actor(next(ended, len(self._sites)))
 
         def act() -> None:
             site.turn.acquire()
@@ -164,7 +165,7 @@ class Turns:
                 del self._threads[site]
                 self._hand_to(self._next())
 
-        self._sites.append(site)
+        self._sites[site.place : site.place + 1] = [site]
         self._threads[site] = threading.Thread(target=act, name=THREAD_NAME, daemon=True)
         self._threads[site].start()
 

@@ -12,7 +12,7 @@ from fedscaffold._contract.manifest import Array
 from fedscaffold_service.algorithms.algorithm import Rounding
 from fedscaffold_service.rules.records import Blob, ServerVariate
 from fedscaffold_service.tensors.layout import Block, Layout
-from fedscaffold_service.tensors.stored import StoredTensors
+from fedscaffold_service.tensors.stored import StartingPoint, StoredTensors
 
 
 class Download(Struct, frozen=True):
@@ -38,6 +38,15 @@ class Downloads:
 
     def round_variate(self, c: ServerVariate, rounding: Rounding | None) -> Download:
         return self._in_float64(partial(self.stored.round_variate, c, rounding))
+
+    def as_sites_take_it(self, start: StartingPoint, *, packed: bool) -> Download:
+        """A round's `c`, in the variates' dtypes or `packed` as int8."""
+        blocks, c, rounding = self.layout.corrected, start.c, start.rounding
+        if packed and rounding is not None:
+            arrays = (self.stored.int8_variate(c, rounding, block) for block in blocks)
+            return Download(sum(block.int8_bytes for block in blocks), arrays)
+        arrays = (self.stored.round_variate(c, rounding, block) for block in blocks)
+        return Download(self.layout.variate_bytes, arrays)
 
     def member_variate(self, c_i: Blob | None) -> Download:
         arrays = (self.stored.variate(c_i, block) for block in self.layout.corrected)

@@ -134,7 +134,10 @@ class _BlockReduction:
         moved, made = optimizer.step(x, d, opened.server_learning_rate, kept)
         if optimizer.keeps:
             self._check_in_range(np.abs(moved) <= block.largest, MODEL)
-        else:  # each update's own result is finite, so only rounding takes their mean out of range
+        else:
+            if opened.server_learning_rate > 1:  # the service cannot check a masked update for it
+                self._check_in_range(np.abs(moved) * (1 - 2**-7) <= block.largest, MODEL)
+            # Only rounding takes the mean of finite results out of range.
             moved.clip(-block.largest, block.largest, out=moved)
         return moved, made
 
@@ -156,7 +159,7 @@ class _BlockReduction:
 def largest_change(stored: StoredTensors, layout: Layout, old: Blob | None, new: Blob) -> float:
     """The most that any trainable weight differs between two models."""
     changes = (
-        mathematics.magnitude(
+        equations.magnitude(
             mathematics.difference(stored.weights(new, block), stored.weights(old, block))
         )
         for block in layout.trainable

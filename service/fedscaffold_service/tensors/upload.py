@@ -7,10 +7,10 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from fedscaffold._contract import equations
 from fedscaffold._contract.checks import Refusal, quoted
 from fedscaffold._contract.manifest import FLOATS, Array
 from fedscaffold.errors import InvalidUpdate
-from fedscaffold_service.algorithms import mathematics
 from fedscaffold_service.algorithms.algorithm import LARGEST_ROUNDED
 from fedscaffold_service.tensors.layout import Block
 
@@ -81,7 +81,7 @@ class Upload(ABC, Generic[Stored]):
 
     def _checked_magnitude(self, variate: Array, block: Block, is_rounded: bool) -> float:
         """A variate's magnitude, which past half the dtype's range could overflow a difference."""
-        magnitude = mathematics.magnitude(variate)
+        magnitude = equations.magnitude(variate)
         bound = min(float(np.finfo(variate.dtype).max) / 2, _LARGEST_VARIATE)
         if is_rounded:
             bound = LARGEST_ROUNDED

@@ -24,7 +24,7 @@ def test_the_correction_is_c_minus_c_i_in_their_dtype():
 def test_a_norm_of_float32_is_right_at_any_scale(scale, size):
     values = (scale * np.random.default_rng(0).normal(size=size)).astype(np.float32)
     exact = math.fsum(float(value) ** 2 for value in values)
-    assert maths.squared_norm(values) == pytest.approx(exact, rel=2e-7, abs=0)
+    assert equations.squared_norm(values) == pytest.approx(exact, rel=2e-7, abs=0)
 
 
 @pytest.mark.parametrize("lr_sum", [2.0**-160, 2.0**160])
@@ -120,12 +120,12 @@ def test_booleans_go_by_majority_and_a_tie_is_false():
 
 
 def test_a_norm_is_taken_in_float64():
-    assert maths.squared_norm(np.float16([[300], [400]])) == 500**2
+    assert equations.squared_norm(np.float16([[300], [400]])) == 500**2
 
 
 @pytest.mark.parametrize(("values", "size"), [([1, -3], 3), ([], 0), ([1, np.nan, 2], np.nan)])
 def test_the_magnitude_is_the_largest_absolute_value_and_hides_no_nan(values, size):
-    assert_array_equal(maths.magnitude(np.array(values)), size)
+    assert_array_equal(equations.magnitude(np.array(values)), size)
 
 
 def distances_to_the_optimum(dissimilarity, *, corrected):

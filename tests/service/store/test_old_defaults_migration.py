@@ -28,7 +28,9 @@ def upgraded(**record):
     ],
 )
 def test_the_old_defaults_become_explicit(stored, added):
-    assert upgraded(options=dict(stored))["options"] == stored | added
+    assert upgraded(options=dict(stored))["options"] == stored | added | {
+        "secure_aggregation": False
+    }
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,7 @@ def levels(values):
 
 def as_an_older_site(sites, name):
     """It says nothing of what it holds."""
-    sites[name]._calls._aggregation.describe = lambda request: None
+    sites[name]._calls.aggregation.describe = lambda request: None
 
 
 @pytest.mark.parametrize("momentum", [0, 0.5])
@@ -313,7 +313,7 @@ def test_a_transfer_that_breaks_changes_no_bit(federate, service, direction, aft
 def test_a_site_whose_kept_model_is_damaged_says_so_and_downloads_it_whole(federate, caplog):
     sites = federate(plain(), **INT8)
     run(sites, "a")
-    sites["a"]._calls._aggregation._holdings._model["w"][5] += 1
+    sites["a"]._calls.aggregation._model._model["w"][5] += 1
     assert_equal(sites.invite("a").weights, sites.job.weights())
     assert "downloads them whole" in caplog.text
 

@@ -4,9 +4,16 @@ from typing import Any
 
 from fedscaffold._contract.manifest import Manifest
 from fedscaffold._site.aggregation.clear import Clear
-from fedscaffold._site.aggregation.interface import Aggregation
+from fedscaffold._site.aggregation.interface import Aggregation, Enrollment
+from fedscaffold._site.aggregation.masked import Masked
+from fedscaffold._transport.connection import Connection
+from fedscaffold._transport.lanes import Link
 
 
-def aggregation_of(manifest: Manifest) -> Aggregation[Any]:
-    """The aggregation of a job, for one site. It must match the one that the service chooses."""
-    return Clear(manifest)
+def aggregation_of(
+    connection: Connection, link: Link, manifest: Manifest, enrollment: Enrollment | None
+) -> Aggregation[Any]:
+    """The one that the service chose. The Flower bridge, which enrols no site, has no masks."""
+    if enrollment and enrollment.reply.secure_aggregation:
+        return Masked(connection, link, manifest, enrollment)
+    return Clear(connection, link, manifest)

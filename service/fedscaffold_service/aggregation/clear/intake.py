@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fedscaffold._contract import equations
 from fedscaffold._contract.checks import quoted
 from fedscaffold._contract.compression import compressed_bytes, decompress
 from fedscaffold._contract.encoding import Encoding
@@ -14,7 +15,7 @@ from fedscaffold._contract.manifest import Array
 from fedscaffold._contract.wire import CacheDigest
 from fedscaffold.errors import InvalidUpdate
 from fedscaffold.v1 import aggregation_pb2 as pb
-from fedscaffold_service.aggregation.interface import UpdateTerms
+from fedscaffold_service.aggregation.interface import UpdateTerms, check_norms
 from fedscaffold_service.algorithms import mathematics
 from fedscaffold_service.algorithms.algorithm import LARGEST_ROUNDED
 from fedscaffold_service.rules.records import StoredUpdate
@@ -94,11 +95,11 @@ class Intake(Upload[StoredUpdate]):
     def _check_step(
         self, block: Block, received: Array, step: Array, x: Array, most: float
     ) -> None:
-        squares = mathematics.squared_norm(step)
+        squares = equations.squared_norm(step)
         self._step_squares += squares
         if not math.isfinite(self._step_squares):
             self._check_values(received, block)
-            largest = np.abs(step) == mathematics.magnitude(step)
+            largest = np.abs(step) == equations.magnitude(step)
             self._refuse_if(largest, block, "tensor", "has moved too far to measure")
         rate = self._expected.server_learning_rate
         if self._is_rounded and rate * math.sqrt(squares) > LARGEST_ROUNDED:
@@ -155,15 +156,14 @@ class Intake(Upload[StoredUpdate]):
         magnitude = self._checked_magnitude(variate, block, self._is_rounded)
         self._variate_magnitude = max(self._variate_magnitude, magnitude)
         if self._expected.options.max_variate_norm is not None:
-            self._variate_squares += mathematics.squared_norm(variate)
+            self._variate_squares += equations.squared_norm(variate)
         if self._is_rounded:
             self._variate_digest.add(variate)
         self._variate.append(variate)
 
     def _commit(self) -> StoredUpdate:
-        options, norm = self._expected.options, math.sqrt(self._step_squares)
-        _check_norm("update", norm, options.max_update_norm)
-        _check_norm("variate", math.sqrt(self._variate_squares), options.max_variate_norm)
+        norm = math.sqrt(self._step_squares)
+        check_norms(norm, math.sqrt(self._variate_squares), self._expected.options)
         recovered = any(self._left_out)
         return StoredUpdate(
             norm=norm,
@@ -197,8 +197,3 @@ class Intake(Upload[StoredUpdate]):
         if compression := self._encoding.compression:
             return decompress(compression, data, block.sizes, block.stored_dtype)
         return np.frombuffer(data, dtype)
-
-
-def _check_norm(what: str, norm: float, bound: float | None) -> None:
-    if bound is not None and norm > bound:
-        raise Diverged(f"the {what}'s norm is {norm:.6g}, above max_{what}_norm, {bound:g}")

@@ -136,7 +136,7 @@ class _BlockSum:
             self._block.stored_dtype
         )
         corrections = (equations.correction(c, self._new_variate(each)) for each in plan.counted)
-        return np.array([mathematics.squared_norm(each) for each in corrections])
+        return np.array([equations.squared_norm(each) for each in corrections])
 
     def _new_variate(self, each: Contribution) -> Array:
         if each.member in self._new_variates:

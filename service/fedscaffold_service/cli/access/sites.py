@@ -13,8 +13,10 @@ from fedscaffold._contract.address import Address, parse_replicas
 from fedscaffold._contract.checks import checked_name
 from fedscaffold._contract.files import make_directory, replacing
 from fedscaffold._contract.invitation import Invitation
+from fedscaffold._contract.masks import fingerprint
 from fedscaffold._contract.tls import read_certificates
 from fedscaffold._contract.tokens import NO_JOB
+from fedscaffold._tooling import signing_key, site_folder
 from fedscaffold.errors import InvalidRequest
 from fedscaffold_service.cli.connecting import (
     Access,
@@ -67,6 +69,22 @@ def invite_sites(
     checked = [checked_name(name, "site") for name in names]
     make_directory(output_dir.expanduser(), 0o700)
     _write(access, NO_JOB, {name: output_dir / _file_name(name) for name in checked}, site_address)
+
+
+def show_fingerprint(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="The site's.")] = None,
+    state_dir: Annotated[
+        Path | None, Setting("DIR", "The site's folder, if it is not the usual one for NAME.")
+    ] = None,
+) -> None:
+    """At a site: print what the other sites put in their policies' `peers`.
+
+    It makes the site's key if there is none yet.
+    """
+    if name is None and state_dir is None:
+        raise InvalidRequest("give the site's NAME, or the --state-dir that its programs use")
+    key = signing_key(site_folder(checked_name(name, "site") if name else "", state_dir))
+    say(fingerprint(key.public_key().public_bytes_raw()))
 
 
 def _file_name(stem: str) -> Path:

@@ -4,19 +4,15 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from fedscaffold._contract.compression import Compression, decompress, slices
+from fedscaffold._contract.compression import slices
 from fedscaffold._contract.encoding import Encoding
-from fedscaffold._contract.manifest import Array, Manifest, Tensors, TensorSpec, wide_dtype
-from fedscaffold._contract.wire import CacheDigest, raw_bytes
+from fedscaffold._contract.manifest import Array, Manifest, Tensors, TensorSpec
+from fedscaffold._contract.wire import CacheDigest
+from fedscaffold._site.aggregation.held_model import unpacked
 from fedscaffold.v1 import aggregation_pb2 as pb
 
 Packed = dict[tuple[str, int], Array]
 """The int8 bytes of each slice, by its tensor and its first element."""
-
-
-def unpacked(compression: Compression, data: Array, spec: TensorSpec, part: slice) -> Array:
-    size = part.stop - part.start
-    return decompress(compression, raw_bytes(data), [size], wide_dtype(spec.dtype))
 
 
 class NextVariate:

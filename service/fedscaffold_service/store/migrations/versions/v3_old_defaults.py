@@ -22,7 +22,7 @@ down_revision = "2"
 
 Json = dict[str, Any]
 
-_OLD_DEFAULTS = {"weighting": "uniform", "min_clients": 2}
+_OLD_DEFAULTS = {"weighting": "uniform", "min_clients": 2, "secure_aggregation": False}
 _TABLES = ("members", "invitations")
 _HISTORY = sa.text("SELECT record FROM history WHERE job = :job").execution_options(yield_per=16)
 _PAGE = sa.text(

@@ -1,0 +1,123 @@
+"""A site's folder: its signing key, and its variates in each masked job."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
+from zipfile import BadZipFile
+
+import numpy as np
+import platformdirs
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from fedscaffold._contract.files import make_directory, replacing
+from fedscaffold._contract.manifest import Array, Tensors, TensorSpec
+from fedscaffold.errors import CorruptData
+
+KEY_VARIABLE = "FEDSCAFFOLD_SITE_KEY"
+_PRIVATE = 0o700
+
+
+def site_folder(name: str, state_dir: str | os.PathLike[str] | None) -> Path:
+    if state_dir is not None:
+        return Path(state_dir).expanduser()
+    return platformdirs.user_state_path("fedscaffold", False) / f"site-{quote(name, '')}"
+
+
+def signing_key(folder: Path) -> Ed25519PrivateKey:
+    """The site's key, which it makes at its first use."""
+    path = Path(os.environ.get(KEY_VARIABLE) or folder / "signing.key")
+    if not path.exists():
+        pem = Ed25519PrivateKey.generate().private_bytes(
+            serialization.Encoding.PEM,
+            serialization.PrivateFormat.PKCS8,
+            serialization.NoEncryption(),
+        )
+        make_directory(path.parent, _PRIVATE)
+        with replacing(path, overwrite=False) as draft:
+            draft.write_bytes(pem)
+    try:
+        key = serialization.load_pem_private_key(path.read_bytes(), None)
+    except (ValueError, TypeError):
+        key = None
+    if not isinstance(key, Ed25519PrivateKey):
+        raise CorruptData(
+            f"{path} is not an Ed25519 key; restore it, or delete it and give the new fingerprint "
+            "to the sites that list this one in `peers`"
+        )
+    return key
+
+
+@dataclass(frozen=True)
+class Variate:
+    """A site's `weight · c_i`, and what it must remember of the round that made it."""
+
+    weighted: Array
+    """In float64, with the corrected tensors one after another."""
+    weight: int
+    counted_round: int
+    roster: list[str]
+    trained: list[bool]
+    """For each corrected tensor, whether it holds a gradient of this site's."""
+    initial_digest: str
+
+    def tensors(self, specs: Sequence[TensorSpec]) -> Tensors:
+        """c_i, in float64."""
+        parts = np.split(self.weighted / self.weight, np.cumsum([spec.size for spec in specs]))
+        return {
+            spec.name: part.reshape(spec.shape) for spec, part in zip(specs, parts, strict=False)
+        }
+
+
+class JobFolder:
+    """What one member keeps of one job. Each variate is filed under its offer's exchange key."""
+
+    def __init__(self, site: Path, owner: str) -> None:
+        self._site = site
+        self._path = site / "masked-jobs" / hashlib.sha256(owner.encode()).hexdigest()[:32]
+        self.variates: dict[bytes, Variate] = {}
+        for path in self._path.glob("*.npz"):
+            try:
+                with np.load(path) as saved:
+                    variate = Variate(saved["weighted"], **json.loads(saved["about"].item()))
+            except (BadZipFile, EOFError, KeyError, ValueError):
+                path.unlink()  # as for a lost one, the job starts its variates afresh
+            else:
+                self.variates[bytes.fromhex(path.stem)] = variate
+
+    def save(self, key: bytes, variate: Variate) -> None:
+        about = json.dumps({k: value for k, value in vars(variate).items() if k != "weighted"})
+        with replacing(self._file(f"{key.hex()}.npz")) as draft:
+            np.savez(draft, weighted=variate.weighted, about=about)
+        self.variates[key] = variate
+
+    def keep_only(self, key: bytes) -> None:
+        for other in set(self.variates) - {key}:
+            del self.variates[other]
+            (self._path / f"{other.hex()}.npz").unlink(missing_ok=True)
+        for draft in self._path.glob(".*.partial"):  # a killed process's
+            shutil.rmtree(draft, ignore_errors=True)
+
+    @property
+    def summed_with(self) -> list[str]:
+        """The roster in which the site has revealed its sums at enrollment, if it has."""
+        path = self._path / "roster.json"
+        return list(json.loads(path.read_bytes())) if path.exists() else []
+
+    def note_summed_with(self, members: list[str]) -> None:
+        with replacing(self._file("roster.json")) as draft:
+            draft.write_text(json.dumps(members))
+
+    def delete(self) -> None:
+        self.variates = {}
+        shutil.rmtree(self._path, ignore_errors=True)
+
+    def _file(self, name: str) -> Path:
+        make_directory(self._site, _PRIVATE)
+        make_directory(self._path, _PRIVATE)
+        return self._path / name
