@@ -24,6 +24,7 @@ import psutil
 from playwright.sync_api import sync_playwright
 
 from fedscaffold import Client, Coordinator, Evaluation, Job
+from fedscaffold_service.report.timeline import Timeline
 from fedscaffold_service.store.database import encode
 from testbed.service import ServiceProcess
 
@@ -59,8 +60,8 @@ def lengthen(database: Path, rounds: int, names: list[str]) -> None:
         for number in range(1, rounds + 1):
             results = {name: result_of(name, number) for name in names}
             for part in entry["participants"]:
-                part["report"] = {"metrics": {"loss": results[part["name"]]["loss"]}}
-            entry |= {"sequence": number, "number": number}
+                part["metrics"] = {"loss": results[part["name"]]["loss"]}
+            entry |= {"sequence": number, "number": number, "unavailable": {}}
             entry["metrics"]["loss"] = sum(each["loss"] for each in results.values()) / len(names)
             db.execute(
                 "insert into history (job, key, number, attempt, record) values (?, ?, ?, ?, ?)",
@@ -75,6 +76,7 @@ def lengthen(database: Path, rounds: int, names: list[str]) -> None:
                 ],
             )
         last = {"n": rounds}
+        db.execute("update members set record = json_set(record, '$.counted_rounds', :n)", last)
         db.execute(
             "update jobs set record = json_set(record, '$.model', :n, '$.sequence', :n)", last
         )
@@ -138,19 +140,22 @@ def measure(server: ServiceProcess, job: Job, names: list[str], screenshot: Path
             update, size = refresh(url, "")
             notes.append(size)
         charts = len(update["drawings"])
-        while update["incomplete"]:  # a new visitor has the evaluations read again
-            update, _ = refresh(url, update["version"])
         with measured("a refresh with nothing new", **both) as notes:
             notes.append(refresh(url, update["version"])[1])
         measure_browser(url, charts, screenshot)
         train_round(server.address, job, names)
         with measured("a refresh after a round", **both) as notes:
             notes.append(refresh(url, update["version"])[1])
+    with measured("job status", all=psutil.Process()):
+        command = [*COMMAND, "job", "status", job.name, "--address", server.address]
+        assert WEAK_SITE in subprocess.check_output(command, text=True).partition("rounds done")[0]
     report = server.state_dir.with_name("report.html")
     with measured("job report", all=psutil.Process()) as notes:
         command = [*COMMAND, "job", "report", job.name, str(report), "--address", server.address]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         notes.append(f"{report.stat().st_size:,} bytes")
+    with measured("the baseline: reading every site's every result", all=psutil.Process()):
+        Timeline.read(job, "whole")
 
 
 def main() -> None:

@@ -69,7 +69,7 @@ def job_page(timeline: Timeline, focus: Focus | None = None, more: Sequence[Char
     page.add_charts("effort", "Participation, time and traffic", effort_charts(timeline))
     _add_rounds(page, timeline, focus)
     left_out = sorted(timeline.metric_names.difference(timeline.training, tests))
-    page.add("left_out", metrics=left_out, every=timeline.every)
+    page.add("left_out", metrics=left_out)
     return page
 
 

@@ -82,7 +82,7 @@ def test_a_large_job_is_sampled_yet_keeps_every_round_its_totals_and_its_best_mo
         (len(each.counted), 2, each.bytes_down + each.bytes_up) for each in history
     ]
     assert (sampled.counts["b"].missed, sampled.best().value) == ({"failed": 1}, 0.9)
-    assert "about one in 4 of its older rounds" in job_page(sampled).sections["left_out"]
+    assert "about one in 4 of its older rounds" in job_page(sampled).sections["progress"]
     assert len(Timeline.read(study.job, "whole").evaluators) == 12
 
 
