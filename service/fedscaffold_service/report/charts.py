@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-Points = Mapping[int, float] | Mapping[float, float]
+Points = Mapping[Any, float]
 """A value at each round, or at each place along another axis."""
 Spans = Sequence[tuple[int, int]]
 """The first and last round of each."""
@@ -78,7 +78,7 @@ class Chart:
         unit = 10.0 ** math.floor(math.log10(largest)) if largest > _LARGEST_DRAWN else 1
         lines = []
 
-        def add(label: str, role: Any, colour: str, points: Any, dash: Any = "solid") -> None:
+        def add(label: str, role: Any, colour: str, points: Points, dash: Any = "solid") -> None:
             if places := sorted(n for n, value in points.items() if math.isfinite(value)):
                 scaled = [float(points[n]) / unit for n in places]
                 rounds = [n if isinstance(n, float) else int(n) for n in places]
@@ -178,7 +178,7 @@ def _draw(chart: Chart, title: str, lines: Sequence[Line], axes: "Axes") -> None
         width, layer = {"main": (1.8, 4), "site": (1.1, 3), "unnamed": (0.8, 2)}[line.role]
         (drawn,) = axes.plot(line.rounds, line.values, color=line.colour, linewidth=width)
         drawn.set(marker="." if len(line.rounds) < 30 else "", zorder=layer)
-        drawn.set_linestyle({"solid": "-", "dash": "--", "dot": ":"}[line.dash])
+        drawn.set(linestyle={"solid": "-", "dash": "--", "dot": ":"}[line.dash])
         if line.role != "unnamed":
             named.append((drawn, line.label))
     shades = [axes.axvspan(a - 0.5, b + 0.5, color=_UNDONE_COLOUR) for a, b in chart.undone]

@@ -51,7 +51,7 @@ class Page:
         self.sections[section] = render(f"sections/{section}.html", **values)
 
     def add_charts(self, section: str, heading: str, charts: list[Chart], intro: str = "") -> None:
-        figures = []
+        figures: list[dict[str, Any]] = []
         for chart in charts:
             title, lines = chart.drawable()
             if lines:

@@ -73,7 +73,7 @@ def situation(status: JobStatus, now: float) -> Situation:
         )
     elif causes:
         state += ", with a problem"
-    tone: Tone = "warning" if status.stalled or causes else "busy"
+    tone: Tone = "warning" if status.stalled or status.remedy or causes else "busy"
     return Situation(
         state, tone, causes, wait, activity, (remedy + sentence(status.remedy)).strip()
     )
@@ -96,7 +96,20 @@ def waited(seconds: float) -> str:
 
 
 def method(status: JobStatus) -> str:
-    return _ALGORITHMS.get(status.options.algorithm, status.options.algorithm)
+    options = status.options
+    algorithm = _ALGORITHMS.get(options.algorithm, options.algorithm)
+    return f"{algorithm}, {'with' if options.secure_aggregation else 'without'} masks"
+
+
+def masks(status: JobStatus) -> str:
+    if status.options.secure_aggregation:
+        return "Masks are on: the service sees only sums over three sites or more."
+    return "Masks are off: the service sees each site's update."
+
+
+def restart(summary: RoundSummary) -> str:
+    why = summary.variates_restarted
+    return why and f"the variates started afresh: {why}"
 
 
 def rounds_done(status: JobStatus) -> str:

@@ -101,6 +101,7 @@ def _round_row(summary: RoundSummary, evaluation: ModelEvaluation | None) -> Row
         "discarded": summary.discarded,
         "not_counted": _not_counted(summary) or None,
         **({} if summary.rolled_back_to is None else {"rolled_back_to": summary.rolled_back_to}),
+        **({"variates_restarted": why} if (why := summary.variates_restarted) else {}),
         **_prefixed("train", summary.metrics),
     }
 

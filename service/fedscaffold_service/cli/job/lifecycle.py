@@ -124,7 +124,7 @@ def create(
         initial_variates=variates,
         sites=site or (),
         exist_ok=exist_ok,
-        **options | {"corrected": corrected},
+        **dict(options, corrected=corrected),
     )
     manifest = manifest_of(job)
     kinds = [

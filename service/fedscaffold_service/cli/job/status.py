@@ -30,10 +30,10 @@ def list_jobs(coordinator: Connected, as_json: AsJson = False) -> None:
         say("No jobs yet.")
     else:
         print_table(
-            ("job", "state", "algorithm", "rounds done", "present", "created"),
+            ("job", "state", "method", "rounds done", "present", "created"),
             (
                 (
-                    *(each.name, words.situation(each, time.time()).state, each.options.algorithm),
+                    *(each.name, words.situation(each, time.time()).state, words.method(each)),
                     *(words.rounds_done(each), words.connected(each), local_time(each.created_at)),
                 )
                 for each in statuses
@@ -90,6 +90,7 @@ def _facts(timeline: Timeline) -> Iterator[tuple[str, str]]:
     yield "connected", words.connected(status)
     for title, result in headline_results(timeline):
         yield "result", f"{title} {words.figure(result, status.member_count)}"
+    yield "masks", words.masks(status)
     yield "kept models", ranges(status.kept_models)
     if status.best_model is not None:
         yield "best model", str(status.best_model)

@@ -115,6 +115,7 @@ def _round_line(summary: RoundSummary) -> str:
         f"{summary.closed_at - summary.opened_at:.2f} s",
         *(f"{metric}={cell(value)}" for metric, value in summary.metrics.items()),
         words.names(remarks, 20),
+        words.restart(summary),
     ]
     return printable("  ".join(filter(None, fields)))
 

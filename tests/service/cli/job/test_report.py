@@ -296,6 +296,27 @@ def test_a_job_that_only_scores_names_its_weak_site(report, cli, federate):
     assert row_of(html, "St Mary")[1] == "Done"
 
 
+def test_masks_and_a_restart_of_the_variates_are_shown(report, cli, federate, tmp_path):
+    assert "Masks are off" in report(federate(name="clear").job).text
+    study = federate(manual=False, secure_aggregation=True, min_clients=4)
+    for name in "abcd":
+        study.join(name, state_dir=tmp_path / name)
+    study.answer(*"abcd")
+    eventually(lambda: study.job.status().model == 1)
+    study.job.evict("d")
+    study.answer(*"abc")
+    eventually(lambda: study.job.status().model == 2)
+    study.job.finish()
+    why = study.job.history()[-1].variates_restarted
+    html = report(study.job)
+    assert "departed" in why
+    for text in (html.text, cli("job", "watch", study.job.name)):
+        assert f"variates started afresh: {why}" in text
+    assert why in cli("job", "history", study.job.name)
+    for text in (html.text, cli("job", "status", study.job.name)):
+        assert "Masks are on" in text
+
+
 def test_metrics_past_the_limit_are_named_and_the_known_ones_kept(report, federate):
     study = federate()
     run_round(study, {"a": 0.9}, metrics={f"a{n:02}": n for n in range(12)} | {"loss": 1})

@@ -51,8 +51,8 @@ def test_list_shows_each_job(cli, coordinator, job_name, site):
     coordinator.create_job(job_name, {"w": 0.0}, rounds=9, algorithm="fedavg")
     site("a")
     row = table(cli("job", "list"))[job_name]
-    assert [row[c] for c in ("state", "algorithm", "rounds done", "present")] == [
-        *("Waiting to start", "fedavg", "0 of 9", "1 of 1")
+    assert [row[c] for c in ("state", "method", "rounds done", "present")] == [
+        *("Waiting to start", "FedAvg, without masks", "0 of 9", "1 of 1")
     ]
     (listed,) = (each for each in cli.json("job", "list") if each["name"] == job_name)
     assert listed["options"]["rounds"] == 9
