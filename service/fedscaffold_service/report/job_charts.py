@@ -86,7 +86,7 @@ def effort_charts(timeline: Timeline) -> list[Chart]:
     return [
         participation_chart(timeline),
         Chart("Time for each round", {"seconds": thinned(seconds)}),
-        Chart("Network traffic in each round", {f"{unit}, all sites": thinned(traffic)}),
+        Chart("Models and updates sent in each round", {f"{unit}, all sites": thinned(traffic)}),
     ]
 
 
@@ -100,7 +100,11 @@ def calibration_chart(table: NDArray[np.float64], origin: str) -> Chart:
         label = f"class {index}" if len(table) > 1 else "the model"
         lines[label] = {predicted: cases / rows for predicted, (rows, cases) in sums.items()}
     note = f"The share of cases in groups of rising predicted risk, {origin}."
-    lines["perfect"] = {0.0: 0.0, 1.0: 1.0}
+    lines["perfect calibration"] = {0.0: 0.0, 1.0: 1.0}
     return Chart(
-        "Calibration", lines, note=note, dotted=["perfect"], across="predicted probability"
+        "Calibration",
+        lines,
+        note=note,
+        dotted=["perfect calibration"],
+        across="predicted probability",
     )

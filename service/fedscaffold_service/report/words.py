@@ -55,11 +55,15 @@ def situation(status: JobStatus, now: float) -> Situation:
         remedy = "" if "resume" in activity else resume
         return Situation("Failed", "bad", (activity, *causes), "", "", remedy)
     if status.state == "finished":
+        if status.options.tolerance is not None and "has stopped moving" in status.detail:
+            activity += " It has converged."
         state = "Finished, with a problem" if causes else "Finished"
         return Situation(state, "warning" if causes else "good", causes, "", activity, "")
     state, wait, remedy = _STATES[status.state], "", ""
-    if status.waiting_for:
-        wait = f"Waiting for {names(status.waiting_for)}"
+    is_starting = status.state == "waiting" and not status.options.manual
+    away = [name for name, member in status.members.items() if is_starting and not member.present]
+    if (awaited := status.waiting_for or away) or is_starting:
+        wait = f"Waiting for {names(awaited) or 'sites'}"
         wait += f", for {waited(now - status.since)}." if status.since else "."
     if status.round is not None and "updates that it needs" not in activity:
         activity += f" It has {status.submitted} of {counted(status.invited, 'update')}."
@@ -115,7 +119,8 @@ def restart(summary: RoundSummary) -> str:
 def rounds_done(status: JobStatus) -> str:
     """The rounds that the latest model descends from."""
     planned, lost = status.options.rounds, status.lost_rounds
-    text = f"{status.model - lost:,}" + ("" if planned is None else f" of {planned:,}")
+    of = "of" if status.options.tolerance is None else "of at most"
+    text = f"{status.model - lost:,}" + ("" if planned is None else f" {of} {planned:,}")
     return text + (f" (rollbacks took {lost:,})" if lost else "")
 
 

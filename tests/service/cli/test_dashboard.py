@@ -4,15 +4,15 @@ from contextlib import closing
 
 import pytest
 
-from fedscaffold import Coordinator, InvalidRequest, ServiceUnavailable, Unauthenticated
+from fedscaffold import Coordinator, Evaluation, InvalidRequest, ServiceUnavailable, Unauthenticated
 from fedscaffold_service.cli.dashboard import WebOptions
 from fedscaffold_service.jobs import reading
 from fedscaffold_service.report.dashboard import viewer
 from fedscaffold_service.report.dashboard.login import Logins
 from tests.support.dashboard import PASSWORD, Visitor, running_dashboard
-from tests.support.federation import Federation, filled
+from tests.support.federation import Federation, filled, returning
 from tests.support.pages import Html
-from tests.support.study import AUCS, run_round
+from tests.support.study import AUCS, evaluate, run_round
 from tests.support.waiting import eventually
 
 ANY_PORT = ("--listen", "127.0.0.1:0")
@@ -129,6 +129,15 @@ def test_no_token_or_config_reaches_the_browser(visitor, deployment):
     assert "Lakeside" in seen
     for secret in (deployment.admin_token, deployment.viewer_token, "a-secret", PASSWORD):
         assert secret not in seen
+
+
+def test_a_viewers_report_says_why_it_has_no_calibration_plot(cli, deployment):
+    study = new_study(deployment, "calibrated")
+    for name in AUCS:
+        evaluate(study, name, 0, Evaluation.from_scores([0, 1] * 20, [0.2, 0.7] * 20))
+    study.run_round({"Lakeside": returning(1)})
+    flags = (*deployment.flags, "--token-file", deployment.keys.viewer_token)
+    assert "no calibration plot" in cli("job", "report", "calibrated", "report.html", *flags)
 
 
 def test_a_refresh_brings_only_what_is_new(visitor, deployment):

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from fedscaffold import Coordinator, PrivacySpent
+from fedscaffold import Coordinator
 from fedscaffold_service.report.page import comparison_page, page_saved_to
 from testbed.service import ServiceProcess
 from tests.support.dashboard import PASSWORD, running_dashboard
@@ -206,10 +206,10 @@ def test_a_report_draws_from_its_one_file(tab, cli, federate, tmp_path):
 
 
 def test_a_printed_report_has_every_round_and_column(tab, cli, federate, tmp_path):
-    study = federate()
+    study = federate(algorithm="fedavg")  # with no drift, the loss has the screen's whole width
     for number in range(20):
         aucs = dict.fromkeys(["St Mary", "Lakeside", "Harbour"], 0.9 - abs(number - 11) / 50)
-        run_round(study, aucs, privacy=PrivacySpent(epsilon=number + 1, delta=1e-5))
+        run_round(study, aucs, metrics={"loss": abs(number - 11)})
     cli("job", "report", study.job.name, "report.html")
     tab.goto((tmp_path / "report.html").as_uri())
     drawn(tab, "effort-2", 1)

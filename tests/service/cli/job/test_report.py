@@ -205,6 +205,21 @@ def test_a_job_that_has_not_converged_leads_with_that(report, cli, federate):
         assert "Finished, with a problem The model has not converged" in text
 
 
+def test_a_job_that_converged_early_does_not_look_cut_short(report, federate):
+    study = federate(rounds=200, tolerance=1e-6)
+    for _ in range(2):
+        study.run_round({"a": returning(0)})
+    text = report(study.job).text
+    assert "Finished Finished at model 2. It has converged. Rounds done 2 of at most 200" in text
+
+
+def test_a_job_that_waits_for_any_sums_names_those_who_have_not_come(report, federate):
+    study = federate(manual=False, sums={"n": ()}, min_clients=3).join("a")
+    study["a"].submit_sums({"n": 1}, examples=1)
+    study.job.add_site("b")
+    assert "Waiting for b, for under a minute." in report(study.job).text
+
+
 def test_a_job_whose_updates_are_refused_leads_with_that(report, federate):
     study = federate(max_update_norm=0.1).join("a", "b")
     study.job.open_round()
