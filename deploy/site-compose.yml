@@ -3,13 +3,13 @@
 #   SITE_FILES=/etc/fedscaffold SITE_DATA=/srv/study docker compose -f deploy/site-compose.yml up -d
 #
 # SITE_FILES holds invitation.json, policy.toml and the programs. User 10001 must be able to read
-# both folders.
+# both folders. SITE_EXTRAS names the extras to install.
 name: fedscaffold-site
 
 services:
   site:
     image: fedscaffold-site
-    build: { context: .., args: { EXTRAS: "${SITE_EXTRAS:-sklearn}" } }
+    build: { context: .., args: { EXTRAS: "${SITE_EXTRAS-sklearn}" } }
     command: [site, run, invitation.json, --policy, policy.toml, --state-dir, /state]
     working_dir: /site
     volumes:
