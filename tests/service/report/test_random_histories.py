@@ -45,9 +45,8 @@ def play(study, chance, followed):
     followed.update(seconds=60)
 
 
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 6))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(6))
 def test_the_page_agrees_with_the_history(cli, federate, seed):
     study = federate(keep_models=99).join(*NAMES)
     followed = Timeline(study.job)

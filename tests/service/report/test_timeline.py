@@ -62,6 +62,7 @@ def test_a_result_filed_under_an_old_model_is_found_at_the_next_look(study):
     assert (latest(followed, "f1"), followed.changes > changes) == ((1, 0.5), True)
 
 
+@pytest.mark.slow
 def test_a_large_job_is_sampled_yet_keeps_every_round_its_totals_and_its_best_model(
     federate, monkeypatch
 ):

@@ -78,7 +78,7 @@ def test_a_plain_install_serves_a_job_without_any_extra(plain, address):
     assert plain.run("python", "-c", SITE, address) == "2.0\n"
     plain.run("fedscaffold", "job", "create", "from-file", "model.npz")
     plain.run("fedscaffold", "job", "export", "plain", "plain.safetensors")
-    assert "finished" in plain.run("fedscaffold", "job", "status", "plain")
+    assert "Finished" in plain.run("fedscaffold", "job", "status", "plain")
     (packages,) = plain.directory.glob("venv/lib/*/site-packages")
     assert (packages / "fedscaffold/py.typed").exists()
     assert not {"torch", "flwr", "sklearn", "matplotlib"}.intersection(os.listdir(packages))

@@ -8,8 +8,10 @@ from contextlib import suppress
 from fedscaffold import JobNotFound, JobStatus
 from fedscaffold._contract.checks import ranges
 from fedscaffold._contract.options import changed_options
+from fedscaffold._tooling import connection_of
+from fedscaffold.errors import CorruptData, StorageError
 from fedscaffold_service.cli.connecting import Connected, NamedJob
-from fedscaffold_service.cli.output import AsJson, local_time, print_json, print_table, say
+from fedscaffold_service.cli.output import AsJson, local_time, print_json, print_table, say, warn
 from fedscaffold_service.report import words
 from fedscaffold_service.report.job_pages import headline_results
 from fedscaffold_service.report.sites import standings
@@ -43,14 +45,20 @@ def list_jobs(coordinator: Connected, as_json: AsJson = False) -> None:
 
 def show_status(job: NamedJob, as_json: AsJson = False) -> None:
     """Show a job's state, what is wrong, its latest results and its members."""
+    status, timeline = job.status(), None
     if as_json:
-        print_json(job.status())
+        print_json(status)
         return
-    timeline = Timeline.read(job, "recent")
-    for label, text in _facts(timeline):
+    connection_of(job).retry_timeout = 0
+    try:
+        timeline = Timeline.read(job, "recent")
+        status = timeline.status
+    except (StorageError, CorruptData) as error:  # a full or damaged disk must not hide the status
+        warn(f"the job's results cannot be read: {error}")
+    for label, text in _facts(status, timeline):
         say(f"{label:<13}{text}")
     say()
-    _print_members(timeline.status)
+    _print_members(status)
 
 
 def list_members(job: NamedJob, as_json: AsJson = False) -> None:
@@ -75,20 +83,19 @@ def concerns(timeline: Timeline) -> list[str]:
     return found[:_MOST_NAMED] + [f"{rest:,} more, which `job report` lists"] * (rest > 0)
 
 
-def _facts(timeline: Timeline) -> Iterator[tuple[str, str]]:
-    status = timeline.status
+def _facts(status: JobStatus, timeline: Timeline | None) -> Iterator[tuple[str, str]]:
     situation = words.situation(status, time.time())
     yield "job", status.name
     yield "state", situation.state
     yield from (("", text) for text in situation.sentences)
-    yield from (("look at", line) for line in concerns(timeline))
+    yield from (("look at", line) for line in (concerns(timeline) if timeline else ()))
     if status.since:
         yield "since", local_time(status.since)
     yield "rounds done", words.rounds_done(status)
     if status.round is not None:
         yield "open round", f"{status.round} (attempt {status.attempt})"
     yield "connected", words.connected(status)
-    for title, result in headline_results(timeline):
+    for title, result in headline_results(timeline) if timeline else ():
         yield "result", f"{title} {words.figure(result, status.member_count)}"
     yield "masks", words.masks(status)
     yield "kept models", ranges(status.kept_models)

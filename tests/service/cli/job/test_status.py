@@ -2,6 +2,8 @@ import os
 import re
 
 from fedscaffold import PrivacySpent
+from fedscaffold.errors import StorageError
+from fedscaffold_service.jobs import reading
 from tests.support.federation import submit_anyway
 
 MARKUP = "[/red]:smile: 北京"
@@ -45,6 +47,16 @@ def test_status_says_when_keep_best_names_a_metric_that_nobody_reports(cli, job)
     assert "none: no kept model has the metric 'auc'" in cli("job", "status", job.name)
     job.record_metrics(0, {"auc": 0.5})
     assert "best model   0\n" in cli("job", "status", job.name)
+
+
+def test_results_that_cannot_be_read_do_not_hide_the_status(cli, job, monkeypatch):
+    async def full_disk(*_):
+        raise StorageError("No space left on device")
+
+    monkeypatch.setattr(reading, "evaluated_models", full_disk)
+    result = cli.run("job", "status", job.name)
+    assert (result.status, "Waiting to start" in result.out) == (0, True)
+    assert "results cannot be read: No space left" in result.err
 
 
 def test_list_shows_each_job(cli, coordinator, job_name, site):
