@@ -10,7 +10,9 @@ from contextlib import ExitStack, suppress
 import numpy as np
 import pytest
 
-from fedscaffold import Coordinator
+from fedscaffold import TLS, Coordinator
+from fedscaffold_service.security.directory import CredentialsDirectory
+from fedscaffold_service.security.provisioning import provision
 from testbed.service import ServiceProcess
 from tests.support.waiting import eventually
 
@@ -29,7 +31,10 @@ with Client.from_environment() as client:
         raise KeyError("Smith")
     time.sleep(client.config.get("sleep", 0))
     mean, rows = {MEANS}[client.name] * client.config["scale"], {ROWS}[client.name]
-    for round in client.rounds(evaluate=lambda _: Evaluation(loss=mean, examples=rows)):
+    if client.config.get("sums"):
+        client.submit_sums({{"n": mean}}, examples=rows)
+    result = Evaluation(loss=mean, examples=rows, sums={{"n": mean}})
+    for round in client.rounds(evaluate=lambda _: result):
         w = round.weights["w"]
         w -= 0.5 * (w - mean + round.correction["w"])
         round.submit({{"w": w}}, lr_sum=0.5, examples=rows)
@@ -39,13 +44,19 @@ with Client.from_environment() as client:
 class Consortium:
     def __init__(self, root, stack):
         self.root, self.runners = root, {}
-        self.service = stack.enter_context(ServiceProcess(root / "service"))
-        self.coordinator = stack.enter_context(Coordinator(self.service.address))
+        provision(keys := CredentialsDirectory(root / "credentials"), [])
+        flags = ("--credentials", keys.path)
+        self.service = stack.enter_context(ServiceProcess(root / "service", *flags))
+        self.access = ("--address", self.service.address, *flags)
+        self.coordinator = stack.enter_context(
+            Coordinator(self.service.address, token=keys.admin_token, tls=TLS(ca=keys.ca))
+        )
         (root / "program.py").write_text(PROGRAM)
         stack.callback(self.close)
 
     def create(self, name, sites, scale=1, config=(), **options):
         options = {"rounds": 3, "config": {"scale": scale, **dict(config)}} | options
+        options["secure_aggregation"] = len(sites) > 2
         return self.coordinator.create_job(name, {"w": np.zeros(1)}, sites=sites, **options)
 
     def start(self, site, *flags):
@@ -78,10 +89,8 @@ def _is_alive(pid):
 def consortium(tmp_path, command):
     with ExitStack() as stack:
         made = Consortium(tmp_path, stack)
-        made.invite = lambda *sites: command(
-            *("site", "invite", *sites, "--address", made.service.address),
-            *("--output-dir", tmp_path / "invitations"),
-        )
+        flags = (*made.access, "--output-dir", tmp_path / "invitations")
+        made.invite = lambda *sites: command("site", "invite", *sites, *flags)
         made.invite(*MEANS)
         yield made
 
@@ -109,7 +118,7 @@ def test_twenty_jobs_over_three_sites_end_at_the_right_model_whatever_is_killed(
     pooled = np.average(list(MEANS.values()), weights=list(ROWS.values()))
     for scale, job in enumerate(jobs):
         # Each round's one step of 0.5 halves the distance to the pooled mean.
-        np.testing.assert_allclose(job.weights()["w"], scale * pooled * (1 - 0.5**3), atol=1e-12)
+        np.testing.assert_allclose(job.weights()["w"], scale * pooled * (1 - 0.5**3), atol=1e-9)
         assert [summary.counted for summary in job.history()] == [list(MEANS)] * 3
         assert list(job.evaluations()[-1].members) == list(MEANS)
     assert len(list(consortium.root.glob("a/jobs/*/log"))) == 20
@@ -143,6 +152,21 @@ def test_jobs_that_cannot_run_say_why_and_do_not_hold_up_the_next(consortium):
     eventually(lambda: "KeyError: 'Smith'" in log.read_text())
     refused = failure_of(create("small", ["a"], **alone)).members["a"]
     assert (refused.failure, refused.refusals[0].partition(":")[0]) == ("", "min_sites")
+
+
+def test_masked_jobs_without_rounds_outlast_a_late_site_and_another_job(consortium):
+    create, sites = consortium.create, list(MEANS)
+    summed = create("summed", sites, config={"sums": True}, sums={"n": ()}, rounds=0)
+    scored = create("scored", sites, rounds=0)
+    other = create("other", ["a", "b"])
+    consortium.start("a")
+    consortium.start("b")
+    other.wait(120)
+    consortium.start("c")
+    for job in (summed, scored):
+        job.wait(120)
+        assert job.totals(0).sums["n"] == sum(MEANS.values())
+    assert summed.totals().sums["n"] == sum(MEANS.values())
 
 
 def test_a_program_is_stopped_with_its_job_its_identity_or_its_site(consortium):

@@ -24,8 +24,9 @@ from tests.support.deployment import WEIGHTS
 def test_a_wrong_setup_is_refused_at_the_start(cli, tmp_path, policy, command, message):
     cli.run("site", "invite", "a", "--output-dir", "new/folder")
     (tmp_path / "policy.toml").write_text(policy)
-    with closing(SiteFolder(tmp_path / "fedscaffold-site")):
-        error = cli.error("site", "run", "new/folder/a.json", "--policy", "policy.toml", *command)
+    flags = ("--policy", "policy.toml", "--state-dir", "site")
+    with closing(SiteFolder(tmp_path / "site")):
+        error = cli.error("site", "run", "new/folder/a.json", *flags, *command)
     assert message in error
 
 

@@ -10,6 +10,8 @@ from typing import Annotated
 import typer
 
 from fedscaffold._contract.checks import positive_number, quoted
+from fedscaffold._contract.invitation import Invitation
+from fedscaffold._tooling import site_folder
 from fedscaffold.errors import InvalidRequest
 from fedscaffold_service.cli.access.standing.job_queue import JobQueue
 from fedscaffold_service.cli.access.standing.programs import SiteFolder
@@ -18,7 +20,6 @@ from fedscaffold_service.cli.parameters import Setting
 from fedscaffold_service.monitoring.logs import configure_logging
 
 _POLL_SECONDS, _TICK_SECONDS = 2.0, 0.05
-_FOLDER = Path("fedscaffold-site")
 
 
 def run(
@@ -29,8 +30,8 @@ def run(
     ] = None,
     policy: Annotated[Path | None, Setting("FILE", "The site's rules and programs.")] = None,
     state_dir: Annotated[
-        Path, Setting("DIR", "For the site's key, and each job's files.")
-    ] = _FOLDER,
+        Path | None, Setting("DIR", "The site's folder, if it is not the usual one for its name.")
+    ] = None,
     parallel: Annotated[int, Setting("N", "How many jobs to run at once.", min=1)] = 1,
     patience: Annotated[
         float, Setting("SECONDS", "How long a job that waits for absent sites holds up the next.")
@@ -49,7 +50,10 @@ def run(
         raise InvalidRequest("give a command after --, or a --policy that has [programs]")
     if missing := [words[0] for words in commands if not shutil.which(words[0])]:
         raise InvalidRequest(f"the command {quoted(missing[0])} is not found, or not executable")
-    with closing(SiteFolder(state_dir)) as folder, closing(site):
+    with (
+        closing(SiteFolder(site_folder(Invitation.read(invitation).name, state_dir))) as folder,
+        closing(site),
+    ):
         configure_logging(as_json=False, level="info")
         while True:
             site.step(folder)
