@@ -196,7 +196,7 @@ class RoundSummary:
     member_count: int = 0
     """The job's members, with those that sampling passed over."""
     variates_restarted: str = ""
-    """Why a masked job's variates all started afresh just before this attempt, if they did."""
+    """Why a masked job's variates all started afresh since the round before, if they did."""
 
     @property
     def counted(self) -> list[str]:

@@ -120,7 +120,9 @@ def end_round(
     state.new_history.append(summary)
     for each in participants:
         state.seats.remove(each.name)
-    state.change(round=None, sequence=summary.sequence, variates_restarted="")
+    state.change(round=None, sequence=summary.sequence)
+    if discarded is None:
+        state.change(variates_restarted="")
     return summary
 
 
