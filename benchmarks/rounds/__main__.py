@@ -51,7 +51,7 @@ def main() -> None:
             results.setdefault(title, []).append(found)
             text = json.dumps({"machine": machine, "results": results}, indent=1)
             (options.out / "rounds.json").write_text(text + "\n")
-    print("", *report.targets(results), "", *report.table(results), sep="\n")
+    print("", *report.comparisons(results), "", *report.table(results), sep="\n")
     report.plot(results, options.out / "rounds.png")
     print(f"\nThe JSON and the plot are in {options.out}/")
     if failed:

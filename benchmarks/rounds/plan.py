@@ -9,6 +9,9 @@ from benchmarks.rounds.workload import Workload
 RESNET = 11_700_000
 BOTH_WAYS = f"{OURS}, int8 both ways"
 HEAD_ONLY = f"{BOTH_WAYS}, a head corrected"
+HEAD = f"{OURS}, a head corrected"
+MASKED = f"{HEAD}, masks"
+MASKED_INT8 = f"{MASKED}, int8 downloads"
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,9 @@ def _ours(label: str, workload: Workload, quick_rounds: int = 0, **changes: Any)
 
 
 _INT8 = {"compression": "int8", "download_compression": "int8"}
+# ResNet-18's last layer has 4% of its parameters, and these tensors have 5%.
+_HEAD = {"corrected_tensors": 3}
+_MASKS = {"masked": True, **_HEAD}
 _PEERS = Workload(8, RESNET, warm_up=1)
 _SMALL = Workload(10, 650, 2, rounds=200, warm_up=20)
 _LINK = Workload(4, RESNET, rounds=5, warm_up=1, megabits=100, round_trip=0.04)
@@ -47,6 +53,8 @@ GROUPS: dict[str, tuple[str, list[Run]]] = {
         "8 sites, 11.7 million parameters",
         [
             _of(OURS, _PEERS, 5),
+            _ours(HEAD, _PEERS, 5, **_HEAD),
+            _ours(MASKED, _PEERS, 5, **_MASKS),
             _of(FLOOR, _PEERS, 5),
             _of(SYNCING_FLOOR, _PEERS, 5),
             _ours(f"{OURS}, TLS and tokens", _PEERS, 3, tls=True),
@@ -64,8 +72,8 @@ GROUPS: dict[str, tuple[str, list[Run]]] = {
             _ours(f"{OURS}, bfloat16 uploads", _LINK, compression="bfloat16"),
             _ours(f"{OURS}, int8 uploads", _LINK, compression="int8"),
             _ours(BOTH_WAYS, _LINK, 3, **_INT8),
-            # ResNet-18's last layer has 4% of its parameters, and these tensors have 5%.
-            _ours(HEAD_ONLY, _LINK, 3, corrected_tensors=3, **_INT8),
+            _ours(HEAD_ONLY, _LINK, 3, **_HEAD, **_INT8),
+            _ours(MASKED_INT8, _LINK, 3, **_MASKS, download_compression="int8"),
             _ours(f"{BOTH_WAYS}, FedAvg", _LINK, 3, algorithm="fedavg", **_INT8),
             _of(FLOOR, _LINK),
             _of(FLOWER, _LINK, 3),
@@ -95,6 +103,16 @@ GROUPS: dict[str, tuple[str, list[Run]]] = {
         [
             Run(f"{n / 1e6:g} million parameters", LIGHT, Workload(4, n, rounds=5, warm_up=1), few)
             for n, few in ((12_400_000, 0), (124_000_000, 1))
+        ],
+    ),
+    "masks": (
+        "Light sites with masks, a head corrected",
+        [
+            Run(label, LIGHT, Workload(sites, size, rounds=2, warm_up=1, **_MASKS), 1)
+            for label, sites, size in (
+                ("100 sites, 11.7 million parameters", 100, RESNET),
+                ("4 sites, 124 million parameters", 4, 124_000_000),
+            )
         ],
     ),
     "crowd": (

@@ -6,8 +6,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from benchmarks.rounds.comparisons import COMPARISONS
 from benchmarks.rounds.plan import GROUPS
-from benchmarks.rounds.targets import TARGETS
 
 Results = dict[str, list[dict[str, Any]]]
 """Under each group's title, its runs: a label, and the fields of a `Measurement`."""
@@ -38,15 +38,15 @@ def table(results: Results) -> Iterator[str]:
             )
 
 
-def targets(results: Results) -> Iterator[str]:
+def comparisons(results: Results) -> Iterator[str]:
     """Those whose runs are among the results."""
     runs = {(title, run["label"]): run for title, group in results.items() for run in group}
-    yield "| work | measured | target |"
-    yield "|---|---|---|"
-    for target in TARGETS:
-        found = [runs.get((GROUPS[target.group][0], label)) for label in target.labels]
+    yield "| work | measured |"
+    yield "|---|---|"
+    for each in COMPARISONS:
+        found = [runs.get((GROUPS[each.group][0], label)) for label in each.labels]
         if all(found):
-            yield f"| {target.work} | {target.measured(*found)} | {target.wanted} |"
+            yield f"| {each.work} | {each.measured(*found)} |"
 
 
 def plot(results: Results, path: Path) -> None:

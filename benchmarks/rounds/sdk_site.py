@@ -18,7 +18,7 @@ def main(address: str, workload: Workload, site: str, ca: str = "", token: str =
         print("resident", peak_bytes(os.getpid()), flush=True)
         for round in client.rounds():
             _ = round.correction  # the SDK refuses a site that never looks at it
-            if workload.compression:  # a step of zero would have denormal scales
+            if workload.compression or workload.corrected_tensors:  # a step of zero is quicker
                 for weights in round.weights.values():
                     weights *= 0.999
             if workload.algorithm == "fedavg":

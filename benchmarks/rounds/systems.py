@@ -1,5 +1,6 @@
 """Runs one workload on each of the systems compared."""
 
+import os
 import statistics
 import sys
 import tempfile
@@ -8,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 from benchmarks.rounds.measuring import ROOT, Measurement, Process, Processes, Round
 from benchmarks.rounds.workload import Workload
@@ -54,6 +56,9 @@ def _on_disk() -> tempfile.TemporaryDirectory[str]:
 def _service(workload: Workload) -> Iterator[_Service]:
     with ExitStack() as stack:
         directory = Path(stack.enter_context(_on_disk()))
+        stack.enter_context(
+            patch.dict(os.environ, XDG_STATE_HOME=str(directory))
+        )  # for sites' keys
         processes = stack.enter_context(Processes())
         credentials = CredentialsDirectory(directory / "credentials")
         flags, access = ["--listen", "127.0.0.1:0", "--state-dir", directory / "state"], {}
@@ -84,7 +89,7 @@ def _with_light_sites(workload: Workload) -> Measurement:
     with _service(workload) as service:
         for first in range(0, workload.sites, _SITES_PER_LIGHT_PROCESS):
             last = min(first + _SITES_PER_LIGHT_PROCESS, workload.sites)
-            service.start_site("light_sites", first, last)
+            service.start_site("masking_sites" if workload.masked else "light_sites", first, last)
         return service.measure()
 
 

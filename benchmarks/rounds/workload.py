@@ -26,6 +26,8 @@ class Workload:
     """How a site gives its new variate: this, or "variate"."""
     corrected_tensors: int | None = None
     """If set, only this many of the last tensors have variates."""
+    masked: bool = False
+    """With secure aggregation."""
     tls: bool = False
     """With tokens, as `fedscaffold init` sets a service up."""
     megabits: float | None = None
@@ -46,7 +48,10 @@ class Workload:
         return {f"t{n}": part for n, part in enumerate(np.array_split(values, self.tensors))}
 
     def job_options(self) -> dict[str, object]:
-        options: dict[str, object] = {"algorithm": self.algorithm}
+        options: dict[str, object] = {
+            "algorithm": self.algorithm,
+            "secure_aggregation": self.masked,
+        }
         if self.download_compression:
             options["download_compression"] = self.download_compression
         if self.corrected_tensors:

@@ -56,6 +56,7 @@ class Soak:
             round_timeout=0.2,
             retire_after_rounds=2,
             keep_models=5,
+            secure_aggregation=self.given.masked,
             **JOBS[name],
         )
         started, cpu = time.monotonic(), cpu_seconds()
@@ -91,7 +92,9 @@ class Soak:
             "growth of open files": (last_at_work.open_files - first.open_files, 2 * sites),
         }
         print("  " + ", ".join(f"{what} {n:.2g}" for what, (n, _) in found_and_allowed.items()))
-        found_and_allowed |= {what: (counts[what], 0) for what in _MUST_BE_ZERO}
+        # A masked update is accepted before it is uploaded, and a site may have to train it again.
+        must_be_zero = _MUST_BE_ZERO[2 * options.secure_aggregation :]
+        found_and_allowed |= {what: (counts[what], 0) for what in must_be_zero}
         found_and_allowed["rollbacks amiss"] = (abs(counts["rollbacks"] - storm.rollbacks), 0)
         self.problems += [
             f"{job.name}, {what} {found:.2g}"
@@ -103,6 +106,7 @@ class Soak:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cluster", action="store_true", help="two replicas, PostgreSQL and S3")
+    parser.add_argument("--masked", action="store_true", help="with secure aggregation")
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=[*JOBS], help="run in turn")
     parser.add_argument("--sites", type=int, default=5)
     parser.add_argument("--faults", type=int, default=1000, help="shared among the jobs")

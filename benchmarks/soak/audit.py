@@ -1,13 +1,16 @@
 """Sets what the sites were told against what the service says, and against the model itself."""
 
+import json
+import re
 import time
 from collections import Counter
+from contextlib import suppress
 
 import numpy as np
 
 from benchmarks.soak.fleet import Fleet
 from benchmarks.soak.site import Vector, examples_of, loss_of, name_of
-from fedscaffold import Job, JobOptions, RoundSummary
+from fedscaffold import Job, JobOptions, JobStatus, RoundSummary
 
 
 def count_updates(job: Job, fleet: Fleet, sites: int) -> dict[str, int]:
@@ -75,12 +78,18 @@ def _replay(
     return x, average
 
 
-def invariant_error(job: Job, sites: int) -> float:
+def invariant_error(job: Job, fleet: Fleet, sites: int) -> float | None:
     """max |c − weighted mean c_i| / max |c_i|, for a job in which no round can close."""
-    while (before := job.status()).detail.startswith(("closing", "recomputing")):
+    while re.search("closing|recomputing|masked upload", (before := job.status()).detail):
         time.sleep(0.01)
     holders = [name for name, member in before.members.items() if member.variate_age is not None]
-    c, variates = job.variates(), [job.variates(name) for name in holders]
+    c = job.variates()
+    if not before.options.secure_aggregation:
+        variates = [job.variates(name) for name in holders]
+    elif before.state == "running":
+        variates = [_variate_at_site(fleet, before, name, c) for name in holders]
+    else:  # the sites are deleting theirs
+        return None
     if not holders:
         return float(max(np.abs(values).max() for values in c.values()))
     examples = {name_of(number): examples_of(number) for number in range(sites)}
@@ -94,6 +103,20 @@ def invariant_error(job: Job, sites: int) -> float:
         return float(np.abs(c[tensor] - weights @ values / total).max() / np.abs(values).max())
 
     return min(np.max([error(tensor, total) for tensor in c]) for total in totals)
+
+
+def _variate_at_site(fleet: Fleet, status: JobStatus, name: str, like: dict) -> dict[str, Vector]:
+    """A masked job's c_i, from the file that the site wrote in the last round that counted it."""
+    wanted = status.model - status.members[name].variate_age + 1
+    for path in (fleet.directory / name).glob("masked-jobs/*/*.npz"):
+        with suppress(FileNotFoundError), np.load(path) as saved:
+            about = json.loads(saved["about"].item())
+            if about["counted_round"] == wanted:
+                ends = np.cumsum([values.size for values in like.values()])
+                return dict(
+                    zip(like, np.split(saved["weighted"] / about["weight"], ends), strict=False)
+                )
+    raise RuntimeError(f"{name} has no variate from round {wanted - 1}")
 
 
 def distance_to_optimum(job: Job, sites: int) -> float:

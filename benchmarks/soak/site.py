@@ -35,7 +35,8 @@ def loss_of(number: int) -> tuple[Vector, Vector]:
 
 def train(addresses: list[str], job: str, number: int, receipts: Path, gives_sums: bool) -> None:
     (a, b), noise = loss_of(number), np.random.default_rng()
-    with Client(addresses, job=job, name=name_of(number)) as client, receipts.open("a", 1) as log:
+    own = {"name": name_of(number), "state_dir": receipts.with_name(name_of(number))}
+    with Client(addresses, job=job, **own) as client, receipts.open("a", 1) as log:
         if gives_sums:
             client.submit_sums({"b": b}, examples=examples_of(number))
         for round in client.rounds():

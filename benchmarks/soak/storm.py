@@ -110,5 +110,6 @@ class Storm:
         """Holds the job still with a quorum that it cannot reach."""
         quorum = self.job.status().options.quorum
         self.job.configure(quorum=self.sites + 1)
-        self.invariant_errors.append(audit.invariant_error(self.job, self.sites))
+        if (error := audit.invariant_error(self.job, self.fleet, self.sites)) is not None:
+            self.invariant_errors.append(error)
         self.job.configure(quorum=quorum)

@@ -677,7 +677,7 @@ class RoundSummary(google.protobuf.message.Message):
     """The counted participants that `detail_every` left out, and the bytes that they moved."""
     omitted_bytes: builtins.int
     variates_restarted: builtins.str
-    """If not empty, why a masked job's variates all started afresh just before this attempt."""
+    """If not empty, why a masked job's variates all started afresh since the round before."""
     @property
     def metrics(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """The mean of the counted members' training metrics."""

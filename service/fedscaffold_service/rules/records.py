@@ -12,6 +12,9 @@ from fedscaffold._contract.records import Participant, PrivacySpent
 
 Blob = str
 """The key of a blob."""
+ROUND = "round"
+"""The name of the masked sum of the open round's updates."""
+
 Phase = Literal["waiting", "running", "evaluating", "finished", "failed"]
 Standing = Literal["invited", "enrolled", "retired", "evicted"]
 
@@ -71,6 +74,7 @@ class StoredRoster(Record, frozen=True):
     number: int
     keys: dict[str, bytes]
     """Their offers', in the order of their names."""
+    weights: dict[str, int]
     fixed_at: float
     step: Literal["upload", "reveal", "add"] = "upload"
     restarts_variates: str = ""

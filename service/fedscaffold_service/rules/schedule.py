@@ -5,7 +5,7 @@ import math
 
 from fedscaffold_service.rules import ending, presence, rounds, totals
 from fedscaffold_service.rules.quorum import available, members_needed, share_of, updates_needed
-from fedscaffold_service.rules.records import OpenRound, Seat
+from fedscaffold_service.rules.records import ROUND, OpenRound, Seat
 from fedscaffold_service.rules.rounds import ranking
 from fedscaffold_service.rules.state import JobState
 
@@ -30,7 +30,8 @@ def _advance_rounds(state: JobState, now: float) -> float:
     if state.record.phase in ("finished", "failed"):
         return math.inf
     if (opened := state.record.round) is not None and opened.sealed:
-        if len(state.seats.group("submitted")) >= updates_needed(state):
+        is_being_masked = ROUND in state.record.rosters  # which a newcomer cannot join
+        if is_being_masked or len(state.seats.group("submitted")) >= updates_needed(state):
             return math.inf
         rounds.set_sealed(state, opened, False)
     if state.options.manual or totals.are_awaited(state):

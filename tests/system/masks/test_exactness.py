@@ -22,7 +22,10 @@ from tests.system.masks.reference import SIZE, assert_agrees, optimum, quadratic
     ids=["plain", "warm start", "sampled"],
 )
 def test_each_round_follows_the_equations(masked, options, gives_variate):
-    problem, sites = quadratics("abcd", gives_variate=gives_variate), masked(None, "abcd", rounds=5, **options)
+    problem, sites = (
+        quadratics("abcd", gives_variate=gives_variate),
+        masked(None, "abcd", rounds=5, **options),
+    )
     for name, site in problem.items():
         sites.join(name, examples=site.examples)
     sites.train(problem)
@@ -45,7 +48,15 @@ def test_initial_variates_count_until_each_site_has_its_own(masked):
         ({}, None),
         ({}, "int8"),
         ({"download_compression": "int8"}, None),
-        ({"server_optimizer": "yogi", "server_learning_rate": 3, "server_tau": 4, "server_beta1": 0.2}, None),
+        (
+            {
+                "server_optimizer": "yogi",
+                "server_learning_rate": 3,
+                "server_tau": 4,
+                "server_beta1": 0.2,
+            },
+            None,
+        ),
     ],
 )
 def test_unequal_sites_reach_the_pooled_optimum(masked, options, compression):
@@ -59,7 +70,10 @@ def test_tiny_and_huge_steps_both_arrive_whole(masked, dtype):
     sizes = {"tiny": 1e-9, "huge": 1e6, "none": 0.0, "least": float(np.finfo(dtype).tiny) ** 0.9}
     sites = masked({name: np.zeros(300, dtype) for name in sizes}, rounds=1).join(*"abc")
     random = np.random.default_rng(0)
-    steps = [{n: (size * random.uniform(-1, 1, 300)).astype(dtype) for n, size in sizes.items()} for _ in "abc"]
+    steps = [
+        {n: (size * random.uniform(-1, 1, 300)).astype(dtype) for n, size in sizes.items()}
+        for _ in "abc"
+    ]
     for name, step, examples in zip("abc", steps, (1, 1000, 10**6), strict=True):
         sites.fetch(name).submit(step, lr_sum=1, examples=examples)
     sites.await_model(1)
@@ -145,7 +159,9 @@ def test_every_model_has_its_pooled_auc_by_the_time_that_the_job_has_finished(ma
     problem, sites = quadratics("abc"), masked(rounds=rounds, keep_best=("pooled_auc", "max"))
 
     def run(client):
-        for round in client.rounds(evaluate=lambda _: Evaluation.from_scores(*scores_of(client.name))):
+        for round in client.rounds(
+            evaluate=lambda _: Evaluation.from_scores(*scores_of(client.name))
+        ):
             problem[client.name].answer(round)
 
     sites.each(run, "abc")

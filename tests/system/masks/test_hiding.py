@@ -40,7 +40,11 @@ def less_own_mask(middle, upload, dtype="<i8"):
     words, header = np.frombuffer(upload.sent, dtype), upload.first.words
     for call in middle.seen:
         said = call.first if call.method == "FollowSum" else None
-        if said and said.seed and (said.exchange_key, said.roster) == (header.exchange_key, header.roster):
+        if (
+            said
+            and said.seed
+            and (said.exchange_key, said.roster) == (header.exchange_key, header.roster)
+        ):
             stream = Cipher(algorithms.AES(said.seed), modes.CTR(bytes(16))).encryptor()
             return words - np.frombuffer(stream.update(bytes(16 + words.nbytes))[16:], dtype)
     return words
@@ -100,7 +104,9 @@ def test_an_image_from_its_gradient(masked, middle, has_masks):
     random = np.random.default_rng(0)
     weights, bias = random.normal(size=(300, 64)), np.full(300, -6.0)
     images = {name: random.normal(size=(10 if name == "a" else 500, 64)) for name in "abc"}
-    sites = masked({"w": np.zeros((300, 65))}, through=middle, rounds=1, secure_aggregation=has_masks)
+    sites = masked(
+        {"w": np.zeros((300, 65))}, through=middle, rounds=1, secure_aggregation=has_masks
+    )
     for name in sites.join(*"abc"):
         is_on = images[name] @ weights.T + bias > 0
         gradient = is_on.T @ np.column_stack([images[name], np.ones(len(is_on))]) / len(is_on)
@@ -191,7 +197,9 @@ def test_a_sites_hessian(masked, middle, has_masks):
     tables["a"]["x1"] = tables["a"]["x0"] + 0.01 * tables["a"]["x1"]
 
     def create(coordinator, name, **options):
-        return fedscaffold.sklearn.create_job(coordinator, name, Ridge(), features=columns, **options)
+        return fedscaffold.sklearn.create_job(
+            coordinator, name, Ridge(), features=columns, **options
+        )
 
     sites = masked(through=middle, create=create, secure_aggregation=has_masks)
     sites.each(lambda c: fedscaffold.sklearn.train(c, tables[c.name], tables[c.name]["x5"]), "abc")
@@ -202,7 +210,11 @@ def test_a_sites_hessian(masked, middle, has_masks):
     def holds_it(upload):
         """Whether any eight values in a row are the secret ones, at any scale."""
         is_masked = upload.step == "words"
-        values = less_own_mask(middle, upload).astype(float) if is_masked else np.frombuffer(upload.sent[: len(upload.sent) // 8 * 8])
+        values = (
+            less_own_mask(middle, upload).astype(float)
+            if is_masked
+            else np.frombuffer(upload.sent[: len(upload.sent) // 8 * 8])
+        )
         windows = np.lib.stride_tricks.sliding_window_view(values, len(secret))
         with np.errstate(all="ignore"):
             return (np.abs(windows / windows[:, :1] - secret / secret[0]).max(1) < 1e-4).any()

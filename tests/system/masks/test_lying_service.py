@@ -24,7 +24,9 @@ def wary(masked, middle, tmp_path):
     def make(weights=None, **options):
         keys = (signing_key(tmp_path / name).public_key().public_bytes_raw() for name in "abcd")
         policy = Policy(peers=[hashlib.sha256(key).hexdigest()[:32] for key in keys])
-        sites = masked(weights, "abcd", through=middle, **{"rounds": 3, "max_attempts": 50} | options)
+        sites = masked(
+            weights, "abcd", through=middle, **{"rounds": 3, "max_attempts": 50} | options
+        )
         return sites.join(*"abcd", policy=policy)
 
     return make
@@ -63,17 +65,25 @@ def forged(entry, key=None, **fields):
         said.signing_key = key.public_key().public_bytes_raw()
     data = said.SerializeToString()
     signature = key.sign(b"fedscaffold offer" + data) if key else entry.offer.signature
-    return masking_pb2.RosterEntry(offer={"statement": data, "signature": signature}, weight=entry.weight)
+    return masking_pb2.RosterEntry(
+        offer={"statement": data, "signature": signature}, weight=entry.weight
+    )
 
 
 def weighing(entries, *weights):
-    return [masking_pb2.RosterEntry(offer=e.offer, weight=w) for e, w in zip(entries, weights, strict=True)]
+    return [
+        masking_pb2.RosterEntry(offer=e.offer, weight=w)
+        for e, w in zip(entries, weights, strict=True)
+    ]
 
 
 @pytest.mark.parametrize(
     ("change", "why"),
     [
-        (lambda e: [e[0], *(forged(x, Ed25519PrivateKey.generate()) for x in e[1:])], "not among its peers"),
+        (
+            lambda e: [e[0], *(forged(x, Ed25519PrivateKey.generate()) for x in e[1:])],
+            "not among its peers",
+        ),
         (lambda e: [*e[:3], forged(e[3], exchange_key=b"\x09" * 32)], "is not signed by its own"),
         (lambda e: e[:2], "roster has 2 sites"),
         (lambda e: [e[0], e[1], e[1]], "two of its sites have one member"),
@@ -150,7 +160,9 @@ def test_another_frozen_tensor_is_refused(wary, middle):
 def test_rosters_that_differ_between_sites_give_noise_which_is_not_taken_for_a_model(wary, middle):
     on_roster(middle, lambda entries: weighing(entries, 10, 20, 30, 39))
     play_round(sites := wary())
-    assert "masks did not cancel" in eventually(lambda: sites.job.history(discarded=True))[0].discarded
+    assert (
+        "masks did not cancel" in eventually(lambda: sites.job.history(discarded=True))[0].discarded
+    )
     assert sites.job.status().model == 0
 
 
@@ -177,7 +189,10 @@ def test_a_site_that_has_masked_again_does_not_reveal_its_first_seed(wary, middl
     middle.after = both
     play_round(sites := wary())
     assert_refuses(sites, middle, "seed of another roster", uploads=2)
-    assert not any(call.method == "FollowSum" and call.member == "a" and call.first.seed for call in middle.seen)
+    assert not any(
+        call.method == "FollowSum" and call.member == "a" and call.first.seed
+        for call in middle.seen
+    )
 
 
 def test_a_site_whose_peers_were_told_that_their_round_did_not_count_refuses(wary, middle):
@@ -214,7 +229,11 @@ def test_sums_are_added_up_with_one_roster_only_even_after_a_restart(masked, mid
 
     middle.before = keep_the_seed
     sites.each(give, "abcd")
-    eventually(lambda: any(c.method == "FollowSum" and c.member == "a" and c.first.seed for c in middle.seen))
+    eventually(
+        lambda: any(
+            c.method == "FollowSum" and c.member == "a" and c.first.seed for c in middle.seen
+        )
+    )
     on_roster(middle, lambda entries: entries[:3])
     give(sites.join("a")["a"])
     with ThreadPoolExecutor(1) as pool, pytest.raises(PolicyRefusal, match="with other sites"):

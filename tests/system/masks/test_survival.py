@@ -60,7 +60,10 @@ def test_a_site_that_is_killed_at_any_step_of_any_sum_comes_back(masked, middle,
         if call.step == "offer" and not call.answers:
             offers.append(call.first.offer.statement)
         said = call.first.words if call.step == "words" else call.first
-        is_its = len(offers) >= SUMS[kind] and getattr(said, "exchange_key", b"") in offers[SUMS[kind] - 1]
+        is_its = (
+            len(offers) >= SUMS[kind]
+            and getattr(said, "exchange_key", b"") in offers[SUMS[kind] - 1]
+        )
         if call.step == step and is_its and (call.answers or step != "offer"):
             first.kill()
             killed.set()
@@ -90,9 +93,12 @@ class Restartable(ExitStack):
         self._options, self._folder, self.sites = options, tmp_path, None
 
     def start(self, service=None):
-        """Stops the last one, and starts that one or else a sound one."""
+        """Stops the last one, and starts what `service` makes or else a sound one."""
         self._running.close()
-        address = self._running.enter_context(service).address if service else self._running.enter_context(serving(self.state_dir))
+        self.service = self._running.enter_context(
+            service() if service else serving(self.state_dir)
+        )
+        address = getattr(self.service, "address", self.service)
         self.middle.point_at(address)
         coordinator = self._running.enter_context(Coordinator(address, retry_timeout=0))
         self.job = coordinator.create_job(
@@ -116,8 +122,13 @@ def test_a_power_cut_at_any_step_of_a_round_loses_no_update_and_leaves_no_file(t
     problem, step, has_crashed = quadratics("abc"), 0, True
     while has_crashed:
         (folder := tmp_path / str(step)).mkdir()
-        with Restartable(folder, rounds=2, sites=list("abc")) as running, ThreadPoolExecutor(1) as pool:
-            running.start(doomed := DoomedService(running.state_dir, step))
+        with (
+            Restartable(folder, rounds=2, sites=list("abc")) as running,
+            ThreadPoolExecutor(1) as pool,
+        ):
+            running.start()
+            running.start(lambda running=running, step=step: DoomedService(running.state_dir, step))
+            doomed = running.service
             running.sites.join(*"abc")
             doomed.arm()
             training = pool.submit(running.sites.train, problem)
@@ -128,7 +139,9 @@ def test_a_power_cut_at_any_step_of_a_round_loses_no_update_and_leaves_no_file(t
                 return not doomed.process.is_alive()
 
             eventually(is_over)
-            has_crashed = len(doomed.steps()) > step and "after deletion" not in doomed.steps()[:step]
+            has_crashed = (
+                len(doomed.steps()) > step and "after deletion" not in doomed.steps()[:step]
+            )
             running.start()
             training.result()
             assert_agrees(problem, running.job)
@@ -167,7 +180,11 @@ def test_a_silent_site_is_left_out_without_the_others_training_again(masked, mid
     sites = masked(None, "abcd", through=middle, rounds=1, quorum=3, presence_timeout=1.5)
 
     def silence(call):
-        if call.method != "CheckAccess" and call.member == "d" and any(c.step == "mask" for c in middle.seen):
+        if (
+            call.method != "CheckAccess"
+            and call.member == "d"
+            and any(c.step == "mask" for c in middle.seen)
+        ):
             raise Cut
 
     middle.before = middle.after = silence
@@ -176,6 +193,24 @@ def test_a_silent_site_is_left_out_without_the_others_training_again(masked, mid
     (summary,) = sites.job.history(discarded=True)
     assert (summary.counted, summary.participants["d"].outcome) == (["a", "b", "c"], "absent")
     assert_agrees(problem, sites.job)
+
+
+@pytest.mark.parametrize("step", ["words", "seed"])
+@pytest.mark.parametrize("change", ["a newcomer", "a weight"])
+def test_a_change_of_members_in_the_middle_of_a_sum_does_not_spoil_it(masked, middle, step, change):
+    sites, done = masked(through=middle, rounds=1).join(*"abc", examples=1), []
+
+    def meddle(call):
+        if call.step == step and call.member == "a" and not done:
+            done.append(sites.job.enroll("d" if change == "a newcomer" else "b", examples=2))
+
+    def run(client):
+        for round in client.rounds():
+            round.submit({"w": np.full(SIZE, 4.0 * (client.name == "b"))}, lr_sum=1)
+
+    middle.before = meddle
+    sites.each(run, "abc")
+    assert_allclose(sites.job.weights()["w"], 4 / 3 if change == "a newcomer" else 2)
 
 
 def test_a_damaged_upload_is_trained_again(tmp_path):
@@ -212,6 +247,7 @@ def test_a_job_restored_from_an_old_backup_ends_at_the_optimum(tmp_path, command
             play_round(running.sites, problem)
             running.sites.await_model(model)
         running.state_dir = tmp_path / "restored"
+        running.state_dir.mkdir()
         assert command("restore", backup, "--state-dir", running.state_dir).status == 0
         running.start().sites.join(*"abc").train(problem)
         assert len(restarts(running.job)) == 1
@@ -219,7 +255,9 @@ def test_a_job_restored_from_an_old_backup_ends_at_the_optimum(tmp_path, command
         assert_allclose(running.job.weights()["w"], optimum(problem), atol=1e-9, rtol=0)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 7))])
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 7))]
+)
 def test_random_histories_agree_with_the_reference_and_finish(tmp_path, seed):
     chance, problem = random.Random(seed), quadratics("abcd", gives_variate="bd")
     options = {"fraction": chance.choice([0.75, 1]), "server_momentum": chance.choice([0, 0.3])}
@@ -250,7 +288,15 @@ def test_random_histories_agree_with_the_reference_and_finish(tmp_path, seed):
         def roll_back(_):
             running.job.rollback(chance.choice(running.job.status().kept_models))
 
-        faults = [join, join, fail, lose_folder, evict_and_return, roll_back, lambda _: running.start()]
+        faults = [
+            join,
+            join,
+            fail,
+            lose_folder,
+            evict_and_return,
+            roll_back,
+            lambda _: running.start(),
+        ]
         for name in problem:
             join(name)
         for _ in range(12 if seed == 0 else 40):

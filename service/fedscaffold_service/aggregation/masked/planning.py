@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from fedscaffold_service.aggregation.interface import DescribedBlob, Plan
 from fedscaffold_service.aggregation.masked import unmasking
 from fedscaffold_service.aggregation.masked.sums import (
-    ROUND,
     EvaluationSum,
     MaskedSum,
     open_sums,
     sum_named,
 )
 from fedscaffold_service.rules import closing, totals
+from fedscaffold_service.rules.records import ROUND
 from fedscaffold_service.rules.state import JobState
 from fedscaffold_service.tensors.layout import Layout
 
@@ -33,7 +33,7 @@ def plan(state: JobState) -> Plan | None:
     if (each := _complete(state)) is None:
         return None
     stored, found = state.record.rosters[each.name], each.offers()
-    if any(name not in found for name in stored.keys):  # lost earlier in this very transaction
+    if not each.is_whole():
         return None
     offers = [found[name] for name in stored.keys]
     words, seeds = tuple(o.words for o in offers), tuple(o.seed for o in offers)

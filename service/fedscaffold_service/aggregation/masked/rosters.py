@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from fedscaffold._contract.masks import CHECK_BYTES, Mask
 from fedscaffold._contract.words import Roster
 from fedscaffold.v1 import aggregation_pb2 as pb
-from fedscaffold_service.aggregation.masked.sums import ROUND, MaskedSum, open_sums
+from fedscaffold_service.aggregation.masked.sums import MaskedSum, open_sums
 from fedscaffold_service.rules import membership, rounds, schedule
-from fedscaffold_service.rules.records import Blob, StoredOffer, StoredRoster
+from fedscaffold_service.rules.records import ROUND, Blob, StoredOffer, StoredRoster
 from fedscaffold_service.rules.state import JobState
 
 
@@ -98,6 +98,8 @@ def _loss(each: MaskedSum, name: str, offer: StoredOffer, is_needed: bool, now: 
     """Why the sum cannot count on an offer any longer, if it cannot."""
     state = each.state
     member, roster = state.members[name], state.record.rosters.get(each.name)
+    if roster and roster.weights.get(name) not in (None, each.weight_of(name)):
+        return "its weight was changed"
     if offer.seed or (roster and roster.step == "add"):
         return ""
     if offer.process != member.process:
@@ -117,7 +119,8 @@ def _deadline(state: JobState, roster: StoredRoster) -> float:
 def _fix_roster(each: MaskedSum, members: list[str], now: float) -> None:
     state, offers = each.state, each.offers()
     number = state.record.last_roster + 1
-    stored = StoredRoster(number, {name: offers[name].key for name in members}, now)
+    keys, weights = {n: offers[n].key for n in members}, {n: each.weight_of(n) for n in members}
+    stored = StoredRoster(number, keys, weights, now)
     roster = Roster(number, each.entries(members))
     untrained = {
         place: name for offer in offers.values() for place, name in offer.untrained.items()

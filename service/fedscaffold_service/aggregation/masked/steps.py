@@ -8,9 +8,9 @@ from fedscaffold._contract.words import ENROLLMENT, Roster
 from fedscaffold.errors import InvalidRequest
 from fedscaffold.v1 import aggregation_pb2 as pb
 from fedscaffold.v1 import masking_pb2
-from fedscaffold_service.aggregation.masked.sums import ROUND, MaskedSum, open_sums
+from fedscaffold_service.aggregation.masked.sums import MaskedSum, open_sums
 from fedscaffold_service.rules import tickets
-from fedscaffold_service.rules.records import Blob, StoredOffer, StoredRoster
+from fedscaffold_service.rules.records import ROUND, Blob, StoredOffer, StoredRoster
 from fedscaffold_service.rules.state import JobState
 
 Found = tuple[MaskedSum, StoredOffer, StoredRoster | None]
@@ -82,15 +82,10 @@ def _awaiting(state: JobState, member: str, words: masking_pb2.MaskedWords) -> F
     return None
 
 
-def _is_whole(each: MaskedSum, roster: StoredRoster) -> bool:
-    """False if it has lost an offer earlier in this very transaction."""
-    return all(getattr(each.offer_of(n), "key", None) == key for n, key in roster.keys.items())
-
-
 def _find(state: JobState, member: str, key: bytes) -> Found | None:
     for each in open_sums(state):
         if (offer := each.offer_of(member)) and offer.key == key:
             roster = state.record.rosters.get(each.name)
-            is_in = roster and roster.keys.get(member) == key and _is_whole(each, roster)
+            is_in = roster and roster.keys.get(member) == key and each.is_whole()
             return each, offer, roster if is_in else None
     return None

@@ -8,10 +8,8 @@ from msgspec.structs import replace
 from fedscaffold._contract.words import ENROLLMENT, Roster, evaluation_sum
 from fedscaffold.v1 import masking_pb2
 from fedscaffold_service.rules import ending, quorum, rounds, schedule, totals
-from fedscaffold_service.rules.records import StoredOffer, StoredSums
+from fedscaffold_service.rules.records import ROUND, StoredOffer, StoredSums
 from fedscaffold_service.rules.state import JobState
-
-ROUND = "round"
 
 
 class MaskedSum(ABC):
@@ -60,6 +58,15 @@ class MaskedSum(ABC):
             for name in members
             if (offer := self.offer_of(name))
         ]
+
+    def is_whole(self) -> bool:
+        """Whether its roster still holds. An earlier operation of this transaction may break it."""
+        stored = self.state.record.rosters[self.name]
+        return all(
+            (offer := self.offer_of(name))
+            and (offer.key, self.weight_of(name)) == (key, stored.weights[name])
+            for name, key in stored.keys.items()
+        )
 
     def roster(self) -> Roster:
         """The present one, as the sites see it."""

@@ -147,9 +147,8 @@ class UpdatePieces(Pieces):
         names = [spec.name for spec in manifest.trainable]
         lr_sums = dict(zip(names, encoding.lr_sums * len(names), strict=False))
         self._untrained = {names[place] for place in encoding.untrained}
-        self._untrained.update(name for name, lr_sum in lr_sums.items() if not lr_sum)
-        if self._untrained:
-            self.statement.untrained = bytes(name in self._untrained for name in names)
+        # An uncorrected tensor needs no lr_sum, so a zero says nothing of it.
+        self._untrained.update(name for name in start.c if lr_sums.get(name) == 0)
         with np.errstate(all="ignore"):
             squares = self._add_steps(arrays)
             variates = dict(zip(start.c, arrays[len(manifest.uploaded) :], strict=False))
@@ -157,6 +156,10 @@ class UpdatePieces(Pieces):
                 update=math.sqrt(sum(squares[name] for name in names)),
                 variate=math.sqrt(self._add_gradients(lr_sums, variates, squares)),
             )
+        if lr_sums and not (any(lr_sums.values()) or self.norms.update):
+            self._untrained.update(names)
+        if self._untrained:
+            self.statement.untrained = bytes(name in self._untrained for name in names)
         if start.variate is not None:
             self.statement.counted_round = start.variate.counted_round
             drifts = (squared_norm(c - start.c_i[name]) for name, c in start.c.items())
