@@ -47,9 +47,10 @@ async def take_part(address: str, workload: Workload, name: str) -> None:
         update = pb.UpdateHeader(**who, ticket=header.ticket, tensors=manifest.tensors, offer=offer)
         await stub.SubmitUpdate(_upload(update, masks.Mask(), 0))
         follow, seed = pb.FollowSumRequest(**who, exchange_key=key, wait_seconds=30), os.urandom(16)
-        while (
-            step := [each async for each in stub.FollowSum(follow)][0].step
-        ).action != masking_pb2.SUM_ACTION_OVER:
+        while True:
+            step, *_ = [each.step async for each in stub.FollowSum(follow)]
+            if step.action == masking_pb2.SUM_ACTION_OVER:
+                break
             if step.action == masking_pb2.SUM_ACTION_REVEAL:
                 follow.roster, follow.seed = step.roster, seed
             elif step.action == masking_pb2.SUM_ACTION_MASK:

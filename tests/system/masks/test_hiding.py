@@ -100,7 +100,7 @@ def test_a_sites_update(masked, middle, service, has_masks):
 
 @both_ways
 def test_an_image_from_its_gradient(masked, middle, has_masks):
-    """A unit that one image alone turns on has that image as its weights' gradient, by its bias'."""
+    """Where one image alone turns a unit on, it is the weights' gradient over the bias's."""
     random = np.random.default_rng(0)
     weights, bias = random.normal(size=(300, 64)), np.full(300, -6.0)
     images = {name: random.normal(size=(10 if name == "a" else 500, 64)) for name in "abc"}

@@ -41,8 +41,7 @@ def assert_refuses(sites, middle, why, *, uploads=0):
     """Site "a" stops, having made only that many uploads, and the coordinator can see why."""
     eventually(lambda: sites.job.status().members["a"].refusals)
     with pytest.raises(PolicyRefusal, match=why):
-        while True:
-            sites.fetch("a").fail("it was not to get here")
+        any(round.fail("the refusal is on its way") for round in sites["a"].rounds())
     assert sum(call.step == "words" and call.member == "a" for call in middle.seen) == uploads
 
 
