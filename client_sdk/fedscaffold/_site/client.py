@@ -163,7 +163,8 @@ class Client:
             request.examples or None,
             spent if reply.HasField("privacy") else None,
         )
-        if self.policy.needs_masks and not reply.secure_aggregation:
+        needs_masks = self.policy.secure_aggregation or self.policy.peers is not None
+        if needs_masks and not reply.secure_aggregation:
             with closing(connection):
                 self._outlet.refuse("secure_aggregation", "the job has no masks")
         if reply.notice:

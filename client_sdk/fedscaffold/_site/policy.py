@@ -56,10 +56,6 @@ class Policy:
                 raise InvalidRequest(f"peers must be a list of fingerprints, not {quoted(peers)}")
             object.__setattr__(self, "peers", tuple(map(_fingerprint, peers)))
 
-    @property
-    def needs_masks(self) -> bool:
-        return self.secure_aggregation or self.peers is not None
-
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
         """Reads the same keys from TOML. It refuses any other key, which would protect nothing."""

@@ -17,7 +17,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from fedscaffold._contract.files import make_directory, replacing
 from fedscaffold._contract.manifest import Array, Tensors, TensorSpec
-from fedscaffold.errors import CorruptData
+from fedscaffold.errors import CorruptData, InvalidRequest
 
 KEY_VARIABLE = "FEDSCAFFOLD_SITE_KEY"
 _PRIVATE = 0o700
@@ -38,9 +38,15 @@ def signing_key(folder: Path) -> Ed25519PrivateKey:
             serialization.PrivateFormat.PKCS8,
             serialization.NoEncryption(),
         )
-        make_directory(path.parent, _PRIVATE)
-        with replacing(path, overwrite=False) as draft:
-            draft.write_bytes(pem)
+        try:
+            make_directory(path.parent, _PRIVATE)
+            with replacing(path, overwrite=False) as draft:
+                draft.write_bytes(pem)
+        except OSError as error:
+            raise InvalidRequest(
+                f"a masked job needs a folder for the site's key, and {path.parent} cannot be "
+                f"written ({error.strerror}); give another as state_dir"
+            ) from None
     try:
         key = serialization.load_pem_private_key(path.read_bytes(), None)
     except (ValueError, TypeError):
