@@ -24,6 +24,7 @@ os.environ |= {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_OFFLINE": "1",  # importing bitsandbytes looks for a kernel there
     "WANDB_MODE": "disabled",
     "AWS_EC2_METADATA_DISABLED": "true",
 }

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 
 import ml_dtypes
@@ -16,15 +17,14 @@ _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 
 def to_array(tensor: torch.Tensor) -> Array:
-    tensor = tensor.detach().cpu()
     if tensor.dtype == torch.bfloat16:
-        return np.asarray(tensor.view(torch.int16).numpy().view(_BFLOAT16))
+        return np.asarray(tensor.detach().cpu().view(torch.int16).numpy().view(_BFLOAT16))
     return tensor.numpy(force=True)
 
 
 def to_tensor(array: Array) -> torch.Tensor:
-    native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
-    array = np.require(array, native, ("C", "A", "W"))
+    if not (array.flags.carray and array.dtype.isnative):
+        array = np.require(array, array.dtype.newbyteorder("="), ("C", "A", "W"))
     if array.dtype == _BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
@@ -43,12 +43,33 @@ def array_dtype(name: str, tensor: torch.Tensor) -> np.dtype[np.generic]:
             "convert it, or if it is a constant buffer, register it with persistent=False"
         )
     try:
-        return to_array(torch.empty(0, dtype=tensor.dtype, device="cpu")).dtype
+        return _numpy_dtype(tensor.dtype)
     except (TypeError, RuntimeError):
         raise InvalidRequest(
             f"tensor {quoted(name)} has dtype {tensor.dtype}, which a job cannot hold; "
             "convert it, or if it is a constant buffer, register it with persistent=False"
         ) from None
+
+
+@cache
+def _numpy_dtype(dtype: torch.dtype) -> np.dtype[np.generic]:
+    return to_array(torch.empty(0, dtype=dtype, device="cpu")).dtype
+
+
+def fits(tensor: torch.Tensor, array: Array) -> bool:
+    """Whether it has values, in the array's shape and dtype."""
+    try:
+        return array_dtype("", tensor) == array.dtype and tensor.shape == array.shape
+    except InvalidRequest:
+        return False
+
+
+def has_bits_of(tensor: torch.Tensor, array: Array) -> bool:
+    """Whether the two are equal to the bit. It copies neither, if the tensor is on the CPU."""
+    word = np.uint8 if array.nbytes % 8 else np.uint64
+    return fits(tensor, array) and np.array_equal(
+        to_array(tensor).ravel().view(word), array.ravel().view(word)
+    )
 
 
 def memory_of(tensor: torch.Tensor) -> object:

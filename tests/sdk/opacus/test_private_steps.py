@@ -138,16 +138,17 @@ def test_grad_scaler_is_refused(federate):
         scaled_step()
 
 
-def test_a_buffer_that_follows_the_data_does_not_leave(federate):
+@pytest.mark.parametrize("name", ["last_input", "class_weights"])  # the second is the site's own
+def test_a_buffer_that_follows_the_data_does_not_leave(federate, name):
     model = nn.Sequential(network())
-    model.register_buffer("last_input", torch.zeros(2, dtype=torch.float64, device=DEVICE))
+    model.register_buffer(name, torch.zeros(2, dtype=torch.float64, device=DEVICE))
 
     def remember(module, inputs):
-        module.last_input.copy_(inputs[0][0])
+        module.get_buffer(name).copy_(inputs[0][0])
 
     model.register_forward_pre_hook(remember)
     sites = federate(model)
-    with pytest.raises(InvalidRequest, match="'last_input' changed without noise"):
+    with pytest.raises(InvalidRequest, match=f"'{name}' changed without noise"):
         PrivateSite(model).round(sites, None, BALANCED)
     assert sites.job.status().submitted == 0
 

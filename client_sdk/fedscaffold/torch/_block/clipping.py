@@ -122,7 +122,7 @@ class EarlyClipping:
         norm = _norm(own, 2)
         sizes = norm, _norm(own, torch.inf), (norm**2 + _norm(others, 2) ** 2) ** 0.5
         picked = [g.reshape(-1)[:: g.numel() // 64 + 1] for g in own[:: len(own) // 8 + 1]]
-        values = torch.cat([piece.to("cpu", torch.float64) for piece in picked])
+        values = torch.cat([piece.cpu().double() for piece in picked])  # MPS has no float64
         self._samples[id(optimizer)].append(_Sample(sizes, values))
 
     def was_seen(self) -> bool:

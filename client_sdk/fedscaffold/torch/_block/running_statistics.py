@@ -4,7 +4,7 @@ A round starts from the job's statistics, and a running average still holds a sh
 Putting the site's earlier statistics in that share gives what the site alone would have measured.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -16,17 +16,16 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 from fedscaffold._contract.manifest import Tensors
 from fedscaffold._contract.module_names import is_running_statistic
 from fedscaffold.torch._arrays import to_array
-from fedscaffold.torch._model.names import named_tensors
+from fedscaffold.torch._model.names import ModelState
 
 
 class RunningStatistics:
     """The statistics of one train block. Build it once the round's weights are in the model."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._model = model
+    def __init__(self, state: ModelState) -> None:
         self._layers = [
             layer
-            for layer in model.modules()
+            for layer in state.modules.values()
             if isinstance(layer, _NormBase) and layer.running_mean is not None
         ]
         self._uncounted = {
@@ -48,7 +47,7 @@ class RunningStatistics:
                 stack.enter_context(layer.register_forward_hook(count_batch))
             yield
 
-    def own(self, changed: Collection[str], start: Tensors, earlier: Tensors) -> Tensors:
+    def own(self, changed: Mapping[str, torch.Tensor], start: Tensors, earlier: Tensors) -> Tensors:
         """The site's own statistics among the `changed` buffers.
 
         A frozen layer has none: it trained with the job's. They come in the model's order, which
@@ -58,17 +57,17 @@ class RunningStatistics:
             start: The round's weights.
             earlier: The site's own statistics before the round.
         """
-        tensors, own = named_tensors(self._model), {}
+        own = {}
         shares = {
             id(statistic): self._share_of_start(layer)
             for layer in self._layers
             for statistic in (layer.running_mean, layer.running_var)
         }
-        for name in (name for name in tensors if is_running_statistic(name) and name in changed):
-            own[name] = to_array(tensors[name]).astype(np.float64)
+        for name in filter(is_running_statistic, changed):
+            own[name] = to_array(changed[name]).astype(np.float64)
             if name in earlier:
                 gap = earlier[name].astype(np.float64) - start[name].astype(np.float64)
-                own[name] += shares.get(id(tensors[name]), 0.0) * gap
+                own[name] += shares.get(id(changed[name]), 0.0) * gap
                 if name.endswith("var"):
                     own[name] = own[name].clip(min=0)  # rounding may take it below
         return own

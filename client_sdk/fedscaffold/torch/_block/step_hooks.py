@@ -145,6 +145,12 @@ class StepHooks:
             )
 
     def _before(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
+        uses_cuda = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        if uses_cuda and torch.cuda.is_current_stream_capturing():
+            raise InvalidRequest(
+                "a CUDA graph would replay this step without the block's record of it; "
+                "capture the forward and backward passes only, and step outside the graph"
+            )
         if self._admit is not None and not self._depth:
             self._admit()
         self._depth += 1

@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from types import TracebackType
@@ -170,14 +170,14 @@ class Training:
         optimizers = [getattr(optimizer, "original_optimizer", optimizer) for optimizer in given]
         bound = BoundModel(model, assignment)
         check_optimizers(optimizers, bound.trainable)
-        _check_processes(model, given, processes)
+        _check_processes(bound.state.modules.values(), given, processes)
         if any(optimizer in _hooked for optimizer in optimizers):
             raise WrongState("this optimizer is in another train block already")
         private = _private_steps(given, model, account, processes)
         self._examples = None if private is None else private.examples
         state = _restored_state(assignment, processes, model, bound, optimizers, options)
         bound.load()
-        statistics = RunningStatistics(model)
+        statistics = RunningStatistics(bound.state)
         for optimizer in given:
             optimizer.zero_grad(set_to_none=True)  # they belong to other weights
         record = _record(assignment, bound, options)
@@ -205,6 +205,7 @@ class Training:
             yield
         for hooks in all_hooks:
             hooks.check_steps_completed()
+        bound.look_again()
         spent: PrivacySpent | None = None
         if private is not None:
             self.budget_spent = private.stopped
@@ -213,7 +214,9 @@ class Training:
                 _log.warning("the privacy budget is spent, so this site leaves the job")
                 assignment.leave()
                 return
-            spent = private.release(bound.changed(bound.buffers), outside.names())
+            spent = private.release(
+                [*bound.changed(bound.buffers), *bound.changed_loss_weights()], outside.names()
+            )
             # A loop that counts its rows would give away the sizes of its secret batches.
             if account is not None and "metrics" not in account.terms.unprotected:
                 self._examples = private.examples
@@ -235,8 +238,10 @@ class Training:
         if state is not None:
             processes.from_first(lambda: state.save(model, bound.local, optimizers))
         if (own := assignment.statistics) is not None and changes.steps:
+            names = set(bound.changed(bound.buffers))
+            changed = {name: t for name, t in bound.state.tensors.items() if name in names}
             earlier = own.differing_from(assignment.weights)
-            own.update(statistics.own(bound.changed(bound.buffers), assignment.weights, earlier))
+            own.update(statistics.own(changed, assignment.weights, earlier))
 
 
 def _restored_state(
@@ -290,9 +295,11 @@ def _record(
     return GradientRecord(bound.trainable, assignment.weights, correction, altered=altered)
 
 
-def _check_processes(model: torch.nn.Module, given: Sequence[Any], processes: Processes) -> None:
+def _check_processes(
+    modules: Iterable[torch.nn.Module], given: Sequence[Any], processes: Processes
+) -> None:
     parallel = torch.nn.parallel.DistributedDataParallel
-    sizes = [m.process_group.size() for m in model.modules() if isinstance(m, parallel)]
+    sizes = [m.process_group.size() for m in modules if isinstance(m, parallel)]
     sizes += [getattr(optimizer, "world_size", 1) for optimizer in given]  # Opacus's attribute
     if (size := max(sizes)) > processes.count:
         raise InvalidRequest(

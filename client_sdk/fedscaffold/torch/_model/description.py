@@ -1,7 +1,8 @@
 """Describes a model to the service: what is trained, averaged, frozen, tied or kept local."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +14,10 @@ from fedscaffold._contract.corrected import default_corrected, notice_of
 from fedscaffold._contract.manifest import Kinds, Tensors
 from fedscaffold._coordinator.coordinator import Coordinator
 from fedscaffold._coordinator.job import Job, manifest_of
+from fedscaffold._site.client import Client, parts_of
 from fedscaffold.errors import InvalidRequest
 from fedscaffold.torch._arrays import array_dtype, memory_of, to_array
+from fedscaffold.torch._model import roles
 from fedscaffold.torch._model.names import ModelState, fingerprints, matching, named_tensors
 
 _log = logging.getLogger("fedscaffold.corrected")
@@ -46,6 +49,7 @@ def create_job(
     """Starts a job from `model`, with the options of `Coordinator.create_job`.
 
     Parameters that require a gradient are trained, the others are frozen, and buffers are averaged.
+    A loss's weights and a metric's state are each site's own, unless `buffers` lists them.
     Of a model with several layers, only the last is corrected, unless `corrected` says otherwise.
 
     Args:
@@ -84,6 +88,14 @@ def frozen_tensors(model: torch.nn.Module) -> Tensors:
     return {name: to_array(t.detach().to("cpu", copy=True)) for name, t in tensors.items()}
 
 
+def hold_base(client: Client, model: torch.nn.Module) -> None:
+    """Spares the client the download of each frozen tensor that the model has already."""
+    calls, tensors = parts_of(client).calls, named_tensors(model)
+    names = [spec.name for spec in calls.lacking_frozen if spec.name in tensors]
+    with suppress(TypeError, RuntimeError, ValueError):  # a tensor has no values yet
+        calls.hold_frozen({name: to_array(tensors[name]) for name in names}, copy=True)
+
+
 def describe(
     model: torch.nn.Module,
     *,
@@ -105,7 +117,10 @@ def describe(
     shared = {name: tensor for name, tensor in tensors.items() if name not in stays}
     for name, tensor in shared.items():
         array_dtype(name, tensor)
-    tied = aliases(shared)
+    # The job keeps its creator's values of these, so that an export is complete.
+    own = roles.of_site(state, [*shared, *state.opaque]) - averaged
+    fixed |= own | (roles.quantized(state).keys() - averaged)
+    tied = aliases(state, shared.keys() - own)
     shapes = {
         name: tuple(tensor.shape)
         for name, tensor in tensors.items()
@@ -123,20 +138,25 @@ def describe(
         )
     # After the refusal, since that batch could not resize a tensor that NumPy has seen.
     arrays = {name: to_array(tensor) for name, tensor in distinct.items()}
-    opaque = fingerprints(state.opaque, local)
+    opaque = fingerprints({n: v for n, v in state.opaque.items() if n not in own}, local)
+    constant = [name for name in untrained if name in fixed]
     return Description(
         weights={name: arrays[tied.get(name, name)] for name in shared} | opaque,
         shapes=shapes,
         trainable=[name for name in distinct if name not in untrained],
         buffers=changing,
-        frozen=[*(name for name in untrained if name in fixed), *opaque],
+        frozen=[*constant, *opaque],
         tied=tied,
         local=local,
+        settings=roles.settings(state) | roles.new_in_base(state, constant),
     )
 
 
-def aliases(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
+def aliases(state: ModelState, among: Set[str]) -> dict[str, str]:
     """Maps each later name of a tensor to its first."""
+    # Quantized layers share their tables only on some devices.
+    among = among - {name for name in roles.quantized(state) if not name.endswith("weight")}
+    tensors = {name: tensor for name, tensor in state.tensors.items() if name in among}
     first: dict[object, str] = {}
     tied = {}
     for name, tensor in tensors.items():

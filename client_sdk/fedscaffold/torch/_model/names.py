@@ -9,6 +9,7 @@ import hashlib
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -38,22 +39,30 @@ class ModelState:
     def __init__(self, model: torch.nn.Module) -> None:
         if not isinstance(model, torch.nn.Module):
             raise InvalidRequest(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+        self.model = model
+        self.modules = dict(model.named_modules(remove_duplicate=False))
+        for module in self.modules.values():
+            if "support_avx512bf16_for_cpu" in vars(module):
+                _keep_unpacked(module)
         self.original = model.state_dict(keep_vars=True)
         reachable = {id(value) for value in self.original.values()}
         if hidden := [
-            n for n, p in model.named_parameters() if p.requires_grad and id(p) not in reachable
+            f"{path}.{name}".removeprefix(".")
+            for path, module in self.modules.items()
+            for name, p in module._parameters.items()
+            if id(p) not in reachable and p is not None and p.requires_grad
         ]:
             raise InvalidRequest(
                 f"the model's state_dict() hides or copies {listed(hidden)}; "
                 "make it give the parameters themselves, or, if it is an Opacus layer, "
                 "put it inside another module"
             )
-        parallel = {
+        self._parallel = {
             f"{path}.module".removeprefix(".")
-            for path, module in model.named_modules(remove_duplicate=False)
+            for path, module in self.modules.items()
             if isinstance(module, _PARALLEL)
         }
-        self.job_names = without_wrappers(self.original, parallel)
+        self.job_names = without_wrappers(self.original, self._parallel)
         self.tensors: dict[str, torch.Tensor] = {}
         self.opaque: dict[str, Any] = {}
         for key, name in self.job_names.items():
@@ -62,6 +71,24 @@ class ModelState:
                 self.opaque[name] = value
             elif self.tensors.setdefault(name, value) is not value:
                 raise name_clash(name)
+
+    @cached_property
+    def layers(self) -> dict[str, torch.nn.Module]:
+        """The modules, by the prefix that the job's names have under each, such as "head."."""
+        prefixes = [path and f"{path}." for path in self.modules]
+        # The root has no prefix, and must not keep the others from losing theirs.
+        plain = without_wrappers(prefixes[1:], self._parallel)
+        return {plain.get(p, p): m for p, m in zip(prefixes, self.modules.values(), strict=True)}
+
+
+def _keep_unpacked(layer: Any) -> None:
+    """Keeps a 4-bit layer from a layout for inference on CPUs, from which it cannot go back."""
+    layer.support_avx512bf16_for_cpu = False
+    if getattr(layer.quant_state, "packing_format_for_cpu", False):
+        raise InvalidRequest(
+            "bitsandbytes has repacked this 4-bit model for inference on the CPU, after which it "
+            "cannot be trained or saved; load it anew, and give it to the job before evaluating it"
+        )
 
 
 def named_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -75,6 +102,8 @@ def first_names(model: torch.nn.Module) -> dict[int, str]:
 
 def matching(entries: Mapping[str, object], patterns: Collection[str]) -> set[str]:
     """Every name of each tensor that a pattern matches under one of its names."""
+    if not patterns:
+        return set()
     named = {name for name in entries if any(fnmatchcase(name, pattern) for pattern in patterns)}
     tensors = {id(entries[name]) for name in named if isinstance(entries[name], torch.Tensor)}
     return named | {name for name, value in entries.items() if id(value) in tensors}

@@ -76,7 +76,6 @@ BUILDERS |= {
     "pruned": reparametrized(lambda layer: prune.random_unstructured(layer, "weight", 0.5)),
     "ParameterList": lambda: nn.ParameterList([torch.ones(2)]),
     "ParameterDict": lambda: nn.ParameterDict({"a": torch.ones(2)}),
-    "weighted loss": lambda: nn.CrossEntropyLoss(torch.ones(2)),
     "attention with every weight": lambda: nn.MultiheadAttention(4, 2, add_bias_kv=True, kdim=2),
     "deep LSTM": lambda: nn.LSTM(4, 4, 2, bidirectional=True),
 }

@@ -1,0 +1,110 @@
+"""Tells the shared model from what else a module holds, and finds the settings that shape it."""
+
+import re
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+import torch
+from torch.nn.modules.loss import _Loss
+
+from fedscaffold._contract.module_names import NEW_IN_BASE, is_loss_weight, setting_text
+from fedscaffold.torch._model.names import ModelState
+
+_LOSS_CLASS = re.compile(r"(Loss|Criterion)(\d\w*)?$")
+_ACTIVATIONS = ("torch.nn.modules.activation", "transformers.activations")
+# They change what a layer computes, and no tensor's shape. Dropout is each site's own choice.
+_SETTINGS = frozenset(
+    {"scaling", "eps", "variance_epsilon", "negative_slope", "approximate", "norm_first"}
+    | {"stride", "padding", "padding_mode", "dilation", "num_groups", "num_heads"}
+)
+_CONFIG_SETTINGS = ("num_attention_heads", "rope_parameters", "sliding_window")
+_ADAPTER_SETTINGS = ("lora_alpha", "alpha", "use_rslora")
+
+
+def of_site(state: ModelState, names: Iterable[str]) -> set[str]:
+    """Those of `names` that hold a loss's weights or a metric's state, which follow a site's data.
+
+    The model need not have them all: a loss without class weights has no such tensor.
+    """
+    found = set()
+    for name in names:
+        tensor = state.tensors.get(name)
+        if isinstance(tensor, torch.nn.Parameter) and (tensor.requires_grad or tensor.ndim > 1):
+            continue
+        if is_loss_weight(name) or is_loss_or_metric(state.layers.get(prefix_of(name))):
+            found.add(name)
+    return found
+
+
+def is_loss_or_metric(layer: Any) -> bool:
+    if is_metric(layer) or isinstance(layer, _Loss):
+        return True
+    # A network may be named for the loss that it returns.
+    is_named = _LOSS_CLASS.search(type(layer).__name__) is not None
+    return is_named and not any(parameter.ndim > 1 for parameter in layer.parameters())
+
+
+def is_metric(layer: Any) -> bool:
+    return _is_from_torchmetrics(layer.__class__)
+
+
+@cache
+def _is_from_torchmetrics(kind: type) -> bool:
+    return any(each.__module__ == "torchmetrics.metric" for each in kind.__mro__)
+
+
+def quantized(state: ModelState) -> dict[str, str]:
+    """Maps each name in a quantized layer, with its constants and bias, to the layer's prefix."""
+    prefixes = {
+        prefix_of(name)
+        for name, tensor in state.tensors.items()
+        if not tensor.requires_grad
+        and name.rpartition(".")[2] in ("weight", "qweight")
+        and (hasattr(tensor, "quant_state") or (not tensor.is_floating_point() and tensor.ndim > 1))
+    }
+    return {
+        name: prefix
+        for name, tensor in (state.tensors.items() if prefixes else ())
+        if (prefix := prefix_of(name.partition("weight.")[0])) in prefixes
+        and not tensor.requires_grad
+    }
+
+
+def settings(state: ModelState) -> dict[str, str]:
+    """What shapes the model and is in no tensor, so that sites must agree on it."""
+    found: dict[str, object] = {}
+    for prefix, layer in state.layers.items():
+        attributes = vars(layer)
+        if (names := _SETTINGS.intersection(attributes)) and not is_loss_or_metric(layer):
+            for name in sorted(names):
+                value = attributes[name]
+                if isinstance(value, dict):  # by adapter
+                    found |= {f"{prefix}{name}.{key}": each for key, each in value.items()}
+                else:
+                    found[prefix + name] = value
+        if type(layer).__module__ in _ACTIVATIONS and not layer._parameters:
+            found[f"{prefix}activation"] = type(layer).__name__
+        if "config" in attributes and hasattr(type(layer), "from_pretrained"):
+            config = attributes["config"]
+            found |= {prefix + name: getattr(config, name, None) for name in _CONFIG_SETTINGS}
+        for adapter, config in attributes.get("peft_config", {}).items():
+            found |= {f"{adapter}: {n}": getattr(config, n, None) for n in _ADAPTER_SETTINGS}
+    return {name: text for name, value in found.items() if (text := setting_text(value))}
+
+
+def new_in_base(state: ModelState, frozen: Iterable[str]) -> dict[str, str]:
+    """The setting that lists what `from_pretrained` left random, which an adapter's file needs."""
+    packed = quantized(state)
+    parameters = {n: state.tensors[n] for n in frozen if n not in packed}
+    new = [
+        name
+        for name, tensor in parameters.items()
+        if isinstance(tensor, torch.nn.Parameter) and not hasattr(tensor, "_is_hf_initialized")
+    ]
+    was_loaded = any(hasattr(tensor, "_is_hf_initialized") for tensor in parameters.values())
+    return {NEW_IN_BASE: ",".join(new)} if new and was_loaded else {}
+
+
+def prefix_of(name: str) -> str:
+    return name[: name.rfind(".") + 1]

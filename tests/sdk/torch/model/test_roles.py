@@ -1,0 +1,129 @@
+"""What belongs to the site, and the settings that sites must agree on."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn, optim
+
+from fedscaffold import InvalidRequest
+from fedscaffold.torch import load
+
+
+class FocalLoss(nn.Module):
+    def __init__(self, weight, as_parameter=False):
+        super().__init__()
+        if as_parameter:
+            self.gain = nn.Parameter(weight, requires_grad=False)
+        else:
+            self.register_buffer("gain", weight)
+
+    def forward(self, logits, y):
+        return nn.functional.binary_cross_entropy_with_logits(logits, y, pos_weight=self.gain)
+
+
+class Classifier(nn.Module):
+    def __init__(self, kind, weight):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer, weight = nn.Linear(2, 1), weight and torch.tensor([weight])
+        if kind == "a buffer of the model":
+            self.register_buffer("pos_weight", weight)
+            self.objective = lambda *pair: nn.BCEWithLogitsLoss(pos_weight=self.pos_weight)(*pair)
+        elif kind == "PyTorch's loss":
+            self.objective = nn.BCEWithLogitsLoss(pos_weight=weight)
+        else:
+            self.objective = FocalLoss(weight, as_parameter=kind == "a loss's frozen parameter")
+
+    def fit(self, optimizer):
+        for _ in range(3):
+            optimizer.zero_grad()
+            self.objective(self.layer(torch.eye(2)), torch.tensor([[1.0], [0.0]])).backward()
+            optimizer.step()
+
+
+def sgd(model):
+    return optim.SGD(model.parameters(), lr=0.5)
+
+
+def assert_trains_as(sites, site, alone):
+    load(site, sites.job.weights())
+    with sites.torch_round(site, optimizer := sgd(site)):
+        site.fit(optimizer)
+    alone.fit(sgd(alone))
+    load(site, sites["a"].weights())
+    torch.testing.assert_close(site.state_dict(), alone.state_dict())
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("kind", "coordinators", "own"),
+    [
+        ("PyTorch's loss", 1.0, 5.4),
+        ("PyTorch's loss", None, 5.4),
+        ("PyTorch's loss", 1.0, None),
+        ("a buffer of the model", 1.0, 5.4),
+        ("a loss's buffer", 1.0, 5.4),
+        ("a loss's frozen parameter", 1.0, 5.4),
+    ],
+)
+def test_a_site_keeps_its_class_weights_and_sends_none(federate, kind, coordinators, own):
+    sites = federate(created := Classifier(kind, coordinators))
+    assert_trains_as(sites, Classifier(kind, own), Classifier(kind, own))
+    weights = {name: torch.tensor(array) for name, array in sites.job.weights().items()}
+    created.load_state_dict(weights)  # the job's model is complete
+    assert [t.item() for n, t in weights.items() if "layer" not in n] == [1.0] * bool(coordinators)
+
+
+def test_class_weights_that_the_job_lists_as_buffers_are_the_jobs(federate):
+    sites = federate(Classifier("PyTorch's loss", 2.0), buffers=["objective.*"])
+    assert_trains_as(sites, Classifier("PyTorch's loss", 5.4), Classifier("PyTorch's loss", 2.0))
+
+
+@pytest.mark.slow
+def test_a_metrics_state_stays_on_the_site(federate):
+    import torchmetrics
+
+    def model():
+        metrics = {"least": torchmetrics.MinMetric(), "all": torchmetrics.CatMetric()}
+        for metric in metrics.values():
+            metric.persistent(True)
+        return nn.ModuleDict({"layer": nn.Linear(2, 1), **metrics})
+
+    sites, site = federate(model()), model()
+    for value in 3.0, 4.0:
+        with sites.torch_round(site, sgd(site)):
+            site.least.update(value)
+            site.all.update(value)
+    load(site, sites.job.weights())
+    assert (site.least.compute(), site.all.compute().tolist()) == (3, [3, 4])
+    assert np.isinf(sites.job.weights()["least.min_value"])
+
+
+def network(activation=nn.ReLU, eps=1e-5, dilation=1, dropout=0.1):
+    layers = nn.Conv1d(2, 2, 1, dilation=dilation), nn.GroupNorm(1, 2, eps), activation()
+    return nn.Sequential(*layers, nn.Dropout(dropout))
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"activation": nn.GELU}, "'2.activation' is 'GELU', not 'ReLU'"),
+        ({"eps": 1e-3}, "'1.eps' is '0.001', not '1e-05'"),
+        ({"dilation": 2}, "'0.dilation' is '2', not '1'"),
+    ],
+)
+@pytest.mark.parametrize("wrap", [lambda model: model, nn.DataParallel])
+def test_a_site_whose_model_has_another_setting_is_refused(federate, wrap, change, reason):
+    site = wrap(network(**change))
+    with (
+        pytest.raises(InvalidRequest, match=reason),
+        federate(network()).torch_round(site, sgd(site)),
+    ):
+        pytest.fail("the block ran")
+
+
+def test_dropout_is_each_sites_own_choice(federate):
+    site = network(dropout=0.5)
+    with federate(network()).torch_round(site, sgd(site)) as run:
+        pass
+    assert run.receipt.status == "accepted"
