@@ -35,15 +35,18 @@ def export(
         file = pretrained.file_to_write(file)
     write, adapter = writer_of(file), _adapter_for(file, manifest, is_folder=is_folder)
     # A study's other tensors are sums over the patients, such as the Hessian.
-    is_study = {"study", "hessian", _COEFFICIENTS} <= {spec.name for spec in manifest.tensors}
+    is_study = {"study", "gradient", _COEFFICIENTS} <= {spec.name for spec in manifest.tensors}
     chosen = {_COEFFICIENTS: _COEFFICIENTS} if is_study else adapter
     with replacing(file, keep="mode") as draft:
         tensors = job.weights(choice)
         if chosen:
             tensors = {saved: tensors[name] for saved, name in chosen.items()}
         write(tensors, None if chosen else manifest.kinds, draft)
-    if is_folder and manifest.local:
-        warn(f"{file} lacks {listed(manifest.local)}, which stay on each site")
+    if manifest.local:
+        warn(
+            f"{file} lacks {listed(manifest.local)}, which stay on each site; for a whole model, "
+            "give the file's tensors and the site's state_dir to fedscaffold.torch.load there"
+        )
     status = job.status()
     if misfits := [m.name for m in status.members.values() if m.needs_own_statistics]:
         warn(remedy(misfits))
@@ -60,9 +63,8 @@ def _adapter_for(file: Path, manifest: Manifest, *, is_folder: bool) -> dict[str
     """The adapter's names, if the file is one that peft would load."""
     if file.stem == "adapter_model" and (is_folder or pretrained.has_adapter(manifest)):
         # peft itself saves some frozen tensors too, such as embeddings that were resized.
-        return pretrained.adapter_names(
-            manifest, also=open_model(file).sizes if file.exists() else ()
-        )
+        also = open_model(file).sizes if file.exists() else ()
+        return pretrained.adapter_names(manifest, file.parent, also)
     if pretrained.has_adapter(manifest) and file.name in pretrained.WEIGHTS:
         problem = (
             "from_pretrained would not find the weights of a peft model under their names; "

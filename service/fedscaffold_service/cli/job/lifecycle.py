@@ -14,7 +14,7 @@ from fedscaffold import Coordinator, InvalidOption, InvalidRequest, JobOptions, 
 from fedscaffold._contract.checks import listed, quoted
 from fedscaffold._contract.corrected import notice_of
 from fedscaffold._contract.manifest import Kinds
-from fedscaffold._contract.module_names import is_extra_state, is_running_statistic
+from fedscaffold._contract.module_names import is_extra_state, is_loss_weight, is_running_statistic
 from fedscaffold._contract.options import FIXED_OPTIONS, OPTIONS
 from fedscaffold._tooling import manifest_of, max_model_bytes
 from fedscaffold_service.cli.access.sites import warn_of_revoked
@@ -121,6 +121,7 @@ def create(
         frozen=fixed,
         tied={alias: target for alias, target in aliases.items() if alias not in staying},
         local=[*known.local, *(glob.escape(each) if each in names else each for each in local)],
+        settings=known.settings,
         initial_variates=variates,
         sites=site or (),
         exist_ok=exist_ok,
@@ -231,9 +232,10 @@ def _check_size(file: ModelFile, unsent: Collection[str], coordinator: Coordinat
 
 
 def _usual_kinds(model: Model) -> Kinds:
-    """The kinds to assume unless an export records them: PyTorch never trains these buffers."""
+    """The kinds to assume unless an export records them: PyTorch never trains these."""
     buffers = [name for name in model.tensors if is_running_statistic(name) or is_extra_state(name)]
-    return Kinds(buffers=buffers)
+    of_loss = [n for n, array in model.tensors.items() if is_loss_weight(n) and array.ndim < 2]
+    return Kinds(buffers=buffers, frozen=of_loss)
 
 
 def _matching(flag: str, patterns: Iterable[str], names: Collection[str]) -> set[str]:

@@ -10,7 +10,8 @@ import msgspec
 
 from fedscaffold._contract.checks import listed, quoted
 from fedscaffold._contract.extras import needs_extra
-from fedscaffold._contract.manifest import Kinds, Manifest
+from fedscaffold._contract.manifest import Kinds, Manifest, setting_differences, summarised
+from fedscaffold._contract.module_names import NEW_IN_BASE, setting_text
 from fedscaffold.errors import InvalidRequest
 from fedscaffold_service.cli.job.model_files.model import (
     Model,
@@ -66,7 +67,7 @@ def file_to_write(folder: Path) -> Path:
 
 def as_loaded(saved: Model, folder: Path) -> Model:
     """The model as a site has it: `from_pretrained` renames, fuses and ties what the files hold."""
-    config = _config(folder)
+    config = _config(folder / _CONFIG)
     if saved.kinds or not config.get("architectures") or "quantization_config" in config:
         return saved
     with needs_extra("transformers"):
@@ -98,8 +99,7 @@ def as_loaded(saved: Model, folder: Path) -> Model:
     return Model(found.weights, found.tied, kinds, sorted(report["unexpected_keys"]))
 
 
-def _config(folder: Path) -> dict[str, Any]:
-    path = folder / _CONFIG
+def _config(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes())) if path.exists() else {}
     except (ValueError, TypeError) as error:
@@ -154,7 +154,7 @@ def open_index(index: Path, open_shard: Callable[[Path], ModelFile]) -> ModelFil
 
 def _shard_of_tensor(index: Path) -> dict[str, str]:
     try:
-        return msgspec.json.decode(index.read_bytes(), type=_Index).weight_map
+        return msgspec.convert(json.loads(index.read_bytes()), _Index).weight_map
     except ValueError as error:
         raise InvalidRequest(f"{index} is not an index of shards: {error}") from None
 
@@ -163,16 +163,25 @@ def has_adapter(manifest: Manifest) -> bool:
     return any(_ADAPTER.search(spec.name) for spec in manifest.tensors)
 
 
-def adapter_names(manifest: Manifest, also: Collection[str] = ()) -> dict[str, str]:
+def adapter_names(manifest: Manifest, folder: Path, also: Collection[str]) -> dict[str, str]:
     """Maps the saved name of each tensor of the adapter to its name in the job.
 
     Whatever else the job changes goes with it, such as biases and BatchNorm's statistics, and so
-    do the frozen tensors whose saved names are in `also`.
+    do the frozen tensors that the base's own files lack, or whose saved names are in `also`.
     """
     names = [*(spec.name for spec in manifest.tensors), *manifest.tied]
     moving = {spec.name for spec in manifest.uploaded}
     moving |= {alias for alias, name in manifest.tied.items() if name in moving}
     adapter, outer = _trained_adapter(moving)
+    config = _config(folder / ADAPTER_CONFIG)
+    given = {f"{adapter}: {key}": setting_text(value) for key, value in config.items()}
+    if problems := setting_differences(manifest.settings, given):
+        raise InvalidRequest(f"{ADAPTER_CONFIG} is not the job's: {summarised(problems)}")
+    moving |= {
+        name
+        for name in manifest.settings.get(NEW_IN_BASE, "").split(",")
+        if name.startswith(outer) and ".original_module." not in name
+    }
     saved = {}
     for name in names:
         found = _ADAPTER.search(name)

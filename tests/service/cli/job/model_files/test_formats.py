@@ -11,6 +11,7 @@ import pytest
 import safetensors.numpy
 
 from fedscaffold import InvalidRequest
+from fedscaffold._tooling import manifest_of
 from fedscaffold_service.cli.job.model_files import read_model
 from fedscaffold_service.limits import Limits
 from tests.support.serving import serving
@@ -156,6 +157,29 @@ def test_shards_give_the_whole_model(cli, coordinator, job_name, given):
     save_shards()
     cli("job", "create", job_name, given)
     assert coordinator.job(job_name).weights() == {"a": 97, "b": 98}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_an_index_may_have_a_byte_order_mark(cli, coordinator, job_name, encoding):
+    save_shards()
+    index = Path("model.safetensors.index.json")
+    index.write_text(index.read_text(), encoding)
+    cli("job", "create", job_name, index)
+    assert coordinator.job(job_name).weights() == {"a": 97, "b": 98}
+
+
+@pytest.mark.parametrize("name", ["out.npz", "out.safetensors"])
+def test_an_export_says_which_local_tensors_it_lacks(cli, coordinator, job_name, name):
+    coordinator.create_job(job_name, {"body": 0.0}, local=["head.*"])
+    assert "lacks 'head.*', which stay on each site" in cli.run("job", "export", job_name, name).err
+
+
+def test_class_weights_are_neither_trained_nor_averaged(cli, coordinator, job_name):
+    np.savez("in.npz", **{"head.weight": np.ones((2, 2)), "criterion.weight": np.ones(2)})
+    cli("job", "create", job_name, "in.npz")
+    assert [spec.name for spec in manifest_of(coordinator.job(job_name)).uploaded] == [
+        "head.weight"
+    ]
 
 
 def test_shards_that_are_not_all_there_are_refused(cli, job_name):

@@ -239,7 +239,7 @@ def test_an_export_gives_the_same_job_again(cli, coordinator, federate, job_name
     model[1].running_var = nn.Parameter(torch.ones(2))
     model.register_buffer("scale", torch.ones(1))
     first = federate(model, local=["2.b*"]).job
-    cli("job", "export", first.name, f"out.{suffix}")
+    assert cli.run("job", "export", first.name, f"out.{suffix}").status == 0
     cli("job", "create", job_name, f"out.{suffix}")
     assert layout_of(coordinator.job(job_name)) == layout_of(first)
     np.testing.assert_equal(coordinator.job(job_name).weights(), first.weights())
