@@ -13,9 +13,10 @@ import torch
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from fedscaffold._contract.records import Evaluation
 from fedscaffold._site.client import Client, parts_of
 from fedscaffold.errors import InvalidRequest, WrongState
-from fedscaffold.lightning._progress import FitProgress
+from fedscaffold.lightning._progress import FitProgress, class_names
 from fedscaffold.lightning._validation import Validation, size_of
 from fedscaffold.torch._block.optimizers import parameters_of
 from fedscaffold.torch._block.training import BlockOptions
@@ -23,13 +24,18 @@ from fedscaffold.torch._processes import Processes
 from fedscaffold.torch._shared_rounds import checked_client
 from fedscaffold.torch._trainers.rounds import STOPS_EARLY, TrainerRounds, numbers_in, replaced
 from fedscaffold.torch._trainers.schedule import Schedule
+from fedscaffold.torch._trainers.user_state import UserState
 
 _SWAPS_WEIGHTS = "would put its own weights in place of the job's; create the job with averaging="
+_TRIAL_RUNS = "would submit its trial steps; run it with a Tuner before the job"
 _REFUSED_CALLBACKS = {
     "EarlyStopping": STOPS_EARLY,
     "Timer": f"(from max_time) {STOPS_EARLY}",
     "StochasticWeightAveraging": _SWAPS_WEIGHTS,
     "WeightAveraging": _SWAPS_WEIGHTS,
+    "ModelPruning": "would change the tensors that the sites share; prune the job's last model",
+    "BatchSizeFinder": _TRIAL_RUNS,
+    "LearningRateFinder": _TRIAL_RUNS,
 }
 
 
@@ -51,7 +57,7 @@ def fit(
     Args:
         client: With several processes, only that of rank 0 is used, and the others may give None.
         proximal: FedProx's μ, as for `fedscaffold.torch.train`.
-        state_dir: Keeps the local tensors and the optimizers' state across restarts.
+        state_dir: Keeps the local tensors and the optimizers' and callbacks' state across restarts.
     """
     _check_strategy(trainer)
     options = BlockOptions(proximal=proximal, state_dir=state_dir)
@@ -74,6 +80,7 @@ class _FitCallback(Callback):  # type: ignore[misc]
     _processes: Processes
     _rounds: TrainerRounds
     _schedule: Schedule
+    _user: UserState
 
     def __init__(
         self,
@@ -92,9 +99,15 @@ class _FitCallback(Callback):  # type: ignore[misc]
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """The processes have met by now, and the module has not read the trainer's limits."""
         for callback in trainer.callbacks:
-            for kind in _REFUSED_CALLBACKS.keys() & _class_names(callback):
-                raise InvalidRequest(f"{kind} {_REFUSED_CALLBACKS[kind]}")
+            for kind in _REFUSED_CALLBACKS.keys() & class_names(callback):
+                if kind != "Timer" or callback.time_remaining() is not None:
+                    raise InvalidRequest(f"{kind} {_REFUSED_CALLBACKS[kind]}")
         self._trainer, self._processes = trainer, Processes(trainer.world_size)
+        # SpikeDetection cannot load its own state.
+        others = [each for each in trainer.callbacks if "SpikeDetection" not in class_names(each)]
+        others = [each for each in others if each not in (self, self._validation)]
+        self._user = UserState(pl_module, [*others, pl_module], partial(_loaders_of, trainer))
+        self._progress.user = self._user
         self._job_rounds = self._processes.from_first(lambda: _rounds_of_job(self._client))
         self._progress.span(self._job_rounds)
 
@@ -103,12 +116,15 @@ class _FitCallback(Callback):  # type: ignore[misc]
             pl_module.train()
         self._progress.measure()
         self._progress.span(self._job_rounds)
-        self._schedule = self._progress.schedule()
-        clipping, validate = _DeferredClipping(), None
-        if trainer.enable_validation:
-            validate = partial(self._validation.run, trainer, self._processes)
+        self._schedule = self._progress.schedule(self._job_rounds)
+        clipping, validate = (
+            _DeferredClipping(),
+            self._validate if trainer.enable_validation else None,
+        )
         options = replace(self._options, clip=clipping.release)
-        self._rounds = TrainerRounds(self._client, pl_module, self._processes, options, validate)
+        self._rounds = TrainerRounds(
+            self._client, pl_module, self._processes, options, self._user, validate
+        )
         self._stack.callback(self._rounds.abandon)
         self._stack.enter_context(clipping.installed(trainer.precision_plugin))
         loop = trainer.fit_loop
@@ -127,6 +143,10 @@ class _FitCallback(Callback):  # type: ignore[misc]
             raise WrongState("the trainer found no training batch")
         self._rounds.check_no_round_is_open()
         self._rounds.load_last_model()
+
+    def _validate(self) -> Evaluation | None:
+        with self._schedule.kept():
+            return self._validation.run(self._trainer, self._processes)
 
     def _after(self, target: Any, method: str, following: Callable[[], None]) -> None:
         original = getattr(target, method)
@@ -168,8 +188,8 @@ class _FitCallback(Callback):  # type: ignore[misc]
         if round.total != self._job_rounds:
             self._reschedule(round.total)
         self._rows_seen = 0
-        self._progress.move_to(self._rounds.earlier_rounds, in_epoch=in_epoch)
         self._rounds.begin(self._trainer.optimizers, self._schedule)
+        self._progress.move_to(self._rounds.earlier_rounds, in_epoch=in_epoch)
 
     def _reschedule(self, rounds: int | None) -> None:
         """The job has a new length, which `configure_optimizers` may have built on."""
@@ -182,12 +202,17 @@ class _FitCallback(Callback):  # type: ignore[misc]
         trainer.strategy.setup_optimizers(trainer)
         for optimizer in trainer.optimizers:
             optimizer.state.update({p: states[p] for p in parameters_of(optimizer) if p in states})
-        self._schedule = self._progress.schedule()
+        self._schedule = self._progress.schedule(self._job_rounds)
 
 
 def _rounds_of_job(given: Client | None) -> int | None:
     client = checked_client(given)
     return parts_of(client).calls.total_rounds(client.name)
+
+
+def _loaders_of(trainer: Any) -> list[Any]:
+    loops = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
+    return [each for loop in loops for each in getattr(loop._combined_loader, "flattened", ())]
 
 
 def _rows_of(loader: Any) -> float | None:
@@ -201,15 +226,10 @@ def _rows_of(loader: Any) -> float | None:
     return None if rows is None else rows / sharers
 
 
-def _class_names(instance: object) -> set[str]:
-    """The names of its classes, since `pytorch_lightning` has its own that work alike."""
-    return {kind.__name__ for kind in type(instance).__mro__}
-
-
 def _check_strategy(trainer: Any) -> None:
-    if "Trainer" not in _class_names(trainer) or not hasattr(trainer, "fit_loop"):
+    if "Trainer" not in class_names(trainer) or not hasattr(trainer, "fit_loop"):
         raise InvalidRequest(f"trainer must be Lightning's Trainer, not a {type(trainer).__name__}")
-    strategy, names = trainer.strategy, _class_names(trainer.strategy)
+    strategy, names = trainer.strategy, class_names(trainer.strategy)
     if "DeepSpeedStrategy" in names or not names & {"SingleDeviceStrategy", "DDPStrategy"}:
         raise InvalidRequest(
             f"{type(strategy).__name__} shards the gradients that the correction is added to; "

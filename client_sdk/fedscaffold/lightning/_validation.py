@@ -1,5 +1,6 @@
 """A module's validation as a site's evaluation."""
 
+import copy
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping
@@ -8,11 +9,15 @@ from typing import Any
 from lightning.pytorch import Callback
 from lightning.pytorch.utilities.data import _extract_batch_size
 
+from fedscaffold._contract.equations import mean_metrics
 from fedscaffold._contract.records import Evaluation
+from fedscaffold.torch._model.roles import is_metric
 from fedscaffold.torch._processes import Processes
-from fedscaffold.torch._trainers.rounds import numbers_in, replaced, weighted_means
+from fedscaffold.torch._trainers.rounds import numbers_in, replaced
+from fedscaffold.torch._trainers.user_state import attributes_kept
 
 _LOSS_NAMES = ("val_loss", "val/loss", "loss")
+_LOGGED = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 
 
 class Validation(Callback):  # type: ignore[misc]
@@ -28,36 +33,46 @@ class Validation(Callback):  # type: ignore[misc]
         self._batches: dict[int, list[tuple[int, dict[str, float]]]] | None = None
 
     def run(self, trainer: Any, processes: Processes) -> Evaluation | None:
-        """Runs the fit's own validation loop, since `trainer.validate` cannot run inside `fit`."""
+        """Runs the fit's own validation loop, since `trainer.validate` cannot run inside `fit`.
+
+        These weights are the job's, so the user's callbacks and loggers must not notice.
+        """
         batches: dict[int, list[tuple[int, dict[str, float]]]] = defaultdict(list)
-        # Checkpoints are of the site's own weights, and these are the job's.
-        callbacks = [c for c in trainer.callbacks if c not in trainer.checkpoint_callbacks]
+        module, logs = trainer.lightning_module, trainer._logger_connector
+        loop = trainer.fit_loop.epoch_loop.val_loop
         trainer.validating = True
         with (
-            replaced(trainer, callbacks=callbacks),
+            attributes_kept([module, *filter(is_metric, module.modules())]),
+            replaced(
+                trainer, callbacks=[self], **_copies(trainer, "should_stop", "_last_val_time")
+            ),
             replaced(self, _batches=batches),
-            replaced(trainer._logger_connector, _first_loop_iter=None),
+            replaced(loop, **_copies(loop, "_seen_batches_per_dataloader")),
+            replaced(logs, _first_loop_iter=None, log_metrics=lambda *_, **__: None),
+            replaced(logs, **_copies(logs, *_LOGGED)),
         ):
-            outputs = trainer.fit_loop.epoch_loop.val_loop.run()
+            outputs = loop.run()
         trainer.training = True
         parts = []
         for index, output in enumerate(outputs):
             logged = numbers_in(output)
-            self.names.update(logged)
             examples = sum(size for size, _ in batches[index])
-            loss = _loss_in(logged, index) or weighted_means(batches[index])
+            loss = _loss_in(logged, index) or mean_metrics(batches[index])
             parts.append((examples, loss, logged))
         parts = [part for own in processes.meet("the end of validation", parts) for part in own]
-        if not (mean := weighted_means((examples, loss) for examples, loss, _ in parts)):
+        if not (mean := mean_metrics((examples, loss) for examples, loss, _ in parts if examples)):
             warnings.warn(
                 "the validation gives no loss, so the job gets no evaluation from this site; "
-                "log 'val_loss', or return the loss from validation_step",
+                "log 'val_loss' in the module, or return the loss from validation_step",
                 stacklevel=1,
             )
             return None
-        metrics = weighted_means((examples, logged) for examples, _, logged in parts)
+        metrics = mean_metrics((examples, logged) for examples, _, logged in parts if examples)
         examples = sum(examples for examples, loss, _ in parts if loss)
         return Evaluation(loss=mean["loss"], examples=examples, metrics=metrics)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self.names.update(trainer._results.metrics(on_step=False)["callback"])
 
     def on_validation_batch_end(
         self,
@@ -71,6 +86,10 @@ class Validation(Callback):  # type: ignore[misc]
         if self._batches is not None:
             loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
             self._batches[dataloader_idx].append((size_of(batch), numbers_in({"loss": loss})))
+
+
+def _copies(target: object, *names: str) -> dict[str, Any]:
+    return {name: copy.copy(getattr(target, name, None)) for name in names}
 
 
 def size_of(batch: Any) -> int:

@@ -28,7 +28,8 @@ class Processes:
 
     def __init__(self, count: int = 1) -> None:
         self.count = count
-        self.is_first = count == 1 or dist.get_rank() == 0
+        self.rank = 0 if count == 1 else dist.get_rank()
+        self.is_first = self.rank == 0
         self._group: Any = None
         if count > 1:
             self._group = dist.new_group(backend="gloo", timeout=_WAIT_FOR_FIRST)

@@ -1,12 +1,14 @@
 """A `Trainer`'s evaluation as a site's."""
 
 import warnings
+from copy import copy
 from typing import Any
 
 from transformers import Trainer
 
+from fedscaffold._contract.equations import mean_metrics
 from fedscaffold._contract.records import Evaluation
-from fedscaffold.torch._trainers.rounds import numbers_in, replaced, weighted_means
+from fedscaffold.torch._trainers.rounds import numbers_in, replaced
 
 _TIMINGS = ("_runtime", "_per_second", "_model_preparation_time", "_jit_compilation_time")
 
@@ -23,9 +25,15 @@ def evaluation_of(trainer: Trainer) -> Evaluation | None:
             losses.append((output.num_samples or 0, {"loss": loss}))
         return output
 
-    with replaced(trainer, evaluation_loop=counting_loop):
+    # These weights are the job's, so the user's callbacks and logs must not notice.
+    state, control = copy(trainer.state), copy(trainer.control)
+    state.log_history = []
+    with (
+        replaced(trainer, evaluation_loop=counting_loop, state=state, control=control),
+        replaced(trainer.callback_handler, callbacks=[]),
+    ):
         logged = numbers_in(trainer.evaluate())
-    if not (mean := weighted_means(losses)):
+    if not (mean := mean_metrics(part for part in losses if part[0])):
         warnings.warn(
             "the trainer's evaluation gives no loss, so the job gets none from this site; "
             "check eval_dataset and TrainingArguments(label_names=...)",

@@ -2,18 +2,21 @@
 
 import math
 import os
+from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
+from copy import copy
 from functools import partial
 from itertools import islice
 from typing import Any
 
 import torch
-from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
+from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, set_seed
 from transformers.optimization import GreedyLR
 from transformers.trainer_utils import has_length
 
-from fedscaffold._site.client import Client
+from fedscaffold._contract.equations import mean_metrics
+from fedscaffold._site.client import Client, parts_of
 from fedscaffold.errors import InvalidRequest
 from fedscaffold.torch._block.training import BlockOptions
 from fedscaffold.torch._processes import Processes
@@ -22,15 +25,18 @@ from fedscaffold.torch._trainers.rounds import (
     TrainerRounds,
     numbers_in,
     replaced,
-    weighted_means,
 )
 from fedscaffold.torch._trainers.schedule import Schedule
+from fedscaffold.torch._trainers.user_state import UserState, is_users
 from fedscaffold.transformers._evaluation import evaluation_of
 
 _ENDLESS_STEPS = 10**12
 _ENDLESS_SCHEDULES = ("constant", "constant_with_warmup", "inverse_sqrt")
 _BY_METRIC = (torch.optim.lr_scheduler.ReduceLROnPlateau, GreedyLR)
-_COUNTERS = ("epoch", "num_input_tokens_seen", "train_runtime", "train_tokens_per_second")
+_KEPT_STATE = (
+    *("log_history", "num_input_tokens_seen", "total_flos"),
+    *("best_metric", "best_global_step", "best_model_checkpoint"),
+)
 
 
 def train(
@@ -47,7 +53,7 @@ def train(
     Args:
         client: Under `torchrun`, only that of rank 0 is used, and the others may give None.
         proximal: FedProx's μ, as for `fedscaffold.torch.train`.
-        state_dir: Keeps the local tensors and the optimizer's state across restarts.
+        state_dir: Keeps the local tensors and the optimizer's and callbacks' state across restarts.
     """
     _check(trainer)
     args = trainer.args
@@ -60,8 +66,13 @@ def train(
     clipping = clip if 0 < bound < math.inf else None
     options = BlockOptions(clip=clipping, proximal=proximal, state_dir=state_dir)
     validate = None if trainer.eval_dataset is None else partial(evaluation_of, trainer)
-    rounds = TrainerRounds(client, model, Processes(args.world_size), options, validate)
-    callback = _RoundsCallback(trainer, rounds)
+    if (args.fp16_full_eval or args.bf16_full_eval) and not trainer.is_model_parallel:
+        trainer._move_model_to_device(model, args.device)  # `train()` would, if they stayed on
+    if isinstance(client, Client) and (seed := parts_of(client).calls.connection.seed) is not None:
+        set_seed(args.seed ^ seed)  # the Trainer has replaced the simulator's seed with its own
+    user = UserState(model, trainer.callback_handler.callbacks, list)
+    rounds = TrainerRounds(client, model, Processes(args.world_size), options, user, validate)
+    callback = _RoundsCallback(trainer, rounds, user)
     with ExitStack() as stack:
         stack.callback(rounds.abandon)
         # The block clips, after the correction. The other two would cast the model itself.
@@ -81,9 +92,9 @@ def train(
 class _RoundsCallback(TrainerCallback):
     """The callback that ends and begins the rounds."""
 
-    def __init__(self, trainer: Trainer, rounds: TrainerRounds) -> None:
+    def __init__(self, trainer: Trainer, rounds: TrainerRounds, user: UserState) -> None:
         self._trainer: Any = trainer
-        self._rounds = rounds
+        self._rounds, self._user = rounds, user
         self._loader = trainer.get_train_dataloader()
         args = trainer.args
         self._steps_an_epoch = 0
@@ -102,7 +113,7 @@ class _RoundsCallback(TrainerCallback):
         self._scheduler: Any = None
         self._last_step = self._logged_step = 0
         self._logs: list[tuple[int, dict[str, float]]] = []
-        self._is_due = self._awaits_end_of_epoch = False
+        self._is_due = self._awaits_end_of_epoch = self._is_starting = False
         self._batches: _BatchesFrom | None = None
 
     def train(self, job_rounds: int | None) -> None:
@@ -112,11 +123,25 @@ class _RoundsCallback(TrainerCallback):
             _check_endless(trainer)
         _undo_preparation_for_evaluation(trainer)
         loader: Any = self._loader
+        first_step, skipped = self._rounds.earlier_rounds * self._steps_a_round, 0
         if self._steps_an_epoch:
-            done = self._rounds.earlier_rounds * self._steps_a_round
-            epochs, steps = divmod(done, self._steps_an_epoch)
-            skipped = steps * trainer.args.gradient_accumulation_steps
-            loader = self._batches = _BatchesFrom(loader, epochs, skipped)
+            epochs, skipped = self._place_of(first_step)
+            loader = self._batches = _BatchesFrom(loader, epochs, skipped, self._user)
+        call_event, self._is_starting = trainer.callback_handler.call_event, True
+
+        # `Trainer` counts its steps and epochs from 0 in every `train()`.
+        def call_in_place(event: str, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
+            if event == "on_train_begin":
+                state.global_step = first_step
+            if self._steps_an_epoch:
+                epochs, batches = self._place_of(state.global_step)
+                state.epoch = epochs + batches / len(self._loader)
+            if event == "on_epoch_begin" and self._is_starting:
+                self._is_starting = False
+                if skipped:  # the replay has begun this epoch
+                    return control
+            return call_event(event, args, state, control, **kwargs)
+
         draw, log_evaluate_save = trainer.get_batch_samples, trainer._maybe_log_save_evaluate
 
         # No hook comes after these, and the round's metrics and its schedule depend on them.
@@ -135,6 +160,7 @@ class _RoundsCallback(TrainerCallback):
         with (
             replaced(trainer.args, max_steps=steps),
             replaced(trainer, get_train_dataloader=lambda: loader, get_batch_samples=next_batches),
+            replaced(trainer.callback_handler, call_event=call_in_place),
             replaced(trainer, _maybe_log_save_evaluate=after_step_or_epoch),
         ):
             trainer.train()
@@ -153,8 +179,8 @@ class _RoundsCallback(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if "loss" not in (logs := kwargs["logs"]):
             return
-        values = {name: v for name, v in numbers_in(logs).items() if name not in _COUNTERS}
-        self._logs.append((state.global_step - self._logged_step, values))
+        if steps := state.global_step - self._logged_step:
+            self._logs.append((steps, numbers_in(logs)))
         self._logged_step = state.global_step
 
     def _end_round(self) -> None:
@@ -163,7 +189,7 @@ class _RoundsCallback(TrainerCallback):
         if data is None:  # a subclass builds the loader itself
             data = getattr(self._loader, "dataset", None)
         done = rounds.earlier_rounds + 1
-        rounds.submit(len(data) if has_length(data) else None, weighted_means(self._logs))
+        rounds.submit(len(data) if has_length(data) else None, mean_metrics(self._logs))
         following = rounds.fetch()
         if following and following.total == self._job_rounds and rounds.earlier_rounds >= done:
             self._begin()
@@ -177,16 +203,45 @@ class _RoundsCallback(TrainerCallback):
             optimizer = optimizer.optimizer
         if self._schedule is None or self._scheduler is not trainer.lr_scheduler:
             self._scheduler = trainer.lr_scheduler
-            replay = None if isinstance(self._scheduler, _BY_METRIC) else self._replay
-            self._schedule = Schedule([optimizer], [self._scheduler], replay)
+            self._schedule = Schedule([optimizer], [self._scheduler], self, self._job_rounds)
+        self._rounds.begin([optimizer], self._schedule)
         step = self._rounds.earlier_rounds * self._steps_a_round
         trainer.state.global_step = trainer._globalstep_last_logged = self._logged_step = step
         self._last_step, self._logs = step + self._steps_a_round, []
-        self._rounds.begin([optimizer], self._schedule)
 
-    def _replay(self, _: int) -> None:
-        for _step in range(self._steps_a_round):
-            self._scheduler.step()
+    def _place_of(self, step: int) -> tuple[int, int]:
+        """The epochs before that step, and the batches of its own epoch."""
+        epochs, steps = divmod(step, self._steps_an_epoch)
+        return epochs, steps * self._trainer.args.gradient_accumulation_steps
+
+    @property
+    def follows_counts(self) -> bool:
+        return not isinstance(self._scheduler, _BY_METRIC)
+
+    def replay(self, earlier_rounds: int) -> None:
+        trainer, steps = self._trainer, self._steps_a_round
+        handler = trainer.callback_handler
+        for step in range(earlier_rounds * steps, (earlier_rounds + 1) * steps):
+            if self._is_starting and self._steps_an_epoch and not step % self._steps_an_epoch:
+                trainer.state.global_step = step
+                users = [*filter(is_users, handler.callbacks)]
+                with replaced(handler, callbacks=users), replaced(self, _is_starting=False):
+                    handler.on_epoch_begin(trainer.args, trainer.state, copy(trainer.control))
+            if self.follows_counts:
+                self._scheduler.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self._trainer.state
+        kept = {name: getattr(state, name) for name in _KEPT_STATE}
+        return kept | {
+            "log_history": [
+                {k: v for k, v in entry.items() if isinstance(v, int | float | str)}
+                for entry in state.log_history
+            ]
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self._trainer.state).update(state)
 
 
 def _undo_preparation_for_evaluation(trainer: Any) -> None:
@@ -237,16 +292,13 @@ def _check_endless(trainer: Trainer) -> None:
 
 
 class _BatchesFrom:
-    """A data loader's batches, from where the earlier rounds would have left them.
-
-    `Trainer` counts its epochs from 0 in every `train()`.
-    """
+    """A data loader's batches, from where the earlier rounds would have left them."""
 
     batch_sampler = None  # or `Trainer` would set its epoch directly
 
-    def __init__(self, loader: Any, epochs: int, batches: int) -> None:
+    def __init__(self, loader: Any, epochs: int, batches: int, user: UserState) -> None:
         self._loader, self._epochs, self._skipped = loader, epochs, batches
-        self.is_at_end = False
+        self._user, self.is_at_end = user, False
 
     def set_epoch(self, epoch: int) -> None:
         sharded = getattr(getattr(self._loader, "batch_sampler", None), "batch_sampler", None)
@@ -256,7 +308,10 @@ class _BatchesFrom:
 
     def __iter__(self) -> Iterator[Any]:
         skipped, self._skipped = self._skipped, 0
-        for count, batch in islice(enumerate(self._loader, 1), skipped, None):
+        with self._user.same_random_state() if skipped else nullcontext():
+            batches = enumerate(self._loader, 1)
+            deque(islice(batches, skipped), 0)
+        for count, batch in batches:
             self.is_at_end = count == len(self)
             yield batch
 

@@ -210,7 +210,7 @@ def test_checkpoints_hold_only_the_sites_own_weights(lone_job, tmp_path):
     site = LightningSite(steps=3, clip=None, trainer=given | {"val_check_interval": 2})
     site.model = Descends()
     lone_job(site, 1, {"server_learning_rate": 2})
-    assert site.model.validated == [(0, 0), (2, -2), (3, -6)]
+    assert site.model.validated == [(2, -2)]
     assert torch.load(best.best_model_path)["state_dict"]["weight"] == -2
 
 

@@ -18,8 +18,9 @@ def test_the_lightning_example_learns_every_digit(tmp_path):
     assert float(accuracies["10"]) > 85
 
 
-def test_the_lora_examples_exported_adapter_has_learnt_every_department(tmp_path):
-    output = run(ROOT / "examples/lora/train.py", tmp_path)
+@pytest.mark.parametrize("options", [[], ["--4-bit"]], ids=["32 bits", "4 bits"])
+def test_the_lora_examples_exported_adapter_has_learnt_every_department(tmp_path, options):
+    output = run(ROOT / "examples/lora/train.py", tmp_path, *options)
     accuracies = dict(re.findall(r"accuracy (\w+): (\d+)%", output))
     print(accuracies)
     assert int(accuracies["before"]) < 60

@@ -1,29 +1,38 @@
 """A site's rounds for a trainer that owns the loop, and opens and closes them from its hooks."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
 import torch
 
-from fedscaffold._contract.equations import mean_metric
 from fedscaffold._contract.manifest import Tensors
 from fedscaffold._contract.records import Evaluation
 from fedscaffold._site.client import Client, parts_of
 from fedscaffold._site.evaluator import Evaluator
 from fedscaffold.errors import InvalidRequest, WrongState
+from fedscaffold.torch._arrays import to_tensor
 from fedscaffold.torch._block.training import BlockOptions, Training
+from fedscaffold.torch._model.description import hold_base
 from fedscaffold.torch._model.loading import load
+from fedscaffold.torch._model.names import first_names
 from fedscaffold.torch._processes import Processes
 from fedscaffold.torch._shared_rounds import SharedRound, SharedRounds, checked_client
 from fedscaffold.torch._trainers.schedule import Schedule
+from fedscaffold.torch._trainers.user_state import UserState
 
 STOPS_EARLY = (
     "would stop this site while the job goes on; "
     "remove it, and end the job from the coordinator with job.finish()"
 )
+_COUNTERS = (
+    *("epoch", "step", "global_step", "num_tokens", "num_input_tokens_seen", "total_flos"),
+    *("train_runtime", "train_tokens_per_second"),
+)
+_METRICS_BYTES, _NAME_BYTES = 8000, 240  # with room for the scores of a site's own statistics
 
 
 class TrainerRounds:
@@ -39,11 +48,13 @@ class TrainerRounds:
         model: torch.nn.Module,
         processes: Processes,
         options: BlockOptions,
+        user: UserState,
         validate: Callable[[], Evaluation | None] | None,
     ) -> None:
         self.round: SharedRound | None = None
         self._client, self._model, self._processes = client, model, processes
-        self._options, self._validate = options, validate
+        self._options, self._user, self._validate = options, user, validate
+        processes.from_first(lambda: hold_base(checked_client(client), model))
         self._rounds = SharedRounds(client, processes, self._evaluate if validate else None)
         self._open: tuple[Training, Schedule] | None = None
         self._last_schedule: Schedule | None = None
@@ -70,9 +81,7 @@ class TrainerRounds:
         state_dir = self._options.state_dir
         # A trainer builds a new scheduler on each run, and a job may take several runs.
         if state_dir is not None and schedule is not self._last_schedule:
-            saved = self._processes.from_first(lambda: schedule.read(state_dir))
-            if saved is not None:
-                schedule.resume(saved)
+            schedule.resume(state_dir, self._user, self._processes)
         schedule.move_to(self.earlier_rounds)
         block = Training(self.round, self._model, optimizers, self._options)
         self._open = block.__enter__(), schedule
@@ -81,13 +90,13 @@ class TrainerRounds:
         if self._open is None:
             raise WrongState("no round has begun")
         run, schedule = self._open
-        run.report(examples=examples, metrics=metrics)
+        run.report(examples=examples, metrics=_reportable(metrics))
         self._open = self.round = None
         run.__exit__(None, None, None)
         self._last_schedule = schedule
         schedule.count_round()
         if (state_dir := self._options.state_dir) is not None:
-            self._processes.from_first(lambda: schedule.save(state_dir))
+            schedule.save(state_dir, self._user, self._processes)
 
     def check_no_round_is_open(self) -> None:
         if self._open is not None and self.round is not None:
@@ -114,7 +123,8 @@ class TrainerRounds:
             evaluator = parts_of(client).evaluator
             if self._options.state_dir is not None:
                 evaluator.statistics.keep_in(self._options.state_dir)
-            weights.update(client.weights())
+            fetched = parts_of(client).calls.fetch_model(client.name, None)
+            weights.update(evaluator.statistics.for_site(fetched))
 
         self._processes.from_first(fetch)
         with evaluator.running():
@@ -122,9 +132,9 @@ class TrainerRounds:
 
     def _evaluate(self, weights: Tensors) -> Evaluation | None:
         self._load(weights)
-        # A data loader draws a seed, which would shift the training's dropout and shuffling.
-        with torch.random.fork_rng(devices=[]):
-            return None if self._validate is None else self._validate()
+        with self._user.same_random_state(), _swap_refused(self._model, weights):
+            result = None if self._validate is None else self._validate()
+        return result and replace(result, metrics=_reportable(result.metrics))
 
     def _load(self, weights: Tensors) -> None:
         # The block checks which tensors are local, so `load` need not warn of any.
@@ -153,10 +163,48 @@ def numbers_in(logged: Mapping[str, Any]) -> dict[str, float]:
     }
 
 
-def weighted_means(parts: Iterable[tuple[int, Mapping[str, float]]]) -> dict[str, float]:
-    """Each name's mean over the parts that have it."""
-    terms = defaultdict(list)
-    for weight, values in parts:
-        for name, value in values.items() if weight else ():
-            terms[name].append((weight, value))
-    return {name: mean_metric(each) for name, each in terms.items()}
+def _reportable(logged: Mapping[str, float]) -> dict[str, float]:
+    """What a trainer has logged, less its counters, and cut to what a service takes by default."""
+    kept, room = {}, _METRICS_BYTES
+    names = [name for name in logged if name not in _COUNTERS]
+    for name in sorted(names, key=len):  # one for each layer has a long name
+        if (size := len(name.encode())) <= min(room - 8, _NAME_BYTES):
+            kept[name], room = logged[name], room - size - 8
+    if len(kept) < len(names):
+        warnings.warn(
+            "the trainer logs more than a job's history takes, so that leaves out the values "
+            "with the longest names",
+            stacklevel=1,
+        )
+    return kept
+
+
+@contextmanager
+def _swap_refused(model: torch.nn.Module, weights: Tensors) -> Iterator[None]:
+    """Checks that the first layer that an evaluation runs still has the job's weights."""
+    names, is_checked = first_names(model), False
+
+    def check(layer: torch.nn.Module, _: object) -> None:
+        nonlocal is_checked
+        if torch.compiler.is_compiling() or is_checked:
+            return
+        is_checked = True
+        for parameter in layer.parameters(recurse=False):
+            sent = weights.get(names.get(id(parameter), ""))
+            if (
+                sent is not None
+                and parameter.requires_grad
+                and not parameter.equal(to_tensor(sent).to(parameter))
+            ):
+                raise InvalidRequest(
+                    "the validation puts other weights in place of the job's, so its loss would "
+                    "not be the job's; move that swap to a callback, or remove it and create the "
+                    "job with averaging="
+                )
+
+    with ExitStack() as stack:
+        for layer in model.modules():
+            is_trained = any(p.requires_grad for p in layer.parameters(recurse=False))
+            if is_trained and not isinstance(layer, torch.jit.ScriptModule):
+                stack.enter_context(layer.register_forward_pre_hook(check))
+        yield

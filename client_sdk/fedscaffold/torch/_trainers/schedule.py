@@ -1,11 +1,12 @@
-"""Puts learning-rate schedulers where a round begins, however the site came to that round."""
+"""Puts a trainer where a round begins, however the site came to that round."""
 
 import copy
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -13,50 +14,57 @@ from torch.utils._pytree import tree_map_only
 
 from fedscaffold._contract.files import replacing
 from fedscaffold.errors import CorruptData, InvalidRequest
+from fedscaffold.torch._processes import Processes
+from fedscaffold.torch._trainers.user_state import UserState
 
 _VERSION = 1
 
 
-class Schedule:
-    """The schedulers' place in a job, where a site may restart, sit out a round or repeat one.
+class Progress(Protocol):
+    """A trainer's counters."""
 
-    Build it before the first step.
+    @property
+    def follows_counts(self) -> bool:
+        """False if the schedulers depend on more than those, so that only a file restores them."""
+
+    def replay(self, earlier_rounds: int) -> None:
+        """Begins the epochs of a round that the site passes over, and steps the schedulers."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class Schedule:
+    """A trainer's place in a job, where a site may restart, sit out a round or repeat one.
+
+    Build it before the first step, and anew when the job's length changes.
     """
 
     def __init__(
         self,
         optimizers: Sequence[torch.optim.Optimizer],
         schedulers: Sequence[Any],
-        replay: Callable[[int], None] | None,
+        progress: Progress,
+        job_rounds: int | None,
     ) -> None:
-        """`replay(n)` steps the schedulers as the round after `n` others would.
-
-        It is None if they depend on more than the count of steps. Only a file can restore those.
-        """
-        self._optimizers, self._schedulers, self._replay = optimizers, schedulers, replay
+        self._optimizers, self._schedulers, self._progress = optimizers, schedulers, progress
+        self.follows_rounds = progress.follows_counts and bool(schedulers)
+        self._needs_file = bool(schedulers) and not self.follows_rounds
         self._start = self._state()
+        self._kinds = [type(scheduler).__name__ for scheduler in schedulers]
+        rates = [str(group.get("lr")) for groups in self._start["groups"] for group in groups]
+        self._origin = [self._kinds, rates, job_rounds if schedulers else None]
         self._rounds = 0
 
-    @property
-    def follows_rounds(self) -> bool:
-        return self._replay is not None and bool(self._schedulers)
-
     def move_to(self, rounds: int) -> None:
-        """Moves the schedulers to where `rounds` whole rounds would have left them."""
-        if self._replay is not None and self._schedulers:
-            if rounds < self._rounds:
-                self.rewind()
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", r".*`optimizer\.step\(\)`")  # none is due
-                for earlier in range(self._rounds, rounds):
-                    self._replay(earlier)
-        elif self._schedulers and rounds and not self._rounds:
+        """Moves the trainer to where `rounds` whole rounds would have left it."""
+        if self._needs_file and rounds and not self._rounds:
             warnings.warn(
                 "this site starts after round 1, and its learning-rate schedule does not follow "
                 "from the round's number, so it starts afresh; state_dir keeps it across restarts",
                 stacklevel=1,
             )
-        self._rounds = rounds
+        self._replay_until(rounds)
 
     def rewind(self) -> None:
         self._restore(self._start)
@@ -65,18 +73,59 @@ class Schedule:
     def count_round(self) -> None:
         self._rounds += 1
 
-    def save(self, state_dir: str | os.PathLike[str]) -> None:
-        if self._replay is None and self._schedulers:
-            content = {"version": _VERSION, "rounds": self._rounds, "kinds": self._kinds()}
-            # A rate from a function such as np.cos would keep `read` from loading the file.
-            content |= tree_map_only(np.generic, lambda number: number.item(), self._state())
-            with replacing(_path(state_dir), sole_writer=True) as draft, draft.open("wb") as file:
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """Undoes what a hook does to the rates meanwhile."""
+        before = self._state()
+        try:
+            yield
+        finally:
+            self._restore(before)
+
+    def save(
+        self, directory: str | os.PathLike[str], user: UserState, processes: Processes
+    ) -> None:
+        own = {"progress": self._progress.state_dict(), "random": user.random_state()}
+        by_process = processes.meet("saving the schedule", own)
+
+        def write() -> None:
+            content: dict[str, Any] = {
+                "version": _VERSION,
+                "rounds": self._rounds,
+                "kinds": self._kinds,
+            }
+            content |= {"origin": self._origin, "processes": by_process, "user": user.state_dict()}
+            content |= self._state()
+            if not self._needs_file:  # a hook may have set the rates, and the rest follows
+                rates = [[{"lr": g.get("lr")} for g in groups] for groups in content["groups"]]
+                content |= {"schedulers": [], "groups": rates}
+            # A rate from a function such as np.cos would keep `_read` from loading the file.
+            content = tree_map_only(np.generic, lambda number: number.item(), content)
+            with replacing(_path(directory), sole_writer=True) as draft, draft.open("wb") as file:
                 torch.save(content, file)
 
-    def read(self, state_dir: str | os.PathLike[str]) -> dict[str, Any] | None:
-        """What `save` wrote, for `resume`."""
-        path = _path(state_dir)
-        if self._replay is not None or not path.exists():
+        processes.from_first(write)
+
+    def resume(
+        self, directory: str | os.PathLike[str], user: UserState, processes: Processes
+    ) -> None:
+        """Goes to where `save` left off, if it has run."""
+        if (saved := processes.from_first(lambda: self._read(_path(directory)))) is None:
+            return
+        by_process = saved.get("processes", [])  # an earlier release saved only the schedulers
+        own = by_process[min(processes.rank, len(by_process) - 1)] if by_process else None
+        if own:
+            self._progress.load_state_dict(own["progress"])
+        self._replay_until(saved["rounds"])
+        if self._needs_file or saved.get("origin") == self._origin:
+            self._restore(saved)
+        if own:
+            user.load_state_dict(saved["user"])
+        if own and len(by_process) == processes.count:
+            user.set_random_state(own["random"])
+
+    def _read(self, path: Path) -> dict[str, Any] | None:
+        if not path.exists():
             return None
         try:
             content: dict[str, Any] = torch.load(path, "cpu", weights_only=True)
@@ -86,19 +135,21 @@ class Schedule:
                 f"{path} is damaged, or a scheduler's state has more than numbers, text and "
                 f"tensors ({type(error).__name__}); delete it to start the schedule afresh"
             ) from error
-        if (version, kinds) != (_VERSION, self._kinds()):
+        if version != _VERSION or (self._needs_file and kinds != self._kinds):
             raise InvalidRequest(
                 f"{path} holds other schedulers, or has a newer format; "
                 "delete it to start the schedule afresh"
             )
         return content
 
-    def resume(self, saved: dict[str, Any]) -> None:
-        self._restore(saved)
-        self._rounds = saved["rounds"]
-
-    def _kinds(self) -> list[str]:
-        return [type(scheduler).__name__ for scheduler in self._schedulers]
+    def _replay_until(self, rounds: int) -> None:
+        if rounds < self._rounds and self.follows_rounds:
+            self.rewind()
+        for earlier in range(self._rounds, rounds):
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", r".*`optimizer\.step\(\)`")  # none is due
+                self._progress.replay(earlier)
+        self._rounds = rounds
 
     def _state(self) -> dict[str, Any]:
         groups = [
@@ -109,14 +160,13 @@ class Schedule:
         return copy.deepcopy({"groups": groups, "schedulers": schedulers})
 
     def _restore(self, state: dict[str, Any]) -> None:
-        state = copy.deepcopy(state)
-        for scheduler, kept in zip(self._schedulers, state["schedulers"], strict=True):
-            scheduler.load_state_dict(kept)
+        for scheduler, kept in zip(self._schedulers, state["schedulers"], strict=False):
+            scheduler.load_state_dict(copy.deepcopy(kept))
         for optimizer, groups in zip(self._optimizers, state["groups"], strict=True):
             # Fine-tuning may have added groups since.
             for group, kept in zip(optimizer.param_groups, groups, strict=False):
-                group.update(kept)
+                group.update(copy.deepcopy(kept))
 
 
-def _path(state_dir: str | os.PathLike[str]) -> Path:
-    return Path(state_dir).expanduser() / "schedule.pt"
+def _path(directory: str | os.PathLike[str]) -> Path:
+    return Path(directory).expanduser() / "schedule.pt"
