@@ -1,12 +1,10 @@
 """The client's side of `fedscaffold_flower.serverapp.Scaffold`, for a `ClientApp`."""
 
-from typing import Any
-
 from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 
 from fedscaffold._contract.manifest import Tensors
 from fedscaffold.errors import InvalidRequest
-from fedscaffold_flower._messages.client_round import ClientRound
+from fedscaffold_flower._messages.client_round import ClientRound, check_may_evaluate
 from fedscaffold_flower._messages.contents import (
     ARRAYS,
     CONFIG,
@@ -16,7 +14,6 @@ from fedscaffold_flower._messages.contents import (
     METRICS,
     NAME,
     from_record,
-    metrics_of_update,
     to_record,
     variates_of_update,
 )
@@ -39,7 +36,7 @@ class Round(ClientRound):
     def reply(self) -> Message:
         if (update := self._submitted()) is None:
             return Message(RecordDict({METRICS: MetricRecord({LEAVE: 1})}), reply_to=self._message)
-        metrics: dict[str, Any] = metrics_of_update(update)
+        metrics = self._metrics_of(update)
         if update.examples is not None:
             metrics[EXAMPLES] = update.examples
         content = RecordDict({ARRAYS: to_record(update.weights), METRICS: MetricRecord(metrics)})
@@ -50,6 +47,7 @@ class Round(ClientRound):
 
 def named_weights(message: Message) -> Tensors:
     """The weights in a train or evaluate message."""
+    check_may_evaluate(message.content.config_records.get(CONFIG, {}))
     return from_record(message.content.array_records[ARRAYS], InvalidRequest)
 
 

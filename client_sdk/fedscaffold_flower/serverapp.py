@@ -165,6 +165,7 @@ class Scaffold(BridgedStrategy, Strategy):
             return None, None
         contents = _contents_by_node(replies)
         for node, content in contents.items():
+            self._bridge.roster.note_reply(node, metrics_in(content))
             round.submit(node, partial(update_in, content))
         counted = round.collect(accept_failures=self.accept_failures, flower_saw_failures=False)
         if not self._bridge.end_round(server_round, keep=counted is not None) or counted is None:
@@ -176,10 +177,13 @@ class Scaffold(BridgedStrategy, Strategy):
     ) -> list[Message]:
         self.open_job(arrays)
         chosen = self._choose(grid, self.fraction_evaluate, self.min_evaluate_nodes)
-        self._asked_to_evaluate = len(chosen)
-        config = self._config(config, self._bridge.round_number(server_round), None)
-        shared: dict[str, Any] = {ARRAYS: self._arrays(), CONFIG: config} if chosen else {}
-        return [Message(RecordDict(shared), int(node), MessageType.EVALUATE) for node in chosen]
+        chosen = self._bridge.roster.evaluators(chosen)
+        self._asked_to_evaluate, number = len(chosen), self._bridge.round_number(server_round)
+        weights = self._arrays() if chosen else arrays
+        contents: dict[str, Any] = {
+            n: {ARRAYS: weights, CONFIG: self._config(config, number, n)} for n in chosen
+        }
+        return [Message(RecordDict(c), int(n), MessageType.EVALUATE) for n, c in contents.items()]
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
@@ -207,8 +211,8 @@ class Scaffold(BridgedStrategy, Strategy):
     def _arrays(self) -> ArrayRecord:
         return to_record({name: self._bridge.weights[name] for name in self._bridge.layout.names})
 
-    def _config(self, config: ConfigRecord, number: int, trainer: str | None) -> ConfigRecord:
-        reserved = self._bridge.reserved_config(number, trainer)
+    def _config(self, config: ConfigRecord, number: int, node: str) -> ConfigRecord:
+        reserved = self._bridge.reserved_config(number, node)
         return ConfigRecord({**config, **reserved, "server-round": number})
 
     def _choose(self, grid: Grid, fraction: float, at_least: int) -> list[str]:

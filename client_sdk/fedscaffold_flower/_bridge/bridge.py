@@ -44,6 +44,7 @@ from fedscaffold_flower._messages.contents import (
     EPSILON,
     JOB,
     LAYOUT,
+    MEMBER,
     ROUND,
     finite_numbers,
 )
@@ -189,12 +190,13 @@ class Bridge:
     def start_run(self) -> None:
         self._rounds_before_run = self.model
 
-    def reserved_config(self, number: int, trainer: str | None) -> dict[str, Any]:
-        """What a stateless client needs beside the user's config. `trainer` is its connection."""
-        config = {LAYOUT: self.layout.to_json(), ROUND: number, JOB: self._calls.job.instance}
-        if self.round is not None and trainer is not None:
-            config[COUNTED_ROUNDS] = self.round.counted_rounds(trainer)
-            if spent := self.roster.privacy_spent(trainer):
+    def reserved_config(self, number: int, connection: str) -> dict[str, Any]:
+        """What a stateless client needs beside the user's config."""
+        config = {LAYOUT: self._layout_json, ROUND: number, JOB: self._calls.job.instance}
+        config[MEMBER] = self.roster.member(connection)
+        if self.round is not None and connection in self.round.connections:
+            config[COUNTED_ROUNDS] = self.round.counted_rounds(connection)
+            if spent := self.roster.privacy_spent(connection):
                 config[EPSILON], config[DELTA] = spent.epsilon, spent.delta
         return config
 
@@ -300,6 +302,7 @@ class Bridge:
         )
         self.manifest = manifest_of(self.job)
         self.layout = replace(self.layout, uncorrected=sorted(self.manifest.uncorrected))
+        self._layout_json = self.layout.to_json()
         status = self.job.status()
         if changed := {
             name: options[name]

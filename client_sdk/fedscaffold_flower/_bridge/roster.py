@@ -6,13 +6,14 @@ claiming the name of a site that has a token.
 """
 
 import itertools
-from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from fedscaffold import Job, MemberStatus, PrivacySpent
 from fedscaffold._contract.checks import checked_name, optional_examples, printable, quoted
 from fedscaffold.errors import InvalidRequest, InvalidUpdate, LimitExceeded
 from fedscaffold_flower._bridge import log
+from fedscaffold_flower._messages.contents import EPSILON, EVALUATES
 
 AskNames = Callable[[Sequence[str]], Mapping[str, Any]]
 """Asks new connections for their names. Those that give none are left out of the result."""
@@ -36,6 +37,7 @@ class Roster:
         self._members: dict[str, str] = {}
         self._turned_away: set[str] = set()
         self._evicted: set[str] = set()
+        self._evaluators: dict[str, bool] = {}
 
     def __contains__(self, connection: str) -> bool:
         return connection in self._members and self._members[connection] not in self._evicted
@@ -54,6 +56,14 @@ class Roster:
         is_own = name.startswith(_NAMED) or name == _named_after(connection)
         return self._spent.get(name) if is_own else None
 
+    def note_reply(self, connection: str, metrics: Mapping[str, Any]) -> None:
+        self._evaluators[connection] = EPSILON not in metrics or EVALUATES in metrics
+
+    def evaluators(self, connections: Iterable[str]) -> list[str]:
+        """Those that may be asked to evaluate. Once one has a Budget, each must have said so."""
+        is_private = any(self._spent.values()) or not all(self._evaluators.values())
+        return [each for each in connections if self._evaluators.get(each, not is_private)]
+
     @property
     def connected_members(self) -> Container[str]:
         return set(self._members.values())
@@ -64,6 +74,7 @@ class Roster:
         self._first_examples = {c: n for c, n in self._first_examples.items() if c in live}
         self._members = {c: m for c, m in self._members.items() if c in live and self._fits(c, m)}
         self._turned_away.intersection_update(live)
+        self._evaluators = {c: may for c, may in self._evaluators.items() if c in live}
         new = [c for c in live if c not in self._members and c not in self._turned_away]
         names = ask_names(new) if ask_names and new else {}
         for connection, name in names.items():

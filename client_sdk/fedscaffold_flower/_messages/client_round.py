@@ -13,6 +13,7 @@ from fedscaffold._contract.manifest import Tensors
 from fedscaffold._contract.records import JobInstance, PrivacySpent
 from fedscaffold._tooling import (
     Assignment,
+    BudgetRule,
     BudgetTerms,
     Update,
     assignment_of,
@@ -23,9 +24,11 @@ from fedscaffold._tooling import (
 from fedscaffold.errors import InvalidUpdate, PolicyRefusal, WrongState
 from fedscaffold_flower._messages.contents import (
     COUNTED_ROUNDS,
+    EVALUATES,
     FORM,
     JOB,
     LEAVE,
+    MEMBER,
     ROUND,
     metrics_of_update,
     privacy_in,
@@ -60,9 +63,9 @@ class ClientRound:
         self._layout = layout
         self._instance = JobInstance.parse(config[JOB])
         self._counted_rounds: int = config.get(COUNTED_ROUNDS, 0)
-        self._spent = privacy_in(config)
+        self._budget = _budget_rule(config)
         self._update: Update | None = None
-        self._has_left = self._correction_was_read = self._withholds_metrics = False
+        self._has_left = self._correction_was_read = False
 
     @property
     def correction(self) -> Tensors:
@@ -97,7 +100,10 @@ class ClientRound:
         }
         if len(variates) + (lr_sum is not None) != 1:
             raise InvalidUpdate("give exactly one of lr_sum, variate and variate_delta")
-        if metrics and self._withholds_metrics:
+        if privacy is None:
+            self._check_budget(None)
+        self._budget.note_update()
+        if metrics and not self._budget.allows("metrics"):
             _log.warning("this client has a Budget: %s", why_withheld("metrics"))
             metrics = None
         update = Update(
@@ -118,9 +124,16 @@ class ClientRound:
         self._has_left = True
 
     def _begin(self, terms: BudgetTerms | None) -> None:
-        if terms and self._spent and not terms.has_spent(self._spent):
-            raise PolicyRefusal("this client's ledger has less than it has reported; restore it")
-        self._withholds_metrics = terms is not None and "metrics" not in terms.unprotected
+        self._check_budget(terms)
+        self._budget.note_block(terms)
+
+    def _check_budget(self, terms: BudgetTerms | None) -> None:
+        if objection := self._budget.objection_to(terms):
+            raise PolicyRefusal(f"this client's budget refuses the round: {''.join(objection)}")
+
+    def _metrics_of(self, update: Update) -> dict[str, Any]:
+        evaluates = update.privacy is not None and self._budget.allows("evaluations")
+        return metrics_of_update(update) | ({EVALUATES: 1} if evaluates else {})
 
     def _assignment(self) -> Assignment:
         return Assignment(
@@ -132,6 +145,7 @@ class ClientRound:
             frozen=self._layout.frozen,
             tied=self._layout.tied,
             local=self._layout.local,
+            settings=self._layout.settings,
             uncorrected=set(self._layout.uncorrected),
             counted_rounds=self._counted_rounds,
             owner=self._instance.original,
@@ -144,6 +158,20 @@ class ClientRound:
         if self._update is None:
             raise WrongState("there is nothing to reply with: train the round, or call submit")
         return self._update
+
+
+def _budget_rule(config: Mapping[str, Any]) -> BudgetRule:
+    return BudgetRule("flower", config[JOB], config.get(MEMBER, ""), privacy_in(config))
+
+
+def check_may_evaluate(config: Mapping[str, Any]) -> None:
+    """Refuses a request to evaluate, whose reply does not pass through us, under a Budget."""
+    if (
+        JOB in config
+        and COUNTED_ROUNDS not in config
+        and not _budget_rule(config).allows("evaluations")
+    ):
+        raise PolicyRefusal(f"this client has a Budget: {why_withheld('evaluations')}")
 
 
 def _copied(tensors: Mapping[str, ArrayLike], what: str, left_out: Iterable[str] = ()) -> Tensors:
@@ -166,7 +194,7 @@ class FitRound(ClientRound):
         if (update := self._submitted()) is None:
             return [], 0, {LEAVE: True}
         layout = self._layout
-        metrics: dict[str, Scalar] = {**metrics_of_update(update)}
+        metrics = self._metrics_of(update)
         # A list has a place for the frozen tensors and the aliases, which an update may leave out.
         weights = {name: self.weights[name] for name in layout.frozen} | dict(update.weights)
         weights = {a: weights[name] for a, name in layout.tied.items() if name in weights} | weights
@@ -180,6 +208,7 @@ class FitRound(ClientRound):
 def named_weights(parameters: NDArrays, config: Mapping[str, Scalar]) -> Tensors:
     """The weights in the arguments of `NumPyClient.evaluate`, by name."""
     layout = MessageLayout.from_config(config)
+    check_may_evaluate(config)
     return layout.unpack(parameters[: len(layout.names)], variates=False)[0]
 
 

@@ -45,9 +45,9 @@ class VariatesOnService:
         return self._pack(self._weights(), self.bridge.in_variate_dtypes(self.bridge.variates()))
 
     def config(
-        self, config: Mapping[str, Scalar], number: int, trainer: str | None
+        self, config: Mapping[str, Scalar], number: int, connection: str
     ) -> dict[str, Scalar]:
-        return {**config, **self.bridge.reserved_config(number, trainer)}
+        return {**config, **self.bridge.reserved_config(number, connection)}
 
     def for_fit(self, round: BridgedRound) -> dict[str, Parameters]:
         weights, c = self._weights(), self.bridge.variates()
@@ -65,6 +65,7 @@ class VariatesOnService:
 
     def submit(self, round: BridgedRound, results: Sequence[tuple[str, FitRes]]) -> None:
         for connection, result in results:
+            self.bridge.roster.note_reply(connection, result.metrics)
             round.submit(connection, partial(self._read, connection, result))
 
     def before_end(
@@ -117,7 +118,7 @@ class VariatesOnClients(VariatesOnService):
         self._clients: defaultdict[str, _ClientState] = defaultdict(_ClientState)
 
     def config(
-        self, config: Mapping[str, Scalar], number: int, trainer: str | None
+        self, config: Mapping[str, Scalar], number: int, connection: str
     ) -> dict[str, Scalar]:
         return dict(config)
 

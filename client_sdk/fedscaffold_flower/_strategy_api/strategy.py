@@ -208,10 +208,11 @@ class Scaffold(StrategyState, FedAvg):
         proxies = self._choose(
             client_manager, self.fraction_evaluate, self.min_evaluate_clients, number
         )
-        config = self._packing.config(_config(self.on_evaluate_config_fn, number), number, None)
+        config = _config(self.on_evaluate_config_fn, number)
+        chosen = self._bridge.roster.evaluators(proxies)
         return [
-            (proxies[connection], EvaluateIns(packed, dict(config)))
-            for connection, packed in self._packing.for_evaluation(list(proxies)).items()
+            (proxies[each], EvaluateIns(packed, self._packing.config(config, number, each)))
+            for each, packed in self._packing.for_evaluation(chosen).items()
         ]
 
     def aggregate_evaluate(
