@@ -5,7 +5,7 @@ INSTALL := -m pip install --quiet --disable-pip-version-check
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint stubs check-stubs test-long test-docs test-faults test-huge test-examples \
-  test-install test-interop test-node test-compose test-cluster test-dashboard soak bench
+  test-install test-interop test-node test-compose test-cluster test-dashboard test-cuda soak bench
 
 demo: .venv-demo/ready
 	.venv-demo/bin/fedscaffold demo
@@ -30,6 +30,10 @@ check-stubs: .venv-stubs/ready
 test-long test-docs test-faults test-examples test-install: .venv/ready
 	$(BIN)/pytest --target=$@
 
+# It skips without a GPU. With TEST_DEVICE=cpu, it runs the same tests on the CPU.
+test-cuda: .venv/ready
+	$(BIN)/pytest --target=$@
+
 test-huge: .venv/ready
 	$(BIN)/pytest -m '' tests/system/faults/huge_tensor.py
 
@@ -52,7 +56,7 @@ bench: .venv/ready
 	$(BIN)/python $(INSTALL) --no-compile -c constraints.txt \
 	  -e '.[demo,dashboard,torch,opacus,sklearn,lightning,transformers,flower,cluster,dev]'
 	@# Compiles only the modules that are used, and before any test has to wait for that.
-	$(BIN)/python -c 'import distributed, opacus, peft, lightning, fedscaffold.sklearn, fedscaffold_service.cli'
+	HF_HUB_OFFLINE=1 $(BIN)/python -c 'import distributed, opacus, peft, lightning, fedscaffold.sklearn, fedscaffold_service.cli'
 	touch $@
 
 .venv-demo/ready: pyproject.toml constraints.txt

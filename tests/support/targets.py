@@ -12,6 +12,7 @@ TARGET_OF_FOLDER = {
     "tests/system/cluster": "test-cluster",
     "tests/system/compatibility": "test-faults",
     "tests/system/compose": "test-compose",
+    "tests/system/cuda": "test-cuda",
     "tests/system/dashboard": "test-dashboard",
     "tests/system/docs": "test-docs",
     "tests/system/examples": "test-examples",
