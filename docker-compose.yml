@@ -34,7 +34,7 @@ x-demo: &demo
 
 x-site: &site
   <<: *demo
-  command: [train_site.py, /invitation/site.json]
+  command: [train_site.py, /invitation/site.json, /state]
   restart: on-failure:5
   depends_on:
     invitations: { condition: service_completed_successfully }
@@ -167,9 +167,9 @@ services:
     depends_on:
       invitations: { condition: service_completed_successfully }
 
-  site-1: { <<: *site, volumes: ["site-1:/invitation:ro"] }
-  site-2: { <<: *site, volumes: ["site-2:/invitation:ro"] }
-  site-3: { <<: *site, volumes: ["site-3:/invitation:ro"] }
+  site-1: { <<: *site, volumes: ["site-1:/invitation:ro", "site-1-state:/state"] }
+  site-2: { <<: *site, volumes: ["site-2:/invitation:ro", "site-2-state:/state"] }
+  site-3: { <<: *site, volumes: ["site-3:/invitation:ro", "site-3-state:/state"] }
 
   # The bridge holds the admin token. Its clients hold nothing, and reach only the bridge.
   flower-server:
@@ -258,7 +258,10 @@ volumes:
   state:
   dashboard:
   site-1:
+  site-1-state:
   site-2:
+  site-2-state:
   site-3:
+  site-3-state:
   postgres:
   s3:

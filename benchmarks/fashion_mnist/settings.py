@@ -12,6 +12,7 @@ PRIVATE = PLAIN | {"network": "small", "batch": 60, "epsilon": 3}
 FEDAVG = {"algorithm": "fedavg"}
 SERVER = {"server_momentum": 0.7, "averaging": 0.3}
 EVERY_LAYER = {"corrected": ["*"]}
+MASKS = {"secure_aggregation": True}
 INT8 = {"compression": "int8", "download_compression": "int8"}
 
 
@@ -43,6 +44,10 @@ SETTINGS = {f"{split}/{name}": each for split in SPLITS for name, each in EVERY_
     **both("one-label/shorter-faster", RECIPE | {"lr": 0.05, "steps": 5}, rounds=160),
     "one-label/plain/every-layer": EVERY_LAYER | {"config": PLAIN},
     "two-labels/recipe/head-int8": SERVER | INT8 | {"config": RECIPE},
+    "two-labels/recipe/head-masks": SERVER | MASKS | {"config": RECIPE},
+    "two-labels/recipe/head-masks-16-bit": SERVER
+    | MASKS
+    | {"compression": "bfloat16", "config": RECIPE},
     "one-label/linear/scaffold": {"config": PLAIN | {"network": "linear"}},
     "one-label/linear/fedavg": FEDAVG | {"config": PLAIN | {"network": "linear"}},
     "two-labels/private/head": {"config": PRIVATE, "rounds": 10},

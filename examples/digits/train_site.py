@@ -1,4 +1,4 @@
-"""train_site.py INVITATION: one site. It keeps no state, so it can be killed at any time."""
+"""train_site.py INVITATION [FOLDER]: one site. It can be killed at any time, and started again."""
 
 import sys
 
@@ -6,7 +6,8 @@ from task import LEARNING_RATE, STEPS, Shard
 
 from fedscaffold import Client, Evaluation
 
-with Client.from_file(sys.argv[1]) as client:
+invitation, *folder = sys.argv[1:]
+with Client.from_file(invitation, state_dir=folder[0] if folder else None) as client:
     shard = Shard(client.name)
 
     def evaluate(weights: dict) -> Evaluation:

@@ -20,17 +20,20 @@ def start_demo(stack, admin, name):
 def final_model(stack, job):
     assert job.wait(timeout=600).model == ROUNDS
     assert [stack.exit_status(name) for name in (*SITES, "coordinator")] == [0, 0, 0, 0]
-    assert all(summary.counted == list(SITES) for summary in job.history(discarded=True))
+    assert job.status().options.secure_aggregation
+    assert all(
+        each.counted == list(SITES) and not each.variates_restarted for each in job.history()
+    )
     return job.weights()["w"]
 
 
 def interrupt_site_3(stack, job, verb):
-    """Returns once the open round has the other two updates, and waits for this site's."""
+    """Returns once the open round waits for this site alone, at whichever step of its sum."""
     container = stack.container("site-3")
     eventually(lambda: job.status().model >= 5, timeout=300)
     docker(verb, container)
     status = eventually(lambda: (s := job.status()).waiting_for == ("site-3",) and s)
-    assert (status.state, status.submitted) == ("running", 2)
+    assert (status.state, status.submitted >= 2) == ("running", True)
     return container
 
 
@@ -50,7 +53,8 @@ def test_each_site_has_its_own_invitation_and_no_log_has_a_token(stack, undistur
     project = stack.environment["COMPOSE_PROJECT_NAME"]
     for site in SITES:
         mounts = stack.inspect(site)["Mounts"]
-        assert [(each["Name"], each["RW"]) for each in mounts] == [(f"{project}_{site}", False)]
+        found = {each["Name"]: each["RW"] for each in mounts}
+        assert found == {f"{project}_{site}": False, f"{project}_{site}-state": True}
     look = ["run", "--rm", "-T", "--no-deps", "--entrypoint", "find", "site-2"]
     found = stack.compose(*look, "/invitation", "/credentials", "/sites", "-type", "f").stdout
     assert found.split() == ["/invitation/site.json"]
@@ -72,6 +76,6 @@ def test_a_service_killed_in_mid_round_resumes_to_the_same_model(stack, admin, u
     stack.compose("kill", "service")
     stack.compose("rm", "--force", "service")
     stack.compose("up", "--detach", "service")
-    assert job.status().submitted == 2
+    assert job.status().waiting_for == ("site-3",)
     docker("unpause", paused)
     assert final_model(stack, job).tobytes() == undisturbed.tobytes()
