@@ -92,9 +92,7 @@ class Soak:
             "growth of open files": (last_at_work.open_files - first.open_files, 2 * sites),
         }
         print("  " + ", ".join(f"{what} {n:.2g}" for what, (n, _) in found_and_allowed.items()))
-        # A masked update is accepted before it is uploaded, and a site may have to train it again.
-        must_be_zero = _MUST_BE_ZERO[2 * options.secure_aggregation :]
-        found_and_allowed |= {what: (counts[what], 0) for what in must_be_zero}
+        found_and_allowed |= {what: (counts[what], 0) for what in _MUST_BE_ZERO if what in counts}
         found_and_allowed["rollbacks amiss"] = (abs(counts["rollbacks"] - storm.rollbacks), 0)
         self.problems += [
             f"{job.name}, {what} {found:.2g}"

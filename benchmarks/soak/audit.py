@@ -27,14 +27,17 @@ def count_updates(job: Job, fleet: Fleet, sites: int) -> dict[str, int]:
     counted = {(summary.number, name) for summary in history for name in summary.counted}
     rollbacks = {summary.number for summary in history if summary.rolled_back_to is not None}
     acknowledged = accepted | repeated
+    # A masked update is accepted before its upload, so only `tally_error` shows how it counted.
+    has_masks = job.status().options.secure_aggregation
+    lost, twice = ("given up", "trained again") if has_masks else ("lost", "counted twice")
     return {
         "rounds": len({round for round, _ in counted}),
         "rollbacks": len(rollbacks),
         "acknowledged": len(acknowledged),
         "repeats": len(repeated),
         "stale": len(stale),
-        "lost": sum(round not in rollbacks for round, _ in acknowledged - counted),
-        "counted twice": sum(receipts[round, name, "accepted"] > 1 for round, name in accepted),
+        lost: sum(round not in rollbacks for round, _ in acknowledged - counted),
+        twice: sum(receipts[round, name, "accepted"] > 1 for round, name in accepted),
         "counted though stale": len(stale & counted - acknowledged),
         "models that differed between sites": len(models) - len(dict(models)),
     }

@@ -32,7 +32,8 @@ def _fewest_for_masks(state: JobState) -> int:
 
 def lack_for_masks(state: JobState) -> str:
     """The remedy for a masked job that knows too few members ever to go on, if it is one."""
-    if _known(state) >= _fewest_for_masks(state) or not state.options.secure_aggregation:
+    expects_more = state.record.phase == "waiting" and state.options.min_clients
+    if expects_more or not state.options.secure_aggregation or _known(state) >= FEWEST_SITES:
         return ""
     return (
         f"secure aggregation needs {FEWEST_SITES} sites, and the job has {_known(state)}; add one, "
