@@ -99,20 +99,24 @@ def takes_evaluation(state: JobState, name: str) -> bool:
 
 def finish_if_evaluated(state: JobState, now: float) -> float:
     """Finishes the job once nobody is awaited. Returns when time alone could finish it."""
-    if lacking_scores(state) or _owing_scores(state):
-        return math.inf
-    if any(_willing(state)):
-        if now < (given_up_at := state.record.evaluated_at + state.options.presence_timeout):
-            return given_up_at
-        begun = (state.record.model, "begun")
-        there = (m for n in _willing(state) if (m := state.members[n]).present)
-        if any(member.final_evaluation == begun for member in there):
-            return math.inf
-    if state.record.evaluated_model != state.record.model:
-        state.change(evaluated_model=state.record.model)
+    awaited_until = _awaited_until(state)
+    # A masked sum that loses a site takes back its evaluation, and so opens the model's again.
+    evaluated = None if now < awaited_until else state.record.model
+    if state.record.evaluated_model != evaluated:
+        state.change(evaluated_model=evaluated)
+    if evaluated is None:
+        return awaited_until
     if not state.members.sums["evaluation_offers"]:
         finish(state, now)
     return math.inf
+
+
+def _awaited_until(state: JobState) -> float:
+    willing, begun = [state.members[n] for n in _willing(state)], (state.record.model, "begun")
+    is_under_way = any(m.present and m.final_evaluation == begun for m in willing)
+    if is_under_way or lacking_scores(state) or _owing_scores(state):
+        return math.inf
+    return state.record.evaluated_at + state.options.presence_timeout if willing else -math.inf
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,16 @@
 """What a site does outside a round: failing, describing its columns, and only scoring."""
 
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
 import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
 from fedscaffold import Client, Evaluation, InvalidOption, InvalidRequest, Policy, WrongState
+from fedscaffold._site.client import parts_of
 from tests.support.federation import filled
+from tests.support.waiting import eventually
 
 
 def scoring(loss):
@@ -135,6 +140,26 @@ def test_a_job_without_rounds_is_scored_by_each_site_whenever_it_comes(federate,
     expected = roc_auc_score(labels.ravel(), scores.ravel())
     assert scored.metrics["pooled_auc"] == pytest.approx(expected, abs=0.002)
     assert (scored.model, scored.metric_sites["pooled_auc"]) == (0, 3)
+
+
+@pytest.mark.slow
+def test_a_masked_score_waits_for_a_site_that_was_killed_after_scoring(federate, tmp_path):
+    sites = federate(manual=False, rounds=0, sites=[*"abc"], secure_aggregation=True)
+    result = Evaluation(loss=1, examples=20, sums={"n": 2})
+
+    def score(name):
+        client = sites.join(name, state_dir=tmp_path / name)[name]
+        return threads.submit(lambda: list(client.rounds(evaluate=lambda _: result)))
+
+    with ThreadPoolExecutor() as threads, closing(sites):
+        stopped = score("a")
+        eventually(lambda: "a" not in sites.job.status().waiting_for)
+        parts_of(sites["a"]).calls.connection.close()  # as a kill would, it tells nobody
+        stopped.exception()
+        score("b"), score("c")
+        eventually(lambda: sites.job.status().waiting_for == ())
+        score("a")
+        assert sites.job.totals(0, timeout=30).sums["n"] == 6
 
 
 def test_a_members_bytes_count_its_sums_and_its_last_downloads(federate):
