@@ -201,6 +201,20 @@ def test_local_tensors_outlast_a_restart(federate, Site):
     assert_same_model(site.model.state_dict(), alone.model)
 
 
+@pytest.mark.parametrize("coordinators", [torch.ones(1), None])
+def test_a_sites_class_weights_outlast_rounds_and_restarts(federate, Site, coordinators):
+    def site(weight):
+        made = Site(steps=1)
+        made.network.criterion = torch.nn.BCEWithLogitsLoss(pos_weight=weight)
+        return made
+
+    sites = federate(site(coordinators).model, manual=False, min_clients=1, rounds=1)
+    for rounds in 1, 2:
+        sites.job.configure(rounds=rounds)
+        (own := site(torch.tensor([5.4]))).join(sites.join("a")["a"], state_dir="state")
+        assert own.network.criterion.pos_weight == 5.4
+
+
 def test_an_error_submits_nothing_and_leaves_the_trainer_usable(federate, Site):
     def fail_on_the_second_batch(network, *_):
         if len(network.batches) == 2:

@@ -13,7 +13,7 @@ from lightning.pytorch import callbacks
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import grad_norm
 from torch import nn, optim
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from fedscaffold import Client, InvalidRequest
 from tests.sdk.trainers.sites import (
@@ -207,6 +207,84 @@ def test_rounds_that_a_site_sits_out_move_it_through_epochs_of_other_lengths(fed
         site.join(client)
     by_round = [alone.network.batches[start : start + 5] for start in (0, 10, 15, 15)]
     assert site.network.batches == [batch for batches in by_round for batch in batches]
+
+
+class Buckets:
+    """A batch sampler whose number of batches depends on the epoch."""
+
+    epoch = 0
+    sampler = property(lambda self: self)
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return 7 - self.epoch % 3
+
+    def __iter__(self):
+        return ([2 * batch, 2 * batch + 1] for batch in range(len(self)))
+
+
+class Dwindling(IterableDataset):
+    def __init__(self, module):
+        self.module = module
+
+    def __iter__(self):
+        return iter(ROWS[2 * self.module.current_epoch :])
+
+
+class ByHand(Growing):
+    automatic_optimization = False
+
+    def training_step(self, batch):
+        self.optimizers().zero_grad()
+        self.manual_backward(self.network(**batch)["loss"])
+        self.optimizers().step()
+        self.lr_schedulers().step()
+
+
+@pytest.mark.parametrize(
+    ("unit", "kind", "loader", "state_dir"),
+    [
+        ("epochs", Growing, lambda _: DataLoader(ROWS, batch_sampler=Buckets()), None),
+        ("steps", Growing, lambda _: DataLoader(ROWS, batch_sampler=Buckets()), None),
+        ("epochs", Growing, lambda module: DataLoader(Dwindling(module), 2), "state"),
+        ("steps", ByHand, lambda _: DataLoader(ROWS, 2, shuffle=True), "state"),
+    ],
+    ids=["buckets", "buckets by steps", "a stream", "manual optimization"],
+)
+def test_a_restart_finds_its_place_in_any_data(compare, unit, kind, loader, state_dir):
+    def make(rounds):
+        site = under_lightning(unit, kind=kind, clip=None)(rounds)
+        site.model.train_dataloader, site.loaders[0] = lambda: loader(site.model), None
+        return site
+
+    _, alone, site = compare(make, (3, 4), state_dir=state_dir)
+    assert site.trainer.global_step == alone.trainer.global_step
+
+
+def test_logged_metric_objects_score_each_model_alone(compare):
+    class Scores(Module):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.scores, self.seen = (
+                torchmetrics.MetricCollection(torchmetrics.MeanSquaredError()),
+                [],
+            )
+
+        def validation_step(self, batch):
+            super().validation_step(batch)
+            self.scores.update(self.network.layers(batch["x"]), batch["labels"])
+            self.log_dict(self.scores)
+
+        def on_validation_end(self):
+            self.seen.append(self.trainer.callback_metrics["MeanSquaredError"].item())
+
+    job, alone, site = compare(under_lightning("epochs", kind=Scores))
+    assert site.model.seen == pytest.approx(alone.model.seen, rel=1e-4)
+    for each in job.evaluations():
+        assert each.metrics["MeanSquaredError"] == pytest.approx(each.loss, rel=1e-4)
+    assert job.history()[-1].metrics.keys() == {"loss"}
 
 
 def test_a_schedule_that_the_first_release_saved_still_resumes(federate, tmp_path):

@@ -105,7 +105,8 @@ def describe(
 ) -> Description:
     state = ModelState(model)
     tensors, local = state.tensors, checked_patterns(local, "local")
-    stays = _selected(tensors | state.opaque, local, "local")
+    settings = roles.settings(state)
+    stays = _selected({**tensors, **state.opaque, **settings}, local, "local")
     averaged = _selected(tensors, buffers, "buffers") - stays
     fixed = _selected(tensors, frozen, "frozen") - stays
     if both := averaged & fixed:
@@ -148,7 +149,8 @@ def describe(
         frozen=[*constant, *opaque],
         tied=tied,
         local=local,
-        settings=roles.settings(state) | roles.new_in_base(state, constant),
+        settings={n: v for n, v in settings.items() if n not in stays}
+        | roles.new_in_base(state, constant),
     )
 
 

@@ -58,9 +58,10 @@ def load(
     member.on_torch_load()
     state, local = ModelState(model), (*checked_patterns(local, "local"), *member.local)
     arrays = as_arrays(weights, "weights", InvalidRequest)
-    own = roles.of_site(state, {*state.job_names.values(), *arrays}) - matching(
-        state.tensors, local
-    )
+    saved = None if state_dir is None else SiteState(state_dir, member.owner)
+    own = roles.of_site(state, {*state.job_names.values(), *arrays})
+    if saved is not None and own:  # the job may list some as local, so that they are saved
+        own -= saved.tensor_names
     tensors, arrays = leaving_out(own, state, arrays, local)
     # The model may lack a second name for an array, as an LSTM lacks those that Opacus's has.
     matched = {id(array) for name, array in arrays.items() if name in tensors}
@@ -72,7 +73,6 @@ def load(
     if problems := layout_differences(state, given, arrays, casts=True):
         problems += [f"the model also has {listed(rest)}"] if rest.keys() - known else []
         raise InvalidRequest(f"the model does not match the weights: {summarised(problems)}")
-    saved = None if state_dir is None else SiteState(state_dir, member.owner)
     check_local_state(member, model, sorted(matching(rest, member.local)), saved)
     if saved is not None and state_dir is not None:
         saved.restore_tensors(rest)

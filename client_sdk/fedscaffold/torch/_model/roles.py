@@ -14,9 +14,11 @@ from fedscaffold.torch._model.names import ModelState
 _LOSS_CLASS = re.compile(r"(Loss|Criterion)(\d\w*)?$")
 _ACTIVATIONS = ("torch.nn.modules.activation", "transformers.activations")
 # They change what a layer computes, and no tensor's shape. Dropout is each site's own choice.
-_SETTINGS = frozenset(
-    {"scaling", "eps", "variance_epsilon", "negative_slope", "approximate", "norm_first"}
-    | {"stride", "padding", "padding_mode", "dilation", "num_groups", "num_heads"}
+_SETTINGS = frozenset({"scaling", "num_heads", "norm_first"})
+# Only in a module without parts: another's `eps` or `stride` may be for its optimizer or its data.
+_LEAF_SETTINGS = _SETTINGS.union(
+    ("eps", "variance_epsilon", "negative_slope", "approximate"),
+    ("stride", "padding", "padding_mode", "dilation", "num_groups"),
 )
 _CONFIG_SETTINGS = ("num_attention_heads", "rope_parameters", "sliding_window")
 _ADAPTER_SETTINGS = ("lora_alpha", "alpha", "use_rslora")
@@ -27,10 +29,13 @@ def of_site(state: ModelState, names: Iterable[str]) -> set[str]:
 
     The model need not have them all: a loss without class weights has no such tensor.
     """
-    found = set()
+    # In a model that is frozen whole, nothing shows which parameters were trained.
+    found, is_frozen = set(), not any(tensor.requires_grad for tensor in state.tensors.values())
     for name in names:
         tensor = state.tensors.get(name)
-        if isinstance(tensor, torch.nn.Parameter) and (tensor.requires_grad or tensor.ndim > 1):
+        if isinstance(tensor, torch.nn.Parameter) and (
+            is_frozen or tensor.requires_grad or tensor.ndim > 1
+        ):
             continue
         if is_loss_weight(name) or is_loss_or_metric(state.layers.get(prefix_of(name))):
             found.add(name)
@@ -75,8 +80,8 @@ def settings(state: ModelState) -> dict[str, str]:
     """What shapes the model and is in no tensor, so that sites must agree on it."""
     found: dict[str, object] = {}
     for prefix, layer in state.layers.items():
-        attributes = vars(layer)
-        if (names := _SETTINGS.intersection(attributes)) and not is_loss_or_metric(layer):
+        attributes, wanted = vars(layer), _SETTINGS if layer._modules else _LEAF_SETTINGS
+        if (names := wanted.intersection(attributes)) and not is_loss_or_metric(layer):
             for name in sorted(names):
                 value = attributes[name]
                 if isinstance(value, dict):  # by adapter
@@ -88,7 +93,8 @@ def settings(state: ModelState) -> dict[str, str]:
         if "config" in attributes and hasattr(type(layer), "from_pretrained"):
             config = attributes["config"]
             found |= {prefix + name: getattr(config, name, None) for name in _CONFIG_SETTINGS}
-        for adapter, config in attributes.get("peft_config", {}).items():
+        adapters = attributes.get("peft_config")
+        for adapter, config in adapters.items() if isinstance(adapters, dict) else ():
             found |= {f"{adapter}: {n}": getattr(config, n, None) for n in _ADAPTER_SETTINGS}
     return {name: text for name, value in found.items() if (text := setting_text(value))}
 

@@ -75,6 +75,10 @@ class SiteState:
     def permits_resuming(self) -> bool:
         return self._path.exists() or self._path.with_name(_GO_ON).exists()
 
+    @property
+    def tensor_names(self) -> set[str]:
+        return set(self._saved["tensors"]) if self._saved else set()
+
     def restore(
         self,
         model: torch.nn.Module,

@@ -79,6 +79,15 @@ def test_class_weights_that_the_job_lists_as_buffers_are_the_jobs(federate):
     assert_trains_as(sites, Classifier("PyTorch's loss", 5.4), Classifier("PyTorch's loss", 2.0))
 
 
+def test_class_weights_that_the_job_lists_as_local_are_saved(federate, tmp_path):
+    site, restarted = Classifier("PyTorch's loss", 5.4), Classifier("PyTorch's loss", 2.0)
+    sites = federate(restarted, local=["objective.*"])
+    with sites.torch_round(site, sgd(site), state_dir=tmp_path):
+        pass
+    load(restarted, sites.job.weights(), state_dir=tmp_path)
+    assert restarted.objective.pos_weight == 5.4
+
+
 @pytest.mark.slow
 def test_a_metrics_state_stays_on_the_site(federate):
     import torchmetrics
@@ -122,8 +131,15 @@ def test_a_site_whose_model_has_another_setting_is_refused(federate, wrap, chang
         pytest.fail("the block ran")
 
 
-def test_dropout_is_each_sites_own_choice(federate):
-    site = network(dropout=0.5)
-    with federate(network()).torch_round(site, sgd(site)) as run:
+def test_dropout_and_a_local_layers_settings_are_each_sites_own_choice(federate):
+    site, created = network(dropout=0.5, dilation=2, activation=nn.GELU), network()
+    site.eps, created.eps, site.peft_config = 1e-6, 1e-8, object()  # for their optimizers, say
+    with federate(created, local=["0.*", "2.activation"]).torch_round(site, sgd(site)) as run:
         pass
     assert run.receipt.status == "accepted"
+
+
+def test_a_model_that_is_frozen_for_inference_gets_every_parameter():
+    model = Classifier("a loss's frozen parameter", 1.0).requires_grad_(False)
+    load(model, {name: np.full(t.shape, 3.0) for name, t in model.state_dict().items()})
+    assert model.objective.gain == 3
