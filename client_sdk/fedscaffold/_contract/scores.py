@@ -28,6 +28,7 @@ _MOST_GROUPS, _LEAST_GROUP = 10, 20
 # further out, so scores that are all tiny, or all near a half, still fall into many.
 _KNEE, _LARGEST_LOGIT = 0.01, 1e4
 _AUC_TOLERANCE = 0.002
+_SUM_TOLERANCE = 0.03  # for 16 bits, or two printed digits
 _LEAST_LIKELIHOOD = float(np.log(np.finfo(np.float64).eps))
 
 _log = logging.getLogger("fedscaffold")
@@ -38,9 +39,12 @@ def summarise(labels: Any, scores: Any, are_logits: bool) -> tuple[int, dict[str
     scores = _as_numbers(scores, "scores")
     if scores.ndim not in (1, 2) or 0 in scores.shape[1:]:
         raise InvalidRequest(f"scores must be (rows,) or (rows, classes), not {scores.shape}")
-    if not (len(scores) and np.isfinite(scores).all()):  # such an evaluation is left out
+    scores = scores[:, None] if scores.ndim == 1 else scores
+    # A logit of −inf rules a class out, and a row needs one that is left.
+    checked = scores.max(1) if are_logits and scores.shape[1] > 1 else scores
+    if not (len(scores) and np.isfinite(checked).all()):  # such an evaluation is left out
         return len(scores), {"loss": np.nan}, {}
-    logits = _as_logits(scores.reshape(len(scores), -1), are_logits)
+    logits = _as_logits(scores, are_logits)
     is_binary = logits.shape[1] == 1
     classes = max(logits.shape[1], 2)
     truth = _checked_labels(_as_numbers(labels, "labels"), len(logits), classes)
@@ -148,6 +152,11 @@ def _as_logits(scores: Array, are_logits: bool) -> Array:
             return np.asarray(shifted - np.log(np.where(is_top, rest, 1 + rest - odds)))
     if not 0 <= scores.min() <= scores.max() <= 1:
         raise InvalidRequest("scores must be probabilities from 0 to 1; for others, logits=True")
+    if scores.shape[1] > 1 and np.abs(scores.sum(1) - 1).max() > _SUM_TOLERANCE:
+        raise InvalidRequest(
+            "the probabilities of a row's classes must add up to 1; take a softmax in place of "
+            "sigmoids, or give the logits with logits=True"
+        )
     probabilities = scores[:, 1:] if scores.shape[1] == 2 else scores
     with np.errstate(divide="ignore"):
         return np.asarray(np.log(probabilities) - np.log1p(-probabilities))

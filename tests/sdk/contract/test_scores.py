@@ -78,8 +78,21 @@ def test_scores_too_close_for_the_bins_get_a_warning(caplog):
     assert "takes some as ties" in caplog.text
 
 
-def test_scores_that_are_not_finite_give_no_loss_and_no_sums():
-    result = Evaluation.from_scores([0, 1], [np.nan, 0.5])
+@pytest.mark.parametrize("classes", [2, 3, 4])
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_logits_may_rule_out_a_class_that_a_site_lacks(classes):
+    outputs = np.random.default_rng(0).normal(size=(30, classes))
+    outputs[:, -1], labels = -np.inf, np.arange(30) % (classes - 1)
+    own = Evaluation.from_scores(labels, outputs, logits=True)
+    chances = softmax(outputs, axis=1)
+    assert own.loss == pytest.approx(-np.log(chances[np.arange(30), labels]).mean())
+    assert own.metrics["accuracy"] == np.mean(chances.argmax(1) == labels)
+    assert own.sums["confusion"].sum() == 30
+
+
+@pytest.mark.parametrize("row", [[np.nan, 0], [np.inf, 0], [-np.inf, -np.inf]])
+def test_scores_that_are_not_finite_give_no_loss_and_no_sums(row):
+    result = Evaluation.from_scores([0, 1], [row, [0, 1]], logits=True)
     assert np.isnan(result.loss)
     assert not result.sums
 
@@ -88,6 +101,8 @@ def test_scores_that_are_not_finite_give_no_loss_and_no_sums():
     ("labels", "scores", "message"),
     [
         ([0, 1], [-2, 3], "logits=True"),
+        ([0, 1], [[0.97] * 4] * 2, "must add up to 1"),
+        ([0, 1], [[0.9, 0.8], [0.1, 0.9]], "must add up to 1"),
         ([-1, 1], [0.1, 0.2], "from 0 to 1"),
         (["no", "yes"], [0.1, 0.2], "labels must be an array of numbers"),
         ([0, 1, 1], [0.1, 0.2], "scores for 2 rows"),
