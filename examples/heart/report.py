@@ -1,15 +1,14 @@
 """The coordinator comes back for the result."""
 
-from create_job import connect
+from create_job import coordinator
 
 import fedscaffold.sklearn
 
-with connect() as coordinator:
-    job = coordinator.job("heart")
-    pipeline = fedscaffold.sklearn.fitted(job)
-    final = job.evaluations()[-1]
-
-print(fedscaffold.sklearn.coefficients(pipeline).round(4))
-fedscaffold.sklearn.save_coefficients(pipeline, "coefficients.csv")
-print(f"{final.model} rounds, {final.examples} test rows, accuracy {final.metrics['accuracy']:.3f}")
-print(f"pooled AUC {final.metrics['pooled_auc']:.3f}, mean of sites' {final.metrics['auc']:.3f}")
+job = coordinator.job("heart")
+pipeline = fedscaffold.sklearn.fitted(job)
+print(fedscaffold.sklearn.describe(job).round(1))
+print(fedscaffold.sklearn.coefficients(pipeline, ratios=True).round(3))
+fedscaffold.sklearn.save_coefficients(pipeline, "odds-ratios.csv", ratios=True)
+final = job.evaluations()[-1]
+print(f"{final.examples} test rows:", {name: round(x, 3) for name, x in final.metrics.items()})
+print(job.status().detail)

@@ -41,12 +41,31 @@ class Study:
         return make_pipeline(StandardScaler(), exact()).fit(X, y).predict_proba
 
 
+class LargeStudy(Study):
+    """One with so many categories, though no row is in any, that it sends no Hessian."""
+
+    tolerance = 1e-5
+
+    def create(self, coordinator, name, sites, **options):
+        columns = {"features": [*"xyzw"], "categories": {"w": range(600)}}
+        return fedscaffold.sklearn.create_job(
+            coordinator, name, LogisticRegression(), sites=sites, **columns, **options
+        )
+
+    def fit(self, client, X, y):
+        def widened(X):
+            return np.column_stack([X, np.full(len(X), np.nan)])
+
+        predict = super().fit(client, widened(X), y)
+        return lambda X: predict(widened(X))
+
+
 class Refit:
     tolerance = 2e-3
 
-    def create(self, coordinator, name, sites):
+    def create(self, coordinator, name, sites, **options):
         layer = torch.nn.Linear(3, 2)
-        return fedscaffold.torch.create_refit_job(coordinator, name, layer, sites=sites)
+        return fedscaffold.torch.create_refit_job(coordinator, name, layer, sites=sites, **options)
 
     def fit(self, client, X, y):
         layer = torch.nn.Linear(3, 2)
@@ -164,6 +183,15 @@ def test_a_refit_goes_on_if_all_its_sites_forget_their_steps(
     tables, kind = hospitals([40, 80, 120]), Refit()
     job = kind.create(coordinator, job_name, list(tables))
     faults = dict.fromkeys(tables, dict.fromkeys(rounds, "die"))
+    assert_are_pooled(kind, run_sites(kind, service, job, tables, faults), tables)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [LargeStudy(), Refit()], ids=["study", "refit"])
+def test_a_search_under_masks_goes_on_after_a_restart(kind, service, coordinator, job_name):
+    tables = hospitals([40, 80, 2000])
+    job = kind.create(coordinator, job_name, list(tables), secure_aggregation=True)
+    faults = {"site-0": {5: "die"}, "site-1": {}, "site-2": {7: "fail"}}
     assert_are_pooled(kind, run_sites(kind, service, job, tables, faults), tables)
 
 

@@ -5,10 +5,13 @@ Hessian or a Gram matrix. An outlying value makes one. So does a relation among 
 breaks, such as that the 0/1 columns of a category add up to one.
 """
 
+from typing import Any
+
 import numpy as np
 
 from fedscaffold._contract.manifest import Array
 from fedscaffold._contract.moments import Moments
+from fedscaffold._site.summed_rows import columns_of
 
 # How many times the squared deviation of all the other rows an outlier has. Its row is then read to
 # within 1 / sqrt(16), a quarter, of each other column's standard deviation.
@@ -28,7 +31,9 @@ def are_dominated(rows: Array, moments: Moments, min_cell: int) -> Array:
     """
     count, mean, variance = moments.count, moments.mean, moments.variance
     result = np.zeros(rows.shape[1], bool)
-    for number in np.flatnonzero(variance > (_ROUNDING * mean) ** 2):
+    furthest = np.fmax(np.fmax.reduce(rows) - mean, mean - np.fmin.reduce(rows))
+    may_be = 2 * min_cell * furthest**2 > variance * count / 2  # a quick bound on the test below
+    for number in np.flatnonzero(may_be & (variance > (_ROUNDING * mean) ** 2)):
         far = rows[~np.isnan(rows[:, number]), number] - mean[number]
         # The rest must be enough rows to have a spread of their own.
         far = far[np.argsort(-np.abs(far))[: max(min(min_cell - 1, int(count[number]) // 2), 0)]]
@@ -43,11 +48,12 @@ def are_dominated(rows: Array, moments: Moments, min_cell: int) -> Array:
 def outlier_sums(rows: Array, min_cell: int) -> Array:
     """Each column's powers 0 to 2, the same without its few outliers, and 1 if it has any."""
     sums = np.zeros((OUTLIER_SUMS, rows.shape[1]))
-    for number, column in enumerate(rows.T):
+    for number, column in enumerate(columns_of(rows)):
         known = core = column[~np.isnan(column)].astype(np.float64)
         if len(known) < min_cell:
             core = known[:0]
-        elif (squares := (known - np.median(known)) ** 2).any():
+        elif _may_have_outliers(known, min_cell):
+            squares = (known - np.median(known)) ** 2
             order = np.argsort(-squares)
             spread = squares[order].cumsum()
             few = 1 + (spread <= _DOMINANCE * (spread[-1] - spread)).sum()
@@ -67,16 +73,33 @@ def have_outliers(sums: Array, min_cell: int) -> Array:
     return np.asarray(is_dominated & are_few & (count[1] >= min_cell) & (min_cell > 1))
 
 
+def are_flags(rows: Array) -> Array:
+    """Whether each column has at most two values, which are small whole numbers."""
+    low, high = np.fmin.reduce(rows), np.fmax.reduce(rows)
+    result: Any = np.isin([low, high], np.arange(-_LARGEST_FLAG, _LARGEST_FLAG + 1)).all(0)
+    small = rows[:, result]
+    result[result] = ~((small > low[result]) & (small < high[result])).any(0)
+    return np.asarray(result)
+
+
+def own_relations(rows: Array, min_cell: int) -> tuple[Array, Array]:
+    """Whether each column is in one of the `rare_relations` of these rows alone, and its count."""
+    is_flag, breaches = are_flags(rows), np.full(rows.shape[1], _MANY)
+    masks, breaches[is_flag] = rare_relations(
+        exceptions_matrix(rows[:, is_flag], min_cell), min_cell
+    )
+    is_flag[is_flag] = masks.any(0)
+    return is_flag, breaches
+
+
 def exceptions_matrix(rows: Array, min_cell: int) -> Array:
     """A matrix M that adds up over sites, and counts the rows that break a relation among flags.
 
-    A flag is a column of at most two small whole numbers, and M's first column is the intercept.
+    M's first column is the intercept.
     For whole numbers v, v'Mv is the sum of (v·row)² if that is below `min_cell`, and otherwise at
     least as much. Unlike the Gram matrix, it lacks the part of a row that the common rows span.
     """
-    low, high = np.fmin.reduce(rows), np.fmax.reduce(rows)
-    is_small = np.isin([low, high], np.arange(-_LARGEST_FLAG, _LARGEST_FLAG + 1)).all(0)
-    is_flag = np.append(True, is_small & ~((rows > low) & (rows < high)).any(0))
+    is_flag = np.append(True, are_flags(rows))
     flags = np.column_stack([np.ones(len(rows)), rows[:, is_flag[1:]]])
     # Flags that are missing together keep their relations, as their imputed means do.
     typical = flags[np.nan_to_num(np.abs(flags - np.nanmean(flags, 0)), nan=_MANY).sum(1).argmin()]
@@ -112,6 +135,12 @@ def rare_relations(matrix: Array, min_cell: int) -> tuple[Array, Array]:
         # A column on its own is for `ValueCounts` to judge.
         by_column[np.flatnonzero(mask)[-1]] = count * (mask.sum() > 1)
     return masks, by_column
+
+
+def _may_have_outliers(values: Array, min_cell: int) -> bool:
+    """Whether so few values could have half of all the spread. It spares most columns a sort."""
+    centred = values - values.mean()
+    return bool(2 * min_cell * np.ptp(values) ** 2 > centred @ centred)
 
 
 def _span(rows: Array) -> tuple[Array, Array]:

@@ -79,6 +79,8 @@ class QuasiNewton:
 
     def _agrees(self, proposed: Matrix, weights: Matrix) -> bool:
         """Whether the others measured their gradients where this site did."""
+        if (proposed == weights).all():
+            return True
         between, origin = self._problem.step_between, self._origin[0] if self._origin else weights
         allowed = _AGREEMENT * _norm(between(origin, proposed)) + self._problem.rounding(weights)
         return _norm(between(proposed, weights)) <= allowed

@@ -66,9 +66,10 @@ class ValueCounts(NamedTuple):
     @classmethod
     def of(cls, rows: Array) -> Self:
         counts = np.zeros(cls.shape(rows.shape[1]))
-        for number, column in enumerate(rows.T):
-            known = column[~np.isnan(column)]
-            repeats = np.sort(np.unique(known, return_counts=True)[1])
+        for number, column in enumerate(columns_of(rows)):
+            known = np.sort(column[~np.isnan(column)])
+            ends = np.flatnonzero(known[1:] != known[:-1])
+            repeats = np.sort(np.diff(np.concatenate([[-1], ends, [len(known) - 1]])))
             nonzero = np.count_nonzero(known)
             counts[:, number] = (
                 len(known) - nonzero,
@@ -86,6 +87,12 @@ class ValueCounts(NamedTuple):
     def unusual(self) -> Array:
         """At least this many of the pooled rows lack the commonest value."""
         return np.asarray(np.maximum(self.beyond_one, np.minimum(self.zero, self.nonzero)))
+
+
+def columns_of(rows: Array) -> Iterator[Array]:
+    """Each column, in memory of its own: one that is spread over the rows is slow to read."""
+    for start in range(0, rows.shape[1], 16):
+        yield from np.ascontiguousarray(rows[:, start : start + 16].T)
 
 
 def are_few(counts: Array, min_cell: int) -> Array:

@@ -6,7 +6,8 @@ with needs_extra("sklearn"):
     import pandas  # noqa: F401
     import sklearn  # noqa: F401
 
-from fedscaffold.sklearn._job import create_job, fitted, train
-from fedscaffold.sklearn._pipeline import coefficients, save_coefficients
+from fedscaffold.sklearn._job import create_job, describe, fitted
+from fedscaffold.sklearn._results import coefficients, save_coefficients
+from fedscaffold.sklearn._training import train
 
-__all__ = ["coefficients", "create_job", "fitted", "save_coefficients", "train"]
+__all__ = ["coefficients", "create_job", "describe", "fitted", "save_coefficients", "train"]

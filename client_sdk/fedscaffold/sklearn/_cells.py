@@ -1,5 +1,6 @@
 """The counts that start a study, and the groups of rows that they show to be too small."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,14 +17,15 @@ from fedscaffold._site.isolated_rows import (
     exceptions_matrix,
     have_outliers,
     outlier_sums,
+    own_relations,
     rare_relations,
 )
 from fedscaffold._site.policy import Policy
 from fedscaffold._site.summed_rows import VALUE_COUNTS, ValueCounts, are_few
 from fedscaffold.sklearn._rows import Rows
-from fedscaffold.sklearn._study import CLASS_COUNTS, Study
+from fedscaffold.sklearn._study import CLASS_COUNTS, OUTCOME, SCATTER, Study
 
-_SITE_COUNTS = "site_counts"
+SITE_COUNTS = "site_counts"
 _EXCEPTIONS, OUTLIERS = "exceptions", "outliers"
 TOO_FEW = "too few of the pooled rows"
 _FEWEST_RECORD_NUMBERS = 50
@@ -36,18 +38,22 @@ class SmallCell(NamedTuple):
 
 
 def count_shapes(study: Study) -> Shapes:
-    classes = {CLASS_COUNTS: (len(study.classes),)} if study.classes else {}
+    more = {CLASS_COUNTS: (len(study.classes),)} if study.classes else {}
+    if study.gradients_only:
+        more[SCATTER] = (math.comb(len(study.terms) + 1, 2),)
     cells = len(study.classes) + len(study.categories) + 4 * study.measured_columns
     return {
         VALUE_COUNTS: ValueCounts.shape(study.measured_columns),
-        _SITE_COUNTS: (cells,),
-        **classes,
+        SITE_COUNTS: (cells,),
+        **more,
     }
 
 
 def isolation_shapes(study: Study) -> Shapes:
     flags = 1 + study.measured_columns + len(study.classes)
-    return {_EXCEPTIONS: (flags, flags), OUTLIERS: (OUTLIER_SUMS, study.measured_columns)}
+    # Without a Hessian, each site judges its own relations, as in a refit, and sends no matrix.
+    exceptions = (flags - 1,) if study.gradients_only else (flags, flags)
+    return {_EXCEPTIONS: exceptions, OUTLIERS: (OUTLIER_SUMS, study.measured_columns)}
 
 
 class OwnCells:
@@ -59,9 +65,9 @@ class OwnCells:
     def __init__(self, study: Study, rows: Rows, least: int) -> None:
         self._study, self._rows, self._least = study, rows, least
         self.values = rows.measured(study)
-        self._counts = ValueCounts.of(self.values)
-        self._record_numbers = dict(_record_numbers(study, self._counts, least))
-        counts = np.array(self._counts)
+        self.counts = ValueCounts.of(self.values)
+        self._record_numbers = dict(_record_numbers(study, self.counts, least))
+        counts = np.array(self.counts)
         counts[2:, len(study.numeric) : len(study.terms)] = 0  # a category needs its size alone
         for columns in self._record_numbers.values():
             counts[:, columns] = 0  # they would show who the site's patients are
@@ -69,7 +75,24 @@ class OwnCells:
         if study.classes:
             self.sums[CLASS_COUNTS] = np.bincount(rows.outcomes, minlength=len(study.classes))
         self._sizes = _cell_sizes(study, self.sums, len(rows.values))
-        self.sums[_SITE_COUNTS] = (self._sizes > 0) * 1.0
+        self.sums[SITE_COUNTS] = (self._sizes > 0) * 1.0
+
+    def singles_out_rows(self, moments: Moments) -> Array:
+        """Whether each column has a small group or an outlier among the site's own rows."""
+        own, rows = self.counts, len(self.values)
+        is_small = are_few(np.array([own.present, own.unusual, rows - own.present]), self._least)
+        return np.asarray(is_small.any(0) | are_dominated(self.values, moments, self._least))
+
+    def scatter(self, moments: Moments) -> Tensors:
+        """For each pair of terms, the sum of the products of their deviations from the site's mean.
+
+        It leaves before the counts have passed, so it lacks each term that singles out any rows.
+        """
+        terms = len(self._study.terms)
+        is_related = own_relations(self.values, max(self._least, Policy.min_cell))[0]
+        centred = np.nan_to_num(self.values - moments.mean, copy=False)
+        centred[:, self.singles_out_rows(moments) | is_related] = 0
+        return {SCATTER: (centred.T @ centred)[np.tri(terms, dtype=bool)]}
 
     def record_numbers(self) -> Iterator[str]:
         for name in self._record_numbers:
@@ -80,7 +103,7 @@ class OwnCells:
 
     def shared(self, totals: Totals) -> Iterator[str]:
         """The groups that one other site would be left with, after subtracting its rows."""
-        if (sites := totals.sums.get(_SITE_COUNTS)) is None:  # a stored study
+        if (sites := totals.sums.get(SITE_COUNTS)) is None:  # a stored study
             return
         study, columns = self._study, self._study.measured_columns
         is_exposed = are_few(self._sizes, self._least) & (sites == 2)
@@ -102,7 +125,7 @@ class OwnCells:
         """The groups that the moments show."""
         # Each site has a single value then, and this one's may differ from all the others'.
         stands_out = (moments.variance > 0) & (ValueCounts(*totals.sums[VALUE_COUNTS]).unusual == 0)
-        stands_out &= are_few(self._counts.nonzero, self._least)
+        stands_out &= are_few(self.counts.nonzero, self._least)
         for name, number in _quantities(self._study):
             if stands_out[number]:
                 yield f"{name} is constant at each site, and one has too few values; do without it"
@@ -115,7 +138,11 @@ class OwnCells:
         """
         least = max(self._least, Policy.min_cell)  # a lenient site counts for the others' sake too
         classes = self._rows.outcomes[:, None] == np.arange(len(self._study.classes))
-        exceptions = exceptions_matrix(np.column_stack([self.values, classes]), least)
+        columns = np.column_stack([self.values, classes])
+        if self._study.gradients_only:
+            exceptions = own_relations(columns, least)[1]
+        else:
+            exceptions = exceptions_matrix(columns, least)
         outliers = outlier_sums((self.values - mean) / scale, least)
         return {_EXCEPTIONS: exceptions, OUTLIERS: outliers}
 
@@ -123,7 +150,11 @@ class OwnCells:
         """The groups that the total of `isolation_sums` shows."""
         study, least = self._study, self._least
         yield from self._outliers(have_outliers(weights[OUTLIERS], least))
-        for relation in rare_relations(weights[_EXCEPTIONS], least)[0]:
+        if study.gradients_only:
+            relations = np.flatnonzero(are_few(np.rint(weights[_EXCEPTIONS]), least))[:, None]
+        else:
+            relations = rare_relations(weights[_EXCEPTIONS], least)[0]
+        for relation in relations:
             names = list(dict.fromkeys(np.array(_column_names(study))[relation]))
             yield (
                 f"too few rows break a relation, as in a rare reference category, of "
@@ -145,7 +176,7 @@ def small_cells(study: Study, totals: Totals, least: int) -> Iterator[SmallCell]
     if study.classes and (few := are_few(totals.sums[CLASS_COUNTS], least)).any():
         names = listed(np.array(study.classes, object)[few])
         yield SmallCell(f"{TOO_FEW} are in a class", f"merge {names} with another class")
-    for name, columns in _categories(study):
+    for name, columns in study.category_terms.items():
         sizes, column = counts.nonzero[columns], f"column {quoted(name)}"
         if (few := are_few(sizes, least)).any():
             names = listed(np.array(study.categories[name], object)[few])
@@ -166,9 +197,9 @@ def small_cells(study: Study, totals: Totals, least: int) -> Iterator[SmallCell]
 
 
 def _cell_sizes(study: Study, sums: Tensors, examples: int) -> Array:
-    """A site's rows in each group that a sum can single out, in the order of `_SITE_COUNTS`."""
+    """A site's rows in each group that a sum can single out, in the order of `SITE_COUNTS`."""
     counts = ValueCounts(*sums[VALUE_COUNTS])
-    gaps = [examples - counts.nonzero[columns].sum() for _, columns in _categories(study)]
+    gaps = [examples - counts.nonzero[columns].sum() for _, columns in study.category_terms.items()]
     by_column = counts.nonzero, counts.beyond_one, counts.zero, examples - counts.present
     return np.concatenate([*by_column, gaps, sums.get(CLASS_COUNTS, [])])
 
@@ -182,19 +213,12 @@ def _column_names(study: Study) -> list[str]:
 
 
 def _quantities(study: Study) -> Iterator[tuple[str, int]]:
-    yield from ((f"column {quoted(name)}", number) for number, name in enumerate(study.numeric))
-    if not study.classes:
-        yield "the outcome", len(study.terms)
-
-
-def _categories(study: Study) -> Iterator[tuple[str, slice]]:
-    start = len(study.numeric)
-    for name, categories in study.categories.items():
-        yield name, slice(start, start := start + len(categories))
+    for name, number in study.quantities.items():
+        yield "the outcome" if name == OUTCOME else f"column {quoted(name)}", number
 
 
 def _record_numbers(study: Study, own: ValueCounts, least: int) -> Iterator[tuple[str, slice]]:
-    for name, columns in _categories(study):
+    for name, columns in study.category_terms.items():
         sizes: Array = own.nonzero[columns]
         small = sizes[are_few(sizes, least)]
         if len(small) >= _FEWEST_RECORD_NUMBERS and small.sum() > sizes.sum() / 2:

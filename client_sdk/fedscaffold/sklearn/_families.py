@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy.special import logsumexp, softmax, xlogy
+from scipy.special import xlogy
 from sklearn.linear_model import LinearRegression, LogisticRegression, PoissonRegressor, Ridge
 
 from fedscaffold._contract.checks import listed
@@ -60,6 +60,10 @@ class Family(ABC):
     def row_weights(self, y: Array) -> Array | float:
         return 1.0
 
+    def dispersion(self, loss: float, rows: int, rank: int) -> tuple[float, int | None]:
+        """What turns the inverse Hessian into a covariance, and its degrees of freedom if any."""
+        return 1 / (rows * self.unit), None
+
     @abstractmethod
     def derivatives(self, z: Array, y: Array) -> RowDerivatives: ...
 
@@ -78,6 +82,9 @@ class LeastSquares(Family):
     @staticmethod
     def new_estimator(study: Study) -> Any:
         return LinearRegression()
+
+    def dispersion(self, loss: float, rows: int, rank: int) -> tuple[float, int | None]:
+        return 2 * loss * self.unit**2 / ((rows - rank) or math.nan), rows - rank
 
     def derivatives(self, z: Array, y: Array) -> RowDerivatives:
         slopes = z - y[:, None]
@@ -166,14 +173,16 @@ class Logistic(Family):
     def derivatives(self, z: Array, y: Array) -> RowDerivatives:
         outputs = z.shape[1]
         # With two classes, the first one's logit is fixed at zero.
-        logits = np.column_stack([np.zeros(len(z)), z]) if outputs == 1 else z
-        is_own = y[:, None] == np.arange(logits.shape[1])
-        chances = softmax(logits, 1)[:, -outputs:]
+        logits = np.vstack([np.zeros(len(z)), z.T]) if outputs == 1 else z.T
+        logits = logits - logits.max(0)
+        odds, is_own = np.exp(logits), y == np.arange(len(logits))[:, None]
+        chances = (odds / (sums := odds.sum(0)))[-outputs:].T
 
         def curvature(j: int, k: int) -> Array:
             return np.asarray(chances[:, j] * (1 - chances[:, j] if j == k else -chances[:, k]))
 
-        return logsumexp(logits, 1) - logits[is_own], chances - is_own[:, -outputs:], curvature
+        losses = np.log(sums) - logits[y, np.arange(len(y))]
+        return losses, chances - is_own[-outputs:].T, curvature
 
     def evaluation(self, z: Array, y: Array) -> Evaluation:
         return Evaluation.from_scores(y, z, logits=True)

@@ -4,9 +4,9 @@ The columns are standardised, and a regression's outcome too, so that one tolera
 Their moments travel as buffers in the first round, once the counts have passed.
 """
 
+import math
 from dataclasses import replace
-from functools import partial
-from typing import Self
+from itertools import combinations_with_replacement
 
 import numpy as np
 
@@ -14,9 +14,8 @@ from fedscaffold._contract.manifest import Array, Tensors
 from fedscaffold._contract.moments import Moments
 from fedscaffold._contract.records import Evaluation, Totals
 from fedscaffold.sklearn._families import family_of
-from fedscaffold.sklearn._newton import Derivatives
 from fedscaffold.sklearn._rows import Rows
-from fedscaffold.sklearn._study import Study
+from fedscaffold.sklearn._study import SCATTER, Study
 
 MOMENT_ROWS = "moments.rows"
 """The pooled rows that the moments cover. A fork starts with those of another job."""
@@ -34,50 +33,73 @@ def is_scaled(totals: Totals, weights: Tensors) -> bool:
 
 
 class Objective:
-    def __init__(self, study: Study, totals: Totals, moments: Moments) -> None:
+    """For weights that `is_scaled` accepts. A stored study has its moments in its totals."""
+
+    def __init__(self, study: Study, totals: Totals, weights: Tensors) -> None:
+        moments = Moments.from_totals(replace(totals, sums=totals.sums | moment_buffers(weights)))
         self.study, self.examples, self.moments = study, totals.examples, moments
+        self._totals = totals
         terms, mean = len(study.terms), np.nan_to_num(moments.mean)
         # A missing value becomes the mean, which adds a row and no spread.
         variance = np.nan_to_num(moments.variance) * moments.count / totals.examples
-        scale = np.where(variance > (_ROUNDING * mean) ** 2, np.sqrt(variance), 1)
-        self.mean, self.variance, self.scale = mean[:terms], variance[:terms], scale[:terms]
-        self.units = mean, scale
-        """Of every measured column."""
-        self.family = family_of(study)(study, totals, mean[-1], scale[-1])
+        variance *= variance > (_ROUNDING * mean) ** 2
+        self.units = mean, np.sqrt(variance + (variance == 0))
+        """The mean and scale of every measured column."""
+        self.mean, self.variance = self._against_references(mean[:terms]), variance[:terms]
+        for place in map(study.category_terms.get, study.reference):
+            self.mean[place] = shares = np.rint(self.mean[place] * self.examples) / self.examples
+            self.variance[place] = shares * (1 - shares)
+        self.scale = np.sqrt(self.variance + (self.variance == 0))
+        self.family = family_of(study)(study, totals, mean[-1], self.units[1][-1])
         self.penalty = np.zeros(study.shape)
         """The objective adds `penalty · w² / 2` for each coefficient `w`."""
         self.penalty[:, :-1] = self.family.strength
 
-    @classmethod
-    def of(cls, study: Study, totals: Totals, weights: Tensors) -> Self | None:
-        """None until round 1 has closed. A stored study has its moments in its totals."""
-        if not is_scaled(totals, weights):
-            return None
-        sums = totals.sums | moment_buffers(weights)
-        return cls(study, totals, Moments.from_totals(replace(totals, sums=sums)))
-
     def standardised(self, rows: Rows) -> Rows:
         """The rows in standard units, with a last column of ones, for the intercept."""
-        values = np.ones((len(rows.values), len(self.mean) + 1))
-        np.subtract(rows.values, self.mean, out=values[:, :-1])
+        values = np.ones((len(rows.values), len(self.mean) + 1), order="F")
+        np.subtract(self._against_references(rows.values), self.mean, out=values[:, :-1])
         values[:, :-1] /= self.scale
         values[np.isnan(values)] = 0
         return Rows(values, self.family.standardised(rows.outcomes))
 
-    def derivatives_of(self, rows: Rows) -> Derivatives:
-        return partial(self._derivatives, self.standardised(rows))
-
-    def _derivatives(self, rows: Rows, coefficients: Array) -> tuple[float, Array, Array]:
+    def derivatives(self, coefficients: Array, rows: Rows, *, hessian: bool) -> Tensors:
         """The mean loss of standardised rows, its gradient and its Hessian, without the penalty."""
         x, y = rows.values, rows.outcomes
         share = np.full((len(x), 1), 1 / len(x)) * self.family.row_weights(y)
-        losses, slopes, curvature = self.family.derivatives(x @ coefficients.T, y)
-        hessian = np.empty((*coefficients.shape, *coefficients.shape))
-        for j in range(len(coefficients)):
-            for k in range(j + 1):
-                hessian[j, :, k] = hessian[k, :, j] = x.T @ (x * (share * curvature(j, k)[:, None]))
-        size = coefficients.size
-        return float(losses @ share[:, 0]), (share * slopes).T @ x, hessian.reshape(size, size)
+        losses, slopes, curvature = self.family.derivatives((coefficients @ x.T).T, y)
+        result = {"loss": np.array(losses @ share[:, 0]), "gradient": (share * slopes).T @ x}
+        if hessian:
+            blocks = np.empty((*coefficients.shape, *coefficients.shape))
+            for j, k in combinations_with_replacement(range(len(coefficients)), 2):
+                blocks[j, :, k] = blocks[k, :, j] = x.T @ (x * (share * curvature(j, k)[:, None]))
+            result["hessian"] = blocks.reshape(coefficients.size, -1)
+        return result
+
+    def correlations(self) -> Array:
+        """The lower triangle of a guess at those of the terms, which the sites' own means lack.
+
+        It leaves out the columns that have a reference, whose terms are not the measured ones.
+        """
+        size = len(self.mean)
+        scale = self.units[1] * math.sqrt(self.examples)
+        for name in self.study.reference:
+            scale[self.study.category_terms[name]] = np.inf
+        result = np.zeros((size, size))
+        result[np.tri(size, dtype=bool)] = self._totals.sums[SCATTER]
+        result /= np.outer(scale, scale)
+        np.fill_diagonal(result, 1)
+        return result
 
     def evaluation(self, coefficients: Array, rows: Rows) -> Evaluation:
         return self.family.evaluation(rows.values @ coefficients.T, rows.outcomes)
+
+    def _against_references(self, values: Array) -> Array:
+        """Each reference's term is left out, and a last one is for the rows with no category."""
+        values = values.copy() if self.study.reference else values
+        for name, reference in self.study.reference.items():
+            block = values[..., self.study.category_terms[name]]
+            others = np.delete(block, self.study.categories[name].index(reference), -1)
+            block[..., -1] = 1 - block.sum(-1)
+            block[..., :-1] = others
+        return values

@@ -2,6 +2,7 @@
 
 import difflib
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -12,10 +13,13 @@ import pandas as pd
 from fedscaffold._contract.checks import listed, quoted
 from fedscaffold._contract.manifest import Array
 from fedscaffold._contract.moments import LARGEST_NUMBER
+from fedscaffold._site.summed_rows import columns_of
 from fedscaffold.errors import InvalidRequest
 from fedscaffold.sklearn._families import family_of
-from fedscaffold.sklearn._study import Study, Value
+from fedscaffold.sklearn._study import OUTCOME, Study, Value
 
+INCOMPLETE = "incomplete"
+"""The sum of the sites' rows that lack a value."""
 # Likely names of categories, which pandas reads from a file as missing values.
 _READ_AS_MISSING = ("None", "NA", "N/A", "n/a", "NULL", "null")
 
@@ -26,19 +30,33 @@ class Rows:
     """A column for each of the study's terms, with NaN for a missing number."""
     outcomes: Array
     """The number of each row's class, or its value in a regression."""
+    incomplete: int = 0
+    """How many of the table's rows lacked a value, whether or not they were dropped."""
 
     @classmethod
-    def read(cls, study: Study, table: Any, outcomes: Any, names: tuple[str, str]) -> Self:
+    def read(
+        cls, study: Study, table: Any, outcomes: Any, names: tuple[str, str], *, may_be_empty: bool
+    ) -> Self:
         """Reads a table and its outcomes. `names` are what the caller calls those two."""
         columns = _columns(table, study.features, names[0])
         where = {name: f"column {quoted(name)} of {names[0]}" for name in columns}
         parts = [_numbers(columns[name], where[name]) for name in study.numeric]
+        gaps = {name: np.isnan(part) for name, part in zip(study.numeric, parts, strict=True)}
         for name, categories in study.categories.items():
             positions = _positions(columns[name], categories, where[name], "categories")
             _warn_of_lost_categories(positions, categories, where[name])
             parts.append(positions[:, None] == np.arange(len(categories)))
-        values = np.column_stack(parts).astype(np.float64, copy=False)
-        return cls(values, _outcomes(study, outcomes, len(values), names))
+            gaps[name] = positions < 0
+        values = np.vstack([part.T for part in parts], dtype=np.float64).T
+        found, gaps[OUTCOME] = _outcomes(study, outcomes, len(values), names)
+        is_complete = ~np.any(list(gaps.values()), 0)
+        if study.drops_missing:
+            values, found = values[is_complete], found[is_complete]
+        if not (may_be_empty or len(values)):
+            emptiest = quoted(max(gaps, key=lambda name: gaps[name].sum()))
+            why = f" without a missing value; column {emptiest} has most" * bool(len(is_complete))
+            raise InvalidRequest(f"{names[0]} has no rows{why}")
+        return cls(values, found, int((~is_complete).sum()))
 
     def measured(self, study: Study) -> Array:
         """The study's `measured_columns`."""
@@ -59,18 +77,23 @@ def _columns(table: Any, features: list[str], what: str) -> dict[str, pd.Series]
                 f"{what} must be a DataFrame, or a dense array with a column for each of the "
                 f"job's {len(features)} features; its shape is {array.shape}"
             )
-        return {name: pd.Series(column) for name, column in zip(features, array.T, strict=True)}
-    if missing := [name for name in features if name not in names]:
+        series = (pd.Series(column, copy=False) for column in columns_of(array))
+        return dict(zip(features, series, strict=True))
+    counts = Counter(names)
+    if missing := [name for name in features if name not in counts]:
         others = {str(name).casefold(): name for name in names if name not in features}
         close = difflib.get_close_matches(missing[0].casefold(), others, 1)
         found = [others[close[0]]] if close else names
         raise InvalidRequest(f"{what} has no column {listed(missing)}; it has {listed(found)}")
-    if repeated := [name for name in features if names.count(name) > 1]:
+    if repeated := [name for name in features if counts[name] > 1]:
         raise InvalidRequest(f"{what} has more than one column {listed(repeated)}")
     return {name: pd.Series(table[name]) for name in features}
 
 
-def _outcomes(study: Study, outcomes: Any, rows: int, names: tuple[str, str]) -> Array:
+def _outcomes(
+    study: Study, outcomes: Any, rows: int, names: tuple[str, str]
+) -> tuple[Array, Array]:
+    """The outcomes, and whether each is missing."""
     table, what = names
     if np.shape(outcomes) not in ((rows,), (rows, 1)):
         raise InvalidRequest(
@@ -84,10 +107,10 @@ def _outcomes(study: Study, outcomes: Any, rows: int, names: tuple[str, str]) ->
     else:
         found = _numbers(column, what)
         missing = np.isnan(found)
-    if missing.any():
+    if missing.any() and not study.drops_missing:
         raise InvalidRequest(f"{what} is missing in {missing.sum()} rows; leave those rows out")
     family_of(study).check_outcomes(found, what)
-    return found
+    return found, missing
 
 
 def _numbers(column: pd.Series, what: str) -> Array:
@@ -127,7 +150,7 @@ def _warn_of_lost_categories(positions: Array, categories: Sequence[Value], what
             warnings.warn(
                 f"{what} has missing values and no {quoted(category)}, which pandas reads as "
                 "missing; read the file with keep_default_na=False, na_values=['']",
-                stacklevel=4,
+                stacklevel=5,
             )
 
 

@@ -4,6 +4,7 @@ import math
 import numbers
 from collections import Counter
 from collections.abc import Iterable, Mapping, Set
+from itertools import accumulate, pairwise, starmap
 from typing import Any, Literal, Self
 
 import msgspec
@@ -15,11 +16,16 @@ from fedscaffold._contract.manifest import Array, Tensors
 from fedscaffold.errors import InvalidRequest, WrongState
 
 TENSOR = "study"
-CLASS_COUNTS = "class_counts"
+CLASS_COUNTS, SCATTER = "class_counts", "scatter"
+CONFIG_KEY = "fedscaffold.columns"
+"""The job's config lists the columns, since the service takes findings about no other names."""
+OUTCOME = "(outcome)"
 Value = str | bool | int | float
 
-# Their Hessian, which travels in every round, then takes 32 MiB.
-_MOST_COEFFICIENTS = 2048
+# Their Hessian, which travels in every round, then takes 32 MiB. A penalised classifier has no use
+# for one that takes more than 2 MiB.
+_MOST_IN_HESSIAN, _MOST_IN_USEFUL_HESSIAN = 2048, 512
+_MOST_TERMS, _MOST_DESCRIBED_TERMS = 4000, 1024
 _ESTIMATORS = (LogisticRegression, Ridge, LinearRegression, PoissonRegressor)
 _KEPT_SETTINGS = ("C", "class_weight", "alpha")
 # These say how scikit-learn would search for the optimum, and not where it lies.
@@ -37,9 +43,27 @@ class Study(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     inverse_penalty: float | None = None
     """A logistic regression's `C`, unless that is infinite."""
     class_weights: list[float] | Literal["balanced"] | None = None
+    reference: dict[str, Value] = {}
+    drops_missing: bool = False
+    describes_sites: bool = False
+    gradients_only: bool = False
 
     @classmethod
-    def of(cls, estimator: Any, features: Any, categories: Any, classes: Any) -> Self:
+    def of(
+        cls,
+        estimator: Any,
+        features: Any,
+        *,
+        categories: Any,
+        classes: Any,
+        reference: Any,
+        missing: Any,
+        describe_sites: Any,
+    ) -> Self:
+        if missing not in ("impute", "drop"):
+            raise InvalidRequest(f"missing must be 'impute' or 'drop', not {quoted(missing)}")
+        if not isinstance(describe_sites, bool):
+            raise InvalidRequest(f"describe_sites must be a bool, not {quoted(describe_sites)}")
         settings = _settings_of(estimator)
         names: Any = _distinct(features, "features")
         if not isinstance(names[0], str):
@@ -72,13 +96,22 @@ class Study(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
             alpha=alpha,
             inverse_penalty=None if inverse_penalty == math.inf else inverse_penalty,
             class_weights=_class_weights(settings.get("class_weight"), labels),
+            drops_missing=missing == "drop",
+            describes_sites=describe_sites,
         )
-        if (size := math.prod(study.shape)) > _MOST_COEFFICIENTS:
+        _distinct([*study.terms, OUTCOME], "the names of the one-hot columns and the features")
+        most = _MOST_TERMS if labels else _MOST_IN_HESSIAN - 1
+        if len(study.terms) > (most := _MOST_DESCRIBED_TERMS if describe_sites else most):
             raise InvalidRequest(
-                f"this model has {size} coefficients, and the limit is {_MOST_COEFFICIENTS}"
+                f"this model has {len(study.terms)} numeric columns and categories, and the limit "
+                f"{'with describe_sites ' * describe_sites}is {most}"
             )
-        _distinct(study.terms, "the names of the one-hot columns and the features")
-        return study
+        most = _MOST_IN_USEFUL_HESSIAN if labels and study.is_penalised else _MOST_IN_HESSIAN
+        return msgspec.structs.replace(
+            study,
+            reference=_references(reference, study.categories),
+            gradients_only=math.prod(study.shape) > most,
+        )
 
     @classmethod
     def from_weights(cls, weights: Tensors, job: str) -> Self:
@@ -101,6 +134,22 @@ class Study(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         """The columns that get a coefficient: the numeric ones, and then the one-hot ones."""
         one_hot = (f"{name}_{each}" for name, values in self.categories.items() for each in values)
         return [*self.numeric, *one_hot]
+
+    @property
+    def category_terms(self) -> dict[str, slice]:
+        """Where each column's categories are among the terms."""
+        ends = accumulate(map(len, self.categories.values()), initial=len(self.numeric))
+        return dict(zip(self.categories, starmap(slice, pairwise(ends)), strict=True))
+
+    @property
+    def quantities(self) -> dict[str, int]:
+        """Where each numeric column, and a regression's outcome, is among the measured ones."""
+        outcome = {} if self.classes else {OUTCOME: len(self.terms)}
+        return {name: number for number, name in enumerate(self.numeric)} | outcome
+
+    @property
+    def is_penalised(self) -> bool:
+        return bool(self.alpha or self.inverse_penalty)
 
     @property
     def measured_columns(self) -> int:
@@ -153,6 +202,20 @@ def _distinct(values: Any, what: str, *, least: int = 1) -> list[Value]:
     if len(plain) < least:
         raise InvalidRequest(f"{what} must have at least {least}, not {len(plain)}")
     return plain
+
+
+def _references(given: Any, categories: dict[str, list[Value]]) -> dict[str, Value]:
+    if not isinstance(given, Mapping):
+        raise InvalidRequest("reference must map a column's name to one of its categories")
+    if unknown := [name for name in given if name not in categories]:
+        raise InvalidRequest(f"reference has {listed(unknown)}, and categories does not")
+    for name, value in given.items():
+        if not np.isscalar(value) or value not in categories[name]:
+            raise InvalidRequest(
+                f"the reference of {quoted(name)} is {quoted(value)}, and its categories are "
+                f"{listed(categories[name], 20)}"
+            )
+    return {n: each[each.index(given[n])] for n, each in categories.items() if n in given}
 
 
 def _class_weights(given: Any, classes: list[Value]) -> list[float] | Literal["balanced"] | None:

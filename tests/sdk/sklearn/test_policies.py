@@ -75,7 +75,8 @@ def test_a_small_group_stops_the_study_before_any_moment(study, x, options, why,
     status = job.status()
     assert status.model == 0
     assert not re.search(r"\d|icu", status.detail.replace(job.name, ""))
-    assert set(job.totals().sums) <= {"value_counts", "class_counts", "site_counts"}
+    assert not any((each % 1).any() for each in job.totals().sums.values())
+    assert not job.weights()["moments.sums"].any()
 
 
 def test_a_small_site_that_differs_from_constant_ones_stops_the_study(study):

@@ -35,7 +35,10 @@ TABLE = pd.DataFrame({"age": [50, 60], "sex": ["f", "m"]})
         (Ridge(), {"classes": [0, 1]}, "takes no classes"),
         (Ridge(), {"features": "age"}, "features must be a list"),
         (Ridge(), {"features": ["a", "a"]}, "'a' more than once"),
-        (Ridge(), {"features": [str(n) for n in range(2048)]}, "limit is 2048"),
+        (Ridge(), {"features": [str(n) for n in range(2048)]}, "limit is 2047"),
+        (Ridge(), {"missing": "mean"}, "missing must be 'impute' or 'drop'"),
+        (Ridge(), {"reference": {"age": 1}}, "reference has 'age', and categories does not"),
+        (Ridge(), {"categories": {"age": [1]}, "reference": {"age": "1"}}, "its categories are 1"),
         (Ridge(), {"categories": {"Age": [1]}}, "categories has 'Age'"),
         (Ridge(), {"categories": {"age": [1, np.nan]}}, "categories of 'age'"),
         (Ridge(), {"quorum": 2}, "chooses 'quorum' itself"),
@@ -77,7 +80,8 @@ def test_a_site_names_a_fault_in_its_table_before_it_sends_anything(
     with Client(service.address, job=job_name, name="a") as client:
         with pytest.raises(InvalidRequest, match=message):
             train(client, **arguments)
-        assert job.status().members["a"].examples is None  # sums would have set it
+        member = job.status().members["a"]
+        assert (member.examples, member.failure) == (None, "data")  # sums would have set examples
 
 
 def test_another_kind_of_job_is_refused(federate):

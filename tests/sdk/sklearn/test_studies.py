@@ -26,29 +26,6 @@ ALONE = {"cuts": (), "min_sum_sites": 1, "policy": Policy(min_cell=1)}
 CATEGORIES = {"ward": ["icu", "day", "never seen"], "stage": [1, 2, 3]}
 
 
-@pytest.fixture
-def study(service, coordinator, job_name):
-    """Runs one site for each part of the rows, which are cut at `cuts`. Each tests on its own."""
-
-    def run(estimator, X, y, cuts=(20, 90), given=lambda X: X, policy=None, **options):
-        options = {"features": list(X.columns), "min_clients": len(cuts) + 1} | options
-        job = create_job(coordinator, job_name, estimator, **options)
-
-        def site(number, rows):
-            with Client(
-                service.address, job=job_name, name=f"site {number}", policy=policy
-            ) as client:
-                own = given(X.iloc[rows]), np.asarray(y)[rows]
-                return train(client, *own, test=own)
-
-        parts = np.split(np.arange(len(X)), cuts)
-        with ThreadPoolExecutor(len(parts)) as pool:
-            run.pipelines = list(pool.map(site, range(len(parts)), parts))
-        return job
-
-    return run
-
-
 def assert_is_pooled_model(pipeline, estimator, X, y):
     pooled = make_pipeline(SimpleImputer(keep_empty_features=True), StandardScaler(), estimator)
     pooled.fit(X, y)
@@ -104,7 +81,7 @@ def test_the_result_is_the_pooled_model_with_the_pooled_rows_loss(study, load, e
     pooled = assert_is_pooled_model(pipeline, clone(estimator), X, y)
     assert_allclose(pipeline.predict(X), pooled.predict(X), rtol=1e-6)
     assert np.array_equal(study.pipelines[0][-1].coef_, pipeline[-1].coef_)
-    assert job.status().detail.endswith("has stopped moving")
+    assert "has stopped moving" in job.status().detail
     assert job.status().model <= 25
     final = job.evaluations()[-1]
     if is_classifier:
@@ -121,7 +98,8 @@ def test_the_result_is_the_pooled_model_with_the_pooled_rows_loss(study, load, e
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_untidy_columns_in_any_order_give_a_pipeline_that_needs_no_fedscaffold(study):
+@pytest.mark.parametrize("masks", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_untidy_columns_in_any_order_give_a_pipeline_that_needs_no_fedscaffold(study, masks):
     X, encoded, risk = patients()
     y = np.where(risk > 0, "died", "lived")
     estimator = LogisticRegression(C=0.5, class_weight={"died": 3}, **EXACT)
@@ -129,7 +107,8 @@ def test_untidy_columns_in_any_order_give_a_pipeline_that_needs_no_fedscaffold(s
     def untidy(X):
         return X[X.columns[::-1]].assign(name="x").astype({"ward": "category", "stage": "Int64"})
 
-    job = study(estimator, X, y, given=untidy, categories=CATEGORIES, classes=["lived", "died"])
+    columns = {"categories": CATEGORIES, "classes": ["lived", "died"]}
+    job = study(estimator, X, y, given=untidy, secure_aggregation=masks, **columns)
     pipeline = fitted(job)
     pooled = assert_is_pooled_model(pipeline, estimator, encoded, y)
     expected = pooled.predict_proba(encoded)
@@ -140,7 +119,9 @@ def test_untidy_columns_in_any_order_give_a_pipeline_that_needs_no_fedscaffold(s
     raw = X[few].assign(ward=np.nan).astype({"stage": int})
     assert_allclose(pipeline.predict_proba(raw), expected[few], atol=1e-6)
     whole = X.stage.notna()
-    refitted = clone(pipeline).set_params(columntransformer__numeric__keep_empty_features=True)
+    refitted = clone(pipeline).set_params(
+        columntransformer__numeric__simpleimputer__keep_empty_features=True
+    )
     refitted.fit(X[whole].astype({"stage": int}), y[whole])
     alone = clone(pooled).fit(encoded[whole], y[whole])
     assert_allclose(refitted.predict_proba(X), alone.predict_proba(encoded), atol=1e-2)
@@ -166,6 +147,46 @@ def test_collinear_columns_get_least_squares_smallest_solution_in_their_own_unit
     save_coefficients(pipeline, tmp_path / "table.csv")
     saved = pd.read_csv(tmp_path / "table.csv", index_col="term")["coefficient"]
     assert saved["'=kg"] == pytest.approx(table["=kg"])
+
+
+def test_the_pipeline_reads_numbers_as_text_as_train_does(study):
+    lines = (f"{n * 7 % 30 if n % 9 else '?'},{n % 3 if n % 11 else '?'}" for n in range(120))
+    X = pd.read_csv(io.StringIO("\n".join(["dose,stage", *lines]))).replace("?", np.nan)
+    numbers, y = X.astype(float), np.sin(np.arange(120))
+    pipeline = fitted(study(Ridge(), X, y, cuts=(40, 80), categories={"stage": [0, 1, 2]}))
+    encoded = np.column_stack([numbers.dose, numbers.stage.to_numpy()[:, None] == [0, 1, 2]])
+    expected = assert_is_pooled_model(pipeline, Ridge(), encoded, y).predict(encoded)
+    for raw in X, X.fillna(""), X.astype("category"), X.astype("string"), numbers:
+        assert_allclose(pipeline.predict(raw), expected, atol=1e-9)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("kind", ["correlated", "levels"])
+def test_a_classifier_too_large_for_a_hessian_is_the_pooled_model(study, kind):
+    random = np.random.default_rng(0)
+    estimator = LogisticRegression(solver="newton-cholesky", tol=1e-12)
+    if kind == "correlated":
+        X = pd.DataFrame(random.normal(size=(1500, 520)).cumsum(1)).add_prefix("x")
+        encoded, options = X, {"secure_aggregation": True}
+        y = (X.x20 / 4 + random.logistic(size=1500) > 0).astype(int)
+    else:
+        X = pd.DataFrame({"code": np.arange(1500) % 60})
+        encoded, options = pd.get_dummies(X.code) * 1.0, {"categories": {"code": range(60)}}
+        y = (X.code + random.poisson(3, 1500)) % 10
+    job = study(estimator, X, y, cuts=(500, 1000), classes=np.unique(y), **options)
+    assert_is_pooled_model(fitted(job), estimator, encoded, y)
+    assert "hessian" not in job.weights()
+    assert job.status().model < 200
+
+
+@pytest.mark.slow
+def test_a_step_that_overshoots_is_taken_back_under_masks(study):
+    X, y = pd.DataFrame({"rare": np.arange(3000) % 500 == 0}), np.arange(3000) % 2
+    y[X.rare] = 9000
+    job = study(PoissonRegressor(alpha=0), X, y, cuts=(1000, 2000), secure_aggregation=True)
+    rates = y[~X.rare].mean(), 9000 / y[~X.rare].mean()
+    assert_allclose(coefficients(fitted(job))["coefficient"], np.log(rates), atol=1e-8)
 
 
 def test_a_step_that_overshoots_is_taken_back(study):

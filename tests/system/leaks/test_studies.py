@@ -169,6 +169,20 @@ def test_no_site_reads_a_row_that_a_weighted_sum_of_columns_isolates(study, kind
         fedscaffold.sklearn.fitted(sites.job)
 
 
+@pytest.mark.parametrize("kind", ["reference", "outlier"])
+def test_a_study_without_a_hessian_shows_no_isolated_row_either(study, kind):
+    (X, y), (columns, _) = patients(90), isolating_columns(kind)
+    X = X.join(pd.DataFrame(columns).add_prefix("c")).assign(unused=np.nan)
+    sites = study(X, y, categories={"unused": range(600)}).run(thirds(90))
+    assert not sites.job.weights()["gradient"].any()
+    assert len(sites.errors) == 3
+    scatter = np.zeros((len(X.columns) + 599,) * 2)
+    scatter[np.tril_indices_from(scatter)] = sites.job.totals().sums["scatter"]
+    # The products with such a column are those of the other two sites alone.
+    expected = sum(np.cov(X.c0[rows], X.x0[rows])[0, 1] * 29 for rows in thirds(90)[:2])
+    assert scatter[4, 0] == pytest.approx(expected)
+
+
 def test_the_check_of_a_reference_category_does_not_show_its_patients_other_flags(study):
     flags = np.random.default_rng(0).integers(2, size=(300, 4))
     flags[-1] = 1
@@ -176,6 +190,16 @@ def test_the_check_of_a_reference_category_does_not_show_its_patients_other_flag
     X = pd.DataFrame(np.column_stack([flags, columns])).add_prefix("c")
     matrix = study(X, patients(300)[1]).run(thirds(300)).job.weights()["exceptions"]
     np.testing.assert_allclose(matrix[1:5, [5, 6, 7, 0]] @ weights, 0, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_masks_do_not_round_away_the_outliers_of_two_sites_beside_a_huge_column(study):
+    (X, y), (columns, _) = patients(90), isolating_columns("outlier")
+    columns[0] = 9999
+    X = X.assign(score=columns / 1e6, time=1e18 + 1e15 * X.x0[::-1].to_numpy())
+    sites = study(X, y, secure_aggregation=True).run(thirds(90))
+    assert not sites.job.weights()["hessian"].any()
+    assert "nearly all the spread of column 'score'" in sites.job.status().detail
 
 
 def test_no_site_reads_the_row_of_an_outlying_outcome(study):

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from fedscaffold._contract.checks import listed, quoted, real_number
-from fedscaffold._contract.manifest import Tensors
+from fedscaffold._contract.manifest import Tensors, setting_differences, summarised
 from fedscaffold._contract.records import Evaluation
 from fedscaffold._coordinator.coordinator import Coordinator
 from fedscaffold._coordinator.job import Job
@@ -20,9 +20,10 @@ from fedscaffold._site.round import Round
 from fedscaffold._site.summed_rows import rounds_in_totals
 from fedscaffold.errors import InvalidOption, InvalidRequest, WrongState
 from fedscaffold.torch._arrays import to_array, to_tensor
-from fedscaffold.torch._model.description import describe
+from fedscaffold.torch._model import roles
+from fedscaffold.torch._model.description import describe, hold_base
 from fedscaffold.torch._model.loading import load
-from fedscaffold.torch._model.names import matching, named_tensors
+from fedscaffold.torch._model.names import ModelState, matching, named_tensors
 from fedscaffold.torch._refit.last_layer import find_layer, inputs_of_layer, names_of
 from fedscaffold.torch._refit.objective import LOSSES, LayerObjective
 from fedscaffold.torch._refit.probe import LossName
@@ -34,7 +35,16 @@ _CHOSEN = {"algorithm": "scaffold", "fixed_members": True, "weighting": "example
 # These would change the step that the sites agree on, or the gradient that they read.
 _REFUSED = {
     *_CHOSEN,
-    *("frozen", "tied", "buffers", "sums", "initial_variates", "corrected", "warm_start"),
+    *(
+        "frozen",
+        "tied",
+        "buffers",
+        "sums",
+        "settings",
+        "initial_variates",
+        "corrected",
+        "warm_start",
+    ),
     *("server_optimizer", "server_learning_rate", "server_momentum"),
     *("download_compression", "max_variate_norm"),
 }
@@ -91,6 +101,7 @@ def create_refit_job(
         frozen=[n for n in found.weights if n not in names],
         tied=found.tied,
         local=found.local,
+        settings=found.settings,
         sums=sum_shapes(linear),
         config=config,
         **{"rounds": MOST_ROUNDS, **options, **_CHOSEN},
@@ -116,6 +127,10 @@ def refit(
     names, local = names_of(path, linear), parts_of(client).calls.manifest.local
     if parts_of(client).sum_shapes.keys() != sum_shapes(linear).keys():
         raise _cannot_go_on(client.job, "counts, since an older fedscaffold created it")
+    settings = parts_of(client).calls.manifest.settings
+    if problems := setting_differences(settings, roles.settings(ModelState(model))):
+        raise InvalidRequest(f"the model does not match the job: {summarised(problems)}")
+    hold_base(client, model)
     _load_body(model, client.weights(), names, local)
     features, targets, losses, rows_hash = inputs_of_layer(model, linear, batches)
     totals = join_without_rare_rows(client, features, targets, linear.out_features, rows_hash)

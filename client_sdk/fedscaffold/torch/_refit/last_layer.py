@@ -68,8 +68,12 @@ def inputs_of_layer(
     features: list[torch.Tensor] = []
     targets: list[torch.Tensor] = []
     modes = [(m, m.training) for m in model.modules()]
+    # On several devices, each would run the layer on a part of the batch.
+    spread = [(m, m.device_ids) for m in model.modules() if isinstance(m, torch.nn.DataParallel)]
     try:
         model.eval()
+        for parallel, devices in spread:
+            parallel.device_ids = devices[:1]
         with linear.register_forward_pre_hook(lambda _, x: seen.append(x[0])):
             for given in batches:
                 batch = Batch(given, next(model.parameters()).device)
@@ -101,6 +105,8 @@ def inputs_of_layer(
     finally:
         for module, training in modes:
             module.training = training
+        for parallel, devices in spread:
+            parallel.device_ids = devices
     if losses is None or not sum(map(len, features)):
         raise InvalidRequest("batches holds no example")
     return torch.cat(features), torch.cat(targets), losses, rows_hash

@@ -16,13 +16,11 @@ from fedscaffold._contract.sums import Shapes
 from fedscaffold._site.client import Client, parts_of
 from fedscaffold._site.isolated_rows import (
     OUTLIER_SUMS,
-    exceptions_matrix,
     have_outliers,
     outlier_sums,
-    rare_relations,
+    own_relations,
 )
 from fedscaffold._site.summed_rows import VALUE_COUNTS, ValueCounts, are_few, join_totals
-from fedscaffold.torch._arrays import to_array
 
 _TARGET_COUNTS = "target_counts"
 _OUTLIERS, _TARGET_OUTLIERS, _BREACHES = "outliers", "target_outliers", "breaches"
@@ -51,8 +49,8 @@ def join_without_rare_rows(
     """Gives the site's sums, and then levels in place the features that single out a few rows."""
     least, values = client.policy.min_cell, features.numpy()
     own, outliers = ValueCounts.of(values), outlier_sums(values, least)
-    relations, breaches = rare_relations(exceptions_matrix(values, least), least)
-    isolating = relations.any(0) | have_outliers(outliers, least)
+    is_related, breaches = own_relations(values, least)
+    isolating = is_related | have_outliers(outliers, least)
     sums = _sums(values, are_few(own.unusual, least) | are_few(own.nonzero, least), isolating)
     sums |= {_OUTLIERS: outliers, _BREACHES: breaches}
     sums[_TARGET_OUTLIERS] = np.zeros((OUTLIER_SUMS, outputs))
@@ -100,21 +98,20 @@ def _sums(values: Array, rare: Array, isolating: Array) -> Tensors:
 
     It also lacks the products of those that are `isolating` a few of the site's rows.
     """
-    feature_sum = torch.zeros(values.shape[1], dtype=torch.float64)
-    gram, levelled = feature_sum.outer(feature_sum), _levelled(values[:, rare])
+    hidden, levelled = rare | isolating, _levelled(values[:, rare])
+    feature_sum, products = np.zeros(len(rare)), np.zeros((len(rare), len(rare)))
     for start in range(0, len(values), 4096):
         rows = values[start : start + 4096].astype(np.float64)
         rows[:, rare] = levelled[start : start + 4096]
-        wide = torch.from_numpy(rows)
-        gram, feature_sum = gram.addmm_(wide.T, wide), feature_sum + wide.sum(0)
-    products, hidden = to_array(gram), rare | isolating
+        products += rows.T @ rows
+        feature_sum += rows.sum(0)
     if (is_noise := _pairs(hidden)).any():
         # The gradients show the whole of an entry, so without noise the total's lack of this site's
         # part would give that part away. The noise's size is too coarse to show a value.
         largest = max(products.max(), float(np.abs(values[:, hidden]).max()) ** 2 * len(values))
         bits = (math.frexp(largest)[1] // _NOISE_BITS + 2) * _NOISE_BITS
         products[is_noise] = np.random.default_rng().normal(0, 2.0**bits, is_noise.sum())
-    return {"feature_sum": to_array(feature_sum), "gram": products, _HIDDEN: hidden * 1.0}
+    return {"feature_sum": feature_sum, "gram": products, _HIDDEN: hidden * 1.0}
 
 
 def _pairs(features: Array) -> Array:

@@ -447,6 +447,30 @@ def test_a_model_that_is_compiled_whole_is_refitted(lone_site):
     assert loss == pytest.approx(least_loss(inputs, labels), abs=1e-4)
 
 
+def test_a_model_that_spreads_each_batch_over_devices_is_refitted(lone_site):
+    class OnTwoDevices(nn.DataParallel):
+        """PyTorch's own `forward`, with the CPU standing in for each device."""
+
+        def scatter(self, inputs, kwargs, devices):
+            return [(part,) for part in inputs[0].chunk(len(devices))], [{}] * len(devices)
+
+        def replicate(self, module, devices):
+            return [module] * len(devices)
+
+        def parallel_apply(self, replicas, inputs, kwargs):
+            return [replica(*part) for replica, part in zip(replicas, inputs, strict=True)]
+
+        def gather(self, outputs, device):
+            return torch.cat(outputs)
+
+    model, (inputs, labels) = OnTwoDevices(network(3)), examples(3)
+    model.device_ids, model.output_device, model.src_device_obj = [0, 1], 0, torch.device("cpu")
+    fedscaffold.torch.refit(lone_site, model, [(inputs, labels)])
+    assert model.device_ids == [0, 1]
+    loss = nn.functional.cross_entropy(model.eval()(inputs), labels).item()
+    assert loss == pytest.approx(least_loss(inputs, labels), abs=1e-4)
+
+
 def test_a_layer_that_is_prepared_for_quantization_is_refused(coordinator):
     layer = torch.ao.nn.qat.Linear(4, 3, qconfig=torch.ao.quantization.default_qat_qconfig)
     with pytest.raises(InvalidRequest, match="refit before you prepare"):
