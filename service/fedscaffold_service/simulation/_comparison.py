@@ -6,18 +6,23 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from itertools import product, starmap, zip_longest
 from pathlib import Path
 from typing import Literal
 
 from fedscaffold._contract.equations import mean_metric
-from fedscaffold_service.report.amounts import byte_size
+from fedscaffold_service.report.amounts import byte_size, number
 from fedscaffold_service.report.charts import Chart, charts_saved_to, picture_of
 
 Metrics = dict[str, float]
 SITES = "sites/"
 """Starts the name of a metric from the sites' own evaluations."""
 _TITLE = "Simulated settings"
+_BASELINES = {
+    "pooled": "'pooled' is one site that has all the data.",
+    "local": "'local' is each site training alone, and in the first table their mean.",
+}
+_MOST_PRINTED_SITES = 12
 
 
 @dataclass(kw_only=True)
@@ -33,6 +38,8 @@ class Run:
     """The metrics of each evaluated model, by its number."""
     results: dict[str, Metrics] = field(default_factory=dict)
     """Those of the "last" model, the "average" and the "refitted" one, if the run has them."""
+    sites: dict[str, Metrics] = field(default_factory=dict)
+    """Those of the last model at each site, with the site's own evaluation."""
     examples: int = 0
     """The rows on which the sites evaluated the last model."""
     bytes_moved: int = 0
@@ -65,6 +72,26 @@ class Comparison:
                 )
         return rows
 
+    def by_site(self) -> list[dict[str, str]]:
+        """A row for each site and metric, with the last model of each setting in a column.
+
+        The column "local" is what the site gets by training alone.
+        """
+        settings = _by_setting([run for run in self.runs if run.setting != "pooled"])
+        found = [each for runs in settings.values() for run in runs for each in run.sites.items()]
+        names = dict.fromkeys(name for _, metrics in found for name in metrics)
+        rows = []
+        for site, name in product(dict(found), names):
+            cells = {
+                setting + " (setting)" * (setting in ("site", "metric")): _spread(
+                    [run.sites[site][name] for run in runs if name in run.sites.get(site, ())]
+                )
+                for setting, runs in settings.items()
+            }
+            if any(cells.values()):
+                rows.append({"site": site, "metric": name, **cells})
+        return rows
+
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draws each metric by round, into a .png, .svg or .pdf file."""
         with charts_saved_to(Path(path), _TITLE) as charts:
@@ -74,28 +101,48 @@ class Comparison:
         """Writes the table and the plot as one .html file."""
         from fedscaffold_service.report.page import comparison_page, page_saved_to
 
-        rows, remarks = self.table(), [f"{remark}." for remark in self._remarks()]
-        note = " ".join(["The mean over the seeds, with the range in brackets.", *remarks])
-        cells = [list(row.values()) for row in rows]
+        notes = ["The mean over the seeds, with the range in brackets."]
+        notes += [note for name, note in _BASELINES.items() if name in _by_setting(self.runs)]
+        notes += [f"{remark}." for remark in self._remarks()]
+        names = dict.fromkeys(name for run in self.runs for name in run.results.get("last", ()))
+        seeds = [
+            {"setting": run.setting, "seed": str(run.seed), "runs": run.outcome}
+            | {
+                _heading(n): _spread([m[n] for m in [run.results.get("last", {})] if n in m])
+                for n in names
+            }
+            for run in self.runs
+        ]
+        more = {"At each site": self.by_site(), "The last model of each seed": seeds}
+        tables = [(heading, *_cells(rows)) for heading, rows in more.items() if rows]
         with page_saved_to(Path(path)) as save:
-            save(comparison_page(_TITLE, list(rows[0]), cells, self._curves(), note))
+            save(comparison_page(_TITLE, *_cells(self.table()), self._curves(), notes, tables))
 
     def __repr__(self) -> str:
-        table = self.table()
-        rows = [list(table[0]), *(list(row.values()) for row in table)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([*lines, *self._remarks()])
+        def text(columns: list[str], rows: list[list[str]]) -> str:
+            widths = [max(map(len, column)) for column in zip(columns, *rows, strict=True)]
+            lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in [columns, *rows])
+            return "\n".join(lines)
+
+        return "\n".join(["\n\n".join(starmap(text, self._printed())), *self._remarks()])
 
     def _repr_html_(self) -> str:
         def line(tag: str, cells: Iterable[str]) -> str:
             return "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells)
 
-        table = self.table()
-        rows = [line("th", table[0]), *(line("td", row.values()) for row in table)]
-        text = "".join(f"<tr>{row}</tr>" for row in rows)
+        def text(columns: list[str], rows: list[list[str]]) -> str:
+            lines = [line("th", columns), *(line("td", row) for row in rows)]
+            return f"<table>{''.join(f'<tr>{each}</tr>' for each in lines)}</table>"
+
         picture = picture_of(self._charts(), _TITLE)
-        return f"<table>{text}</table>{line('p', self._remarks())}{picture}"
+        return "".join([*starmap(text, self._printed()), line("p", self._remarks()), picture])
+
+    def _printed(self) -> list[tuple[list[str], list[list[str]]]]:
+        """The table, and that by site if it is short and compares with training alone."""
+        sites = self.by_site()
+        is_short = len({row["site"] for row in sites}) <= _MOST_PRINTED_SITES
+        is_shown = sites and "local" in sites[0] and is_short
+        return [_cells(self.table()), *([_cells(sites)] if is_shown else [])]
 
     def _remarks(self) -> list[str]:
         notes = dict.fromkeys(f"{run.setting}: {note}" for run in self.runs for note in run.notes)
@@ -106,9 +153,9 @@ class Comparison:
         finished = [run for run in self.runs if run.outcome == "finished"]
         curves: defaultdict[str, dict[str, dict[int, float]]] = defaultdict(dict)
         for setting, runs in _by_setting(finished or self.runs).items():
-            for number, metrics in mean_curve(runs).items():
+            for model, metrics in mean_curve(runs).items():
                 for name, value in metrics.items():
-                    curves[name].setdefault(setting, {})[number] = value
+                    curves[name].setdefault(setting, {})[model] = value
         return curves
 
     def _charts(self) -> list[Chart]:
@@ -129,7 +176,7 @@ def mean_of_runs(reports: list[Metrics], examples: Sequence[int] = ()) -> Metric
 
 
 def mean_curve(runs: list[Run], examples: Sequence[int] = ()) -> dict[int, Metrics]:
-    shared = [number for number in runs[0].curve if all(number in run.curve for run in runs)]
+    shared = [model for model in runs[0].curve if all(model in run.curve for run in runs)]
     return {n: mean_of_runs([run.curve[n] for run in runs], examples) for n in shared}
 
 
@@ -140,15 +187,23 @@ def _by_setting(runs: list[Run]) -> dict[str, list[Run]]:
     return groups
 
 
+def _cells(table: list[dict[str, str]]) -> tuple[list[str], list[list[str]]]:
+    return list(table[0]), [list(row.values()) for row in table]
+
+
 def _heading(metric: str) -> str:
-    return f"{metric} (metric)" if metric in ("setting", "model", "traffic", "runs") else metric
+    return (
+        f"{metric} (metric)"
+        if metric in ("setting", "model", "traffic", "runs", "seed")
+        else metric
+    )
 
 
 def _spread(values: list[float]) -> str:
     if len(values) < 2:
-        return "".join(f"{value:.3g}" for value in values)
+        return "".join(map(number, values))
     mean = mean_metric((1, value) for value in values)
-    return f"{mean:.3g} ({min(values):.3g} to {max(values):.3g})"
+    return f"{number(mean)} ({number(min(values))} to {number(max(values))})"
 
 
 def _outcomes(runs: list[Run]) -> str:

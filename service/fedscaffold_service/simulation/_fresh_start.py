@@ -18,13 +18,15 @@ class FirstModel:
     """Keeps a model's weights as they were, since the user's functions may load others into it."""
 
     def __init__(self, model: Any) -> None:
-        if not (isinstance(model, Mapping) or _is_module(model)):
+        self.is_study = hasattr(model, "get_params")
+        if not (isinstance(model, Mapping) or _is_module(model) or self.is_study):
             raise InvalidRequest(
-                "model must be a PyTorch module, a dict of arrays or a function that makes one, "
-                f"not {quoted(model)}"
+                "model must be a PyTorch module, a dict of arrays, a scikit-learn estimator or a "
+                f"function that makes one, not {quoted(model)}"
             )
-        self._module = None if isinstance(model, Mapping) else model
-        self._weights = copy.deepcopy(dict(model) if self._module is None else model.state_dict())
+        self._module = model if _is_module(model) else None
+        kept = dict(model) if isinstance(model, Mapping) else model
+        self._weights = copy.deepcopy(kept if self._module is None else model.state_dict())
 
     def restored(self) -> Any:
         if self._module is None:

@@ -1,7 +1,8 @@
 """One simulated job, from its creation to its results."""
 
+import math
 import random
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,11 +19,11 @@ from fedscaffold import (
     JobFailed,
     JobOptions,
     ModelEvaluation,
+    Policy,
     RoundSummary,
 )
 from fedscaffold._contract.checks import listed, quoted, real_number
 from fedscaffold._contract.corrected import notice_of
-from fedscaffold._contract.manifest import Tensors
 from fedscaffold._contract.records import ModelChoice
 from fedscaffold._tooling import manifest_of
 from fedscaffold_service.simulation._comparison import SITES, Metrics, Run
@@ -44,8 +45,9 @@ class Trial:
     shares: Mapping[str, Any]
     options: Mapping[str, Any]
     compression: Any = None
+    policy: Policy | None = None
     seed: int
-    evaluate: Callable[[Tensors], Any] | None
+    evaluate: Callable[[Any], Any] | None
     evaluate_every: int
     drop_rate: float = 0.0
     refit: SiteFunction | None = None
@@ -61,7 +63,18 @@ def run_trial(setting: str, trial: Trial, on_round: Callable[[], None] | None) -
             _Lead(trial, turns, connect, run).run(on_round)
 
     turns.run(lead, seed_of(trial.seed, 0))
+    if run.outcome == "finished" and (why := next(_signs_of_divergence(run), "")):
+        run.outcome, run.detail = "diverged", why
     return run
+
+
+def _signs_of_divergence(run: Run) -> Iterator[str]:
+    """A loss that is not finite, or a result with no metric that is. A precision may be NaN."""
+    for model, metrics in (run.curve | run.results).items():
+        is_lost = model in run.results and not any(map(math.isfinite, metrics.values()))
+        for name, value in metrics.items():
+            if not math.isfinite(value) and (is_lost or "loss" in name):
+                yield f"{name} is {value} for model {model!r}"
 
 
 class _Lead:
@@ -69,7 +82,7 @@ class _Lead:
 
     def __init__(self, trial: Trial, turns: Turns, connect: Any, run: Run) -> None:
         self._trial, self._turns, self._connect, self._run = trial, turns, connect, run
-        self._coordinator = Coordinator(connect(lambda: False))
+        self._coordinator = Coordinator(connect(lambda: False, trial.seed))
         self._joining: set[str] = set()
         self._participation, self._bytes_moved, self._drop_rate = Participation(()), 0, 0.0
         sites = len(trial.shares)
@@ -100,13 +113,16 @@ class _Lead:
         run.curve[0] = self._evaluate(job, 0)
         has_finished = self._train(job, trial.site, on_model)
         run.bytes_moved, last = self._bytes_moved, job.status().model
-        if has_finished and last not in run.curve:
+        if has_finished and not run.curve.get(last):
             run.curve[last] = self._evaluate(job, last)
         at_sites = {each.model: each for each in job.evaluations()}
         for number, metrics in run.curve.items():
             metrics.update(_of_sites(at_sites.get(number)))
         if not has_finished:
             return
+        central = {name: value for name, value in run.curve[last].items() if SITES not in name}
+        members = at_sites[last].members if last in at_sites else {}
+        run.sites = {name: central | _of_sites(members.get(name)) for name in trial.shares}
         run.results["last"] = run.curve[last]
         run.examples = at_sites[last].examples if last in at_sites else 0
         if not run.results["last"]:
@@ -121,17 +137,27 @@ class _Lead:
 
     def _create_job(self) -> Job:
         trial = self._trial
-        if isinstance(model := trial.model.restored(), Mapping):
-            if trial.refit is not None:
-                raise InvalidRequest("refit needs a PyTorch model")
+        model, options = trial.model.restored(), {**self._defaults, **trial.options}
+        if trial.refit is not None and (trial.model.is_study or isinstance(model, Mapping)):
+            raise InvalidRequest("refit needs a PyTorch model")
+        if trial.model.is_study:
+            return self._create_study(options.pop("estimator", model), options)
+        if isinstance(model, Mapping):
             create_job: Callable[..., Job] = Coordinator.create_job
         else:
             from fedscaffold.torch import create_job
-        options = {**self._defaults, **trial.options}
         has_rule = any(options.get(each) for each in ("quorum", "round_timeout", "fixed_members"))
         if trial.drop_rate and not has_rule and options.get("fraction", 1) == 1:
             options["quorum"] = len(trial.shares) // 2 + 1  # else a round would wait for them all
         return self._checked_job(create_job(self._coordinator, "simulation", model, **options))
+
+    def _create_study(self, estimator: Any, options: dict[str, Any]) -> Job:
+        from fedscaffold.sklearn import create_job
+
+        if "features" not in options:
+            raise InvalidRequest("a study needs features, the names of its columns")
+        del options["seed"]  # it samples no site
+        return self._checked_job(create_job(self._coordinator, "simulation", estimator, **options))
 
     def _create_refit_job(self, trained: Job) -> Job:
         from fedscaffold.torch import create_refit_job, load
@@ -190,6 +216,14 @@ class _Lead:
             # With no store to be corrupted, only divergence fails a job that accepts failures.
             run.outcome = "diverged" if options.accept_failures else "failed"
             run.detail = str(error)
+        except InvalidRequest as error:
+            # A site alone may lack what a study needs, such as a row of each class.
+            if not (self._trial.model.is_study and run.setting == "local"):
+                raise
+            run.outcome, run.detail = (
+                "failed",
+                f"{listed(self._trial.shares)} has no model: {error}",
+            )
         except Deadlocked:
             turns.end_sites()
             run.outcome, run.detail = "failed", f"stalled, {job.status().detail}"
@@ -200,12 +234,13 @@ class _Lead:
         self, job: str, name: str, examples: int | None, function: SiteFunction, seed: int
     ) -> None:
         trial, dice = self._trial, random.Random(f"drops {seed}")
-        connection = self._connect(lambda: dice.random() < self._drop_rate)
+        connection = self._connect(lambda: dice.random() < self._drop_rate, seed)
         try:
             own: dict[str, Any] = {
                 "name": name,
                 "examples": examples,
                 "compression": trial.compression,
+                "policy": trial.policy,
             }
             with (
                 TemporaryDirectory(prefix="fedscaffold-") as folder,
@@ -228,7 +263,14 @@ class _Lead:
     def _evaluate(self, job: Job, model: ModelChoice) -> Metrics:
         if self._trial.evaluate is None:
             return {}
-        result = self._trial.evaluate(job.weights(model))
+        if not self._trial.model.is_study:
+            result = self._trial.evaluate(job.weights(model))
+        elif (status := job.status()).state == "finished" and model == status.model:
+            from fedscaffold.sklearn import fitted
+
+            result = self._trial.evaluate(fitted(job))
+        else:
+            return {}
         if isinstance(result, Evaluation):
             result = {"loss": result.loss, **result.metrics}
         if not isinstance(result, Mapping) or not result:
@@ -241,7 +283,7 @@ class _Lead:
         }
 
 
-def _of_sites(evaluation: ModelEvaluation | None) -> Metrics:
+def _of_sites(evaluation: ModelEvaluation | Evaluation | None) -> Metrics:
     metrics = {"loss": evaluation.loss, **evaluation.metrics} if evaluation else {}
     return {SITES + name: value for name, value in metrics.items() if value is not None}
 

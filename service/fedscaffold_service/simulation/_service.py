@@ -45,7 +45,7 @@ _LOGS = [logging.getLogger(f"fedscaffold.{name}") for name in ("service", "corre
 
 
 @contextmanager
-def simulated_service(turns: Turns) -> Iterator[Callable[[Drops], Connection]]:
+def simulated_service(turns: Turns) -> Iterator[Callable[[Drops, int], Connection]]:
     """Runs a service on the lead's thread, and gives the function that makes a connection."""
     loop, limits = turns.loop, Limits(max_lanes=0)
     with ExitStack() as stack:
@@ -166,7 +166,9 @@ class _Connection(Connection):
         for_sites: AggregationService,
         for_coordinator: CoordinatorService,
         drops: Drops,
+        seed: int,
     ) -> None:
+        self.seed = seed
         self.address, self.closed = "a simulation", threading.Event()
         self._turns, self._drops, self._channels, self._is_recent = turns, drops, [], True
         stub = self._stub(aggregation_pb2.DESCRIPTOR, for_sites)

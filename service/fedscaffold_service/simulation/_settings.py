@@ -6,10 +6,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from fedscaffold import InvalidRequest
+from fedscaffold import InvalidRequest, Policy
 from fedscaffold._contract.checks import checked_name, quoted, real_number, whole_number
 from fedscaffold._contract.compression import checked_compression
-from fedscaffold._contract.manifest import Tensors
 from fedscaffold_service.simulation._comparison import Comparison, Run, mean_curve, mean_of_runs
 from fedscaffold_service.simulation._fresh_start import first_models
 from fedscaffold_service.simulation._run import SiteFunction, Trial, run_trial
@@ -19,8 +18,10 @@ from fedscaffold_service.simulation._turns import seeding_torch
 Shares = list[Any] | Mapping[str, Any]
 
 _BASELINES = ("pooled", "local")
+_USUAL_ROUNDS = 10  # of a study, for the progress bar
 # A site that trains alone has no use for the others.
 _KEPT_IN_BASELINES = ("buffers", "frozen", "tied", "local", "rounds", "config", "sums")
+_ABOUT_SITES = ("sites", "min_clients", "min_sum_sites", "secure_aggregation")
 
 
 def simulate(
@@ -29,7 +30,7 @@ def simulate(
     sites: Shares | Callable[[int], Shares],
     settings: Mapping[str, Mapping[str, Any]],
     *,
-    evaluate: Callable[[Tensors], Any] | None = None,
+    evaluate: Callable[[Any], Any] | None = None,
     seeds: int | Iterable[int] = 3,
     baselines: Iterable[str] = _BASELINES,
     refit: SiteFunction | None = None,
@@ -43,12 +44,13 @@ def simulate(
 
     Args:
         model: A PyTorch module or a dict of arrays, or a function that makes one for each seed.
+            For a study it is the estimator, which a setting's "estimator" replaces.
         site: What a real site runs, as `site(client, data)`.
         sites: Each site's data, in a list or by name; or a function from a seed to those.
         settings: By name, arguments of `create_job`, and the sites' `compression`. One named as a
             baseline changes that baseline.
-        evaluate: Takes a model's weights, and gives a dict of metrics or an `Evaluation`.
-            What the sites evaluate themselves is shown too, as "sites/loss" and so on.
+        evaluate: Takes a model's weights or a study's pipeline, and gives a dict of metrics or an
+            `Evaluation`. What the sites evaluate themselves is shown too, as "sites/loss".
         seeds: How many, counted from 0, or which.
         baselines: "pooled" trains one site on all the data, and "local" each site alone.
         refit: A site's function for a job that then refits the last layer.
@@ -67,12 +69,12 @@ def simulate(
         raise InvalidRequest("refit_options must be a dict, and needs refit")
     if "seed" in options:
         raise InvalidRequest(f"give seeds=[{quoted(options['seed'])}] rather than seed")
-    plans = _plans(settings, baselines or (), options)
     chosen = _seeds(seeds)
     if not 0 <= real_number(drop_rate, "drop_rate") < 1:
         raise InvalidRequest(f"drop_rate must be at least 0 and below 1, not {quoted(drop_rate)}")
     whole_number(evaluate_every, "evaluate_every", 1)
     models = first_models(model, chosen)
+    plans = _plans(settings, baselines or (), options, is_study=models[chosen[0]].is_study)
     columns = bars.TextColumn("{task.description}", markup=False), bars.BarColumn()
     bar = bars.Progress(
         *columns,
@@ -102,7 +104,9 @@ def simulate(
             if not done:  # all of them before the first run, which may take hours
                 for name, each in trials.items():
                     _check(name, each[0])
-            rounds = sum(trial.options["rounds"] for each in trials.values() for trial in each)
+            rounds = sum(
+                t.options.get("rounds", _USUAL_ROUNDS) for ts in trials.values() for t in ts
+            )
             bar.update(task, completed=done * rounds, total=len(chosen) * rounds)
             for name, each in trials.items():
                 bar.update(task, description=f"{name}, seed {seed}")
@@ -112,7 +116,11 @@ def simulate(
 
 
 def _plans(
-    settings: Mapping[str, Mapping[str, Any]], baselines: Iterable[str], shared: Mapping[str, Any]
+    settings: Mapping[str, Mapping[str, Any]],
+    baselines: Iterable[str],
+    shared: Mapping[str, Any],
+    *,
+    is_study: bool,
 ) -> dict[str, dict[str, Any]]:
     if not isinstance(settings, Mapping) or not all(
         isinstance(each, Mapping) for each in settings.values()
@@ -131,9 +139,12 @@ def _plans(
     }
     first = next(iter(plans.values()), shared)
     alone = {name: first[name] for name in _KEPT_IN_BASELINES if name in first}
+    alone["algorithm"] = "fedavg"
+    if is_study:
+        alone = {name: value for name, value in first.items() if name not in _ABOUT_SITES}
     for name in _BASELINES:
         if name in wanted or name in settings:
-            plans[name] = _merged({**alone, "algorithm": "fedavg"}, settings.get(name, {}))
+            plans[name] = _merged(alone, settings.get(name, {}))
     if not plans:
         raise InvalidRequest("there is no setting and no baseline to run")
     return plans
@@ -182,7 +193,8 @@ def _trials(name: str, plan: Mapping[str, Any], usual: Trial) -> list[Trial]:
     trial = replace(usual, compression=options.pop("compression", None), options=options)
     if name not in _BASELINES:
         return [trial]
-    trial = replace(trial, drop_rate=0.0, refit=None)
+    # Nothing would leave a site that trains alone.
+    trial = replace(trial, drop_rate=0.0, refit=None, policy=Policy(min_cell=1))
     if name == "pooled":
         try:
             return [replace(trial, shares={name: pooled([*trial.shares.values()], trial.seed)})]
@@ -193,12 +205,13 @@ def _trials(name: str, plan: Mapping[str, Any], usual: Trial) -> list[Trial]:
 
 def _baseline_of(parts: list[Run]) -> Run:
     """The mean of sites that each trained alone, and so would move no bytes."""
+    sites = {name: metrics for run in parts for name, metrics in run.sites.items()}
     if stopped := [run for run in parts if run.outcome != "finished"]:
-        return replace(stopped[0], bytes_moved=0)
+        return replace(stopped[0], bytes_moved=0, sites=sites)
     examples = [run.examples for run in parts]
     results = {
         model: mean_of_runs([run.results[model] for run in parts], examples)
         for model in parts[0].results
     }
-    curve = mean_curve(parts, examples)
-    return replace(parts[0], curve=curve, results=results, examples=sum(examples), bytes_moved=0)
+    means = replace(parts[0], curve=mean_curve(parts, examples), results=results, sites=sites)
+    return replace(means, examples=sum(examples), bytes_moved=0)

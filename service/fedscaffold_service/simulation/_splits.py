@@ -12,14 +12,16 @@ from fedscaffold._contract.checks import listed, positive_number, quoted, whole_
 from fedscaffold._contract.manifest import Array
 
 _DRAWS = 1000
+# More distinct numbers than this are a quantity, unless they are integers that each repeat.
+_MOST_LABELS, _FEWEST_REPEATS, _DECILES = 20, 4, 10
 _MOST_COLUMNS = _MOST_CHANNELS = 4
 
 
 def split_evenly(data: Any, sites: int, *, seed: int = 0) -> list[Any]:
     """Random shares of equal size.
 
-    `data` is an array, a tensor, a DataFrame, a PyTorch data set, or a tuple of those with the
-    same rows. Each share is of the same kind.
+    `data` is an array, a tensor, a DataFrame, a PyTorch or Hugging Face data set, or a tuple of
+    those with the same rows. Each share is of the same kind.
     """
     rows = np.random.default_rng(seed).permutation(count_rows(data))
     return _shares(data, np.array_split(rows, whole_number(sites, "sites", 1)))
@@ -30,10 +32,11 @@ def split_by_label(
 ) -> list[Any]:
     """Gives each site `per_site` labels: by default, the fewest that leave none out.
 
-    `labels` has a value for each row, or names a column. A label's rows are shared out evenly.
+    `labels` has a value for each row, or names a column. A label's rows are shared out evenly. A
+    continuous outcome is cut into a range of equal size for each site.
     """
     random, sites = np.random.default_rng(seed), whole_number(sites, "sites", 1)
-    groups = list(_groups(data, labels).values())
+    groups = _labelled(data, labels, sites)
     least = math.ceil(len(groups) / sites)
     per_site = whole_number(least if per_site is None else per_site, "per_site", least, len(groups))
     holders: list[list[int]] = [[] for _ in groups]
@@ -53,11 +56,11 @@ def split_by_dirichlet(
 ) -> list[Any]:
     """Shares each label out in proportions drawn from Dirichlet(`alpha`); 0.1 is very uneven.
 
-    It draws again until every site has a row.
+    A continuous outcome is cut into deciles. It draws again until every site has a row.
     """
     random, sites = np.random.default_rng(seed), whole_number(sites, "sites", 1)
     alphas = np.full(sites, positive_number(alpha, "alpha"))
-    groups = [random.permutation(rows) for rows in _groups(data, labels).values()]
+    groups = [random.permutation(rows) for rows in _labelled(data, labels, _DECILES)]
     for _ in range(_DRAWS):
         counts = [random.multinomial(len(rows), random.dirichlet(alphas)) for rows in groups]
         if np.sum(counts, axis=0).all():
@@ -69,7 +72,7 @@ def split_by_dirichlet(
 
 def split_by_column(data: Any, column: Any) -> dict[str, Any]:
     """A site for each value, by name. `column` names a column, or has a value for each row."""
-    return {name: _take(data, rows) for name, rows in _groups(data, column).items()}
+    return {name: _take(data, rows) for name, rows in _groups(_values(data, column)).items()}
 
 
 def count_rows(data: Any) -> int:
@@ -88,7 +91,12 @@ def count_rows(data: Any) -> int:
 
 
 def pooled(shares: Sequence[Any], seed: int) -> Any:
-    """Shuffled, for a site function that takes its rows in order."""
+    """Shuffled, for a site function that takes its rows in order.
+
+    A tuple's parts of one length stay in step, so it may hold both training and test rows.
+    """
+    if isinstance(shares[0], tuple):
+        return tuple(pooled(parts, seed) for parts in zip(*shares, strict=True))
     rows = np.random.default_rng(seed).permutation(sum(map(count_rows, shares)))
     return _take(_joined(shares), rows)
 
@@ -102,11 +110,20 @@ def _holds_columns(parts: list[Any]) -> bool:
     return len(kinds) > 1 and len(lengths) == 1 and min(lengths) > _MOST_CHANNELS
 
 
-def _groups(data: Any, values: Any) -> dict[str, Array]:
-    """The rows that have each value."""
+def _labelled(data: Any, labels: Any, ranges: int) -> list[Array]:
+    """The rows of each label, or of each of that many ranges of a continuous outcome."""
+    groups = [*_groups(found := _values(data, labels)).values()]
+    are_classes = found.dtype.kind != "f" and len(found) >= _FEWEST_REPEATS * len(groups)
+    if found.dtype.kind not in "fiu" or are_classes or len(groups) <= _MOST_LABELS:
+        return groups
+    return np.array_split(np.concatenate(groups), ranges)
+
+
+def _values(data: Any, values: Any) -> Array:
     if isinstance(values, str):
         table = data[0] if isinstance(data, tuple) else data
-        if values not in (columns := list(getattr(table, "columns", ()))):
+        columns = list(getattr(table, "column_names", getattr(table, "columns", ())))
+        if values not in columns:
             raise InvalidRequest(
                 f"the data has no column {quoted(values)}; "
                 + (f"it has {listed(columns)}" if columns else "give a value for each row instead")
@@ -117,6 +134,11 @@ def _groups(data: Any, values: Any) -> dict[str, Array]:
         raise InvalidRequest(
             f"{count_rows(data)} rows need one value each to be split by, not shape {found.shape}"
         )
+    return found
+
+
+def _groups(found: Array) -> dict[str, Array]:
+    """The rows that have each value, in the values' order."""
     texts = found.astype(str) if found.dtype == object else found
     distinct, codes = np.unique(texts, return_inverse=True)
     groups = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
@@ -140,6 +162,8 @@ def _take(data: Any, rows: Array) -> Any:
         return [data[row] for row in rows]
     if hasattr(data, "iloc"):
         return data.iloc[rows]
+    if hasattr(data, "column_names"):  # Hugging Face's
+        return data.select(rows)
     if hasattr(data, "shape"):
         return data[rows]
     datasets = _datasets_of_torch(data)
@@ -156,6 +180,8 @@ def _joined(shares: Sequence[Any]) -> Any:
         return [row for share in shares for row in share]
     if hasattr(first, "iloc"):
         return sys.modules["pandas"].concat(shares)
+    if hasattr(first, "column_names"):
+        return sys.modules["datasets"].concatenate_datasets(list(shares))
     if hasattr(first, "tocsr"):
         return sys.modules["scipy.sparse"].vstack(shares, format="csr")
     if isinstance(first, np.ndarray):
@@ -178,5 +204,5 @@ def _datasets_of_torch(data: Any) -> Any:
 def _unknown_kind(data: Any) -> InvalidRequest:
     return InvalidRequest(
         f"the rows of a {type(data).__name__} cannot be counted, split or pooled; give an array, "
-        "a tensor, a DataFrame, a list, a PyTorch data set or a tuple of those"
+        "a tensor, a DataFrame, a list, a data set or a tuple of those"
     )

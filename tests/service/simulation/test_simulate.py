@@ -420,3 +420,26 @@ def test_a_site_that_asks_after_the_last_update_sees_the_new_model():
 
     compare({"alone": {}}, site=site, sites=SITES[:1], rounds=2)
     assert seen == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("metrics", "detail"),
+    [
+        ({"loss": np.inf, "accuracy": 0.5}, "loss is inf for model 0"),
+        ({"error": np.nan}, "error is nan for model 'last'"),
+        ({"loss": 1, "precision": np.nan}, ""),
+    ],
+)
+def test_a_run_whose_loss_is_not_finite_has_diverged(metrics, detail):
+    def idle(client, data):
+        for round in client.rounds():
+            round.submit(round.weights, lr_sum=1)
+
+    usual = {"rounds": 1, "seeds": 1, "baselines": (), "progress": False}
+    found = simulate(
+        {"w": np.ones(1)}, idle, [[0], [0]], {"it": {}}, evaluate=lambda _: metrics, **usual
+    )
+    assert (found.runs[0].outcome, found.runs[0].detail) == (
+        "diverged" if detail else "finished",
+        detail,
+    )

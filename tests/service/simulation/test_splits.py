@@ -107,3 +107,29 @@ def test_a_sparse_matrix_is_split_and_pooled_by_its_rows():
     shares = split_evenly((sparse.csr_matrix(ROWS[:, None]), ROWS), 3)
     for matrix, rows in [*shares, pooled(shares, seed=0)]:
         assert matrix.toarray()[:, 0].tolist() == rows.tolist()
+
+
+@pytest.mark.parametrize("kind", [float, int])
+def test_a_continuous_outcome_gives_the_sites_different_ranges(kind):
+    outcome = np.random.default_rng(0).normal(0, 1000, 2000).astype(kind)
+    shares = sorted(split_by_label(outcome, outcome, 4), key=min)
+    assert [sorted(share) for share in shares] == np.sort(outcome).reshape(4, -1).tolist()
+    shares = split_by_dirichlet(outcome, outcome, 4, alpha=0.1)
+    assert np.std([share.mean() for share in shares]) > 300  # an even split gives about 40
+
+
+def test_training_and_test_rows_of_other_lengths_are_pooled_in_step():
+    shares = [(ROWS[:9], -ROWS[:9], ROWS[9:12], -ROWS[9:12])] * 2
+    X, y, X_test, y_test = pooled(shares, seed=0)
+    assert (sorted(X), sorted(X_test)) == (sorted([*range(9)] * 2), [9, 9, 10, 10, 11, 11])
+    assert (X.tolist(), X_test.tolist()) == ((-y).tolist(), (-y_test).tolist())
+
+
+@pytest.mark.slow
+def test_a_hugging_face_data_set_is_split_into_data_sets():
+    datasets = pytest.importorskip("datasets")
+    data = datasets.Dataset.from_dict({"row": ROWS, "label": LABELS})
+    for shares in split_evenly(data, 3), (by_label := split_by_label(data, "label", 3)):
+        assert [(type(share), len(share)) for share in shares] == [(datasets.Dataset, 200)] * 3
+        assert sorted(pooled(shares, seed=0)["row"]) == list(ROWS)
+    assert [len(set(share["label"])) for share in by_label] == [2] * 3
