@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from fedscaffold.errors import JobExists, LimitExceeded, StorageError
 from fedscaffold_service.limits import Limits
 from fedscaffold_service.store import schema
-from tests.service.store.samples import MANIFEST, add_job, new_state
+from tests.service.store.samples import MANIFEST, add_job, add_member, new_state
 
 
 def test_jobs_outlast_a_restart_and_are_listed_by_code_point(opened):
@@ -18,6 +18,14 @@ def test_jobs_outlast_a_restart_and_are_listed_by_code_point(opened):
         assert {name: store.open_job(name).instance for name in names} == instances
         assert store.open_job("a").manifest.to_proto() == MANIFEST.to_proto()
         assert store.open_job("A") is None
+
+
+def test_a_members_jobs_are_found_without_opening_them(store):
+    for name, member in (("x", "a"), ("y", "b"), ("z", "a")):
+        with add_job(store, name).rows.transaction() as state:
+            add_member(state, member, examples=ord(name))
+    found = [(job.name, member.examples) for job, member in store.jobs_of("a")]
+    assert found == [("x", ord("x")), ("z", ord("z"))]
 
 
 @pytest.mark.parametrize(
