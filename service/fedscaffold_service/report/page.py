@@ -139,7 +139,6 @@ def comparison_page(
 ) -> Page:
     """Settings side by side: a table, one chart for each metric, and any further `tables`."""
     page = Page(title)
-    notes = [notes] if isinstance(notes, str) else notes
     page.add("comparison", title=title, notes=notes, tables=[("", columns, rows)])
     # A setting keeps its position, and so its colour, in a chart that lacks some of the others.
     settings = dict.fromkeys(name for lines in curves.values() for name in lines)
