@@ -76,7 +76,8 @@ def main() -> None:
             seconds = time.process_time() - start
             moved, rounds = bytes_moved(job), job.status().model
         print(f"{name}: {seconds:.1f} s, {rounds} rounds, {moved / 1e6:.0f} MB", flush=True)
-        for tolerance in 1e-4, 1e-9:  # its default, and one that reaches the optimum
+        # Its default, and one that is as exact as a study.
+        for tolerance in [1e-4] if name == "refit" else [1e-4, 1e-8]:
             start = time.process_time()
             rows = X.astype(float) if name == "refit" else StandardScaler().fit_transform(X)
             pooled = LogisticRegression(tol=tolerance, max_iter=10_000).fit(rows, y)

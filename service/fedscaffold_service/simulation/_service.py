@@ -96,6 +96,7 @@ class _Call(Call[Any]):
         self._turns, self._upload = turns, request
         self.request = next(request).header if uploads else request
         self._replies: deque[Message | bytes] = deque()
+        self._was_read = asyncio.Event()
         self._reply: Message | None = None
         self._error: Exception | None = None
         self._task = turns.loop.create_task(self._answer(handler))
@@ -113,6 +114,10 @@ class _Call(Call[Any]):
 
     async def send(self, message: Message | bytes) -> None:
         self._replies.append(message)
+        # Else every site's download would wait in memory for that site's turn.
+        if isinstance(message, bytes) and len(message) > SMALL_BYTES:
+            self._was_read.clear()
+            await self._was_read.wait()
 
     @property
     def origin(self) -> dict[str, str]:
@@ -138,6 +143,8 @@ class _Call(Call[Any]):
         if self.peek() is None:
             raise StopIteration
         reply = self._replies.popleft()
+        if not self._replies:
+            self._was_read.set()
         return chunk_in(reply) if isinstance(reply, bytes) else reply
 
     def cancel(self) -> None:
@@ -218,6 +225,7 @@ class _Connection(Connection):
             header = (call := fetch(request)).peek().header
             if header.task != aggregation_pb2.TASK_TRAIN or not self._drops():
                 return call
+            call.cancel()
             self.aggregation.ReportFailure(
                 aggregation_pb2.ReportFailureRequest(
                     job=request.job, member=request.member, ticket=header.ticket, reason=DROPPED

@@ -3,6 +3,7 @@ import gc
 import random
 import threading
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
@@ -443,3 +444,25 @@ def test_a_run_whose_loss_is_not_finite_has_diverged(metrics, detail):
         "diverged" if detail else "finished",
         detail,
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("drop_rate", [0, 0.3])
+def test_large_downloads_do_not_wait_in_memory_for_each_sites_turn(drop_rate):
+    def site(client, data):
+        for round in client.rounds():
+            round.weights["w"] -= round.correction["w"] + 1
+            round.submit(round.weights, lr_sum=1)
+
+    def evaluate(weights):
+        return {"w": weights["w"].mean(), "bytes": tracemalloc.get_traced_memory()[1]}
+
+    usual = {"rounds": 3, "seeds": 1, "baselines": (), "progress": False, "evaluate": evaluate}
+    model = {"w": np.zeros(500_000, np.float32)}
+    tracemalloc.start()
+    try:
+        (run,) = simulate(model, site, [[0]] * 30, {"it": {}}, drop_rate=drop_rate, **usual).runs
+    finally:
+        tracemalloc.stop()
+    assert run.results["last"]["w"] == pytest.approx(-3, abs=drop_rate)
+    assert run.results["last"]["bytes"] < 5 * 30 * model["w"].nbytes
