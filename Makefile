@@ -50,6 +50,8 @@ soak: .venv/ready
 bench: .venv/ready
 	tests/system/interop/make-venv
 	$(BIN)/python -m benchmarks.rounds
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.studies
+	$(BIN)/python -m benchmarks.simulated_sites
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -111,7 +111,11 @@ class GradientsOnly(Solver):
         self._search = QuasiNewton(self)
         curvature = block_diag(objective.correlations(), 1) * _USUAL_CURVATURE
         curvature[np.diag_indices_from(curvature)] += objective.penalty[0] + _CURVED
-        self._factor = cholesky(curvature, lower=True, check_finite=False)
+        try:
+            self._factor = cholesky(curvature, lower=True, check_finite=False)
+        except np.linalg.LinAlgError:  # masks have rounded away a column of a far smaller unit
+            self._factor = np.eye(len(curvature))
+        self._is_solved = False
 
     @staticmethod
     def initial_weights(shape: tuple[int, int]) -> Tensors:
@@ -133,7 +137,7 @@ class GradientsOnly(Solver):
     def step(self, round: Round, weights: Tensors) -> Tensors | None:
         point = weights[COEFFICIENTS]
         gradient = weights["gradient"] + self.objective.penalty * point
-        self._is_solved = np.abs(gradient).max() <= _small_gradient(self.objective.penalty)
+        self._is_solved = bool(np.abs(gradient).max() <= _small_gradient(self.objective.penalty))
         whitened = self._solved(gradient, "N") if self.has_begun(weights) else None
         moved = self._search.propose(round, point, whitened)
         if moved is None:
@@ -153,7 +157,7 @@ class GradientsOnly(Solver):
         return 1e-13 * float(np.linalg.norm(weights))
 
     def is_solved(self, weights: Array, gradient: Array, step: Array) -> bool:
-        return bool(self._is_solved)
+        return self._is_solved
 
     def _solved(self, rows: Array, transposed: str) -> Array:
         found = solve_triangular(self._factor, rows.T, transposed, lower=True, check_finite=False)

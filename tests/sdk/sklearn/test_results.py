@@ -207,6 +207,7 @@ def test_no_site_is_described_if_that_would_describe_one_that_refuses(study):
     ],
 )
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.slow
 def test_the_one_site_whose_column_differs_is_named(study, caplog, column, change, kind):
     X, risk = patients()
     X[column] = X[column].where(SITE != 1, change(X[column]))

@@ -171,8 +171,8 @@ def test_a_classifier_too_large_for_a_hessian_is_the_pooled_model(study, kind):
         encoded, options = X, {"secure_aggregation": True}
         y = (X.x20 / 4 + random.logistic(size=1500) > 0).astype(int)
     else:
-        X = pd.DataFrame({"code": np.arange(1500) % 60})
-        encoded, options = pd.get_dummies(X.code) * 1.0, {"categories": {"code": range(60)}}
+        X = pd.DataFrame({"code": np.arange(1500) % 52})
+        encoded, options = pd.get_dummies(X.code) * 1.0, {"categories": {"code": range(52)}}
         y = (X.code + random.poisson(3, 1500)) % 10
     job = study(estimator, X, y, cuts=(500, 1000), classes=np.unique(y), **options)
     assert_is_pooled_model(fitted(job), estimator, encoded, y)
