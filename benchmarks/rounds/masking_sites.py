@@ -24,8 +24,9 @@ async def take_part(address: str, workload: Workload, name: str) -> None:
     channel = grpc.aio.insecure_channel(address, [("grpc.use_local_subchannel_pool", 1)])
     stub, who = aggregation_pb2_grpc.AggregationServiceStub(channel), {"job": JOB, "member": name}
     manifest = (await stub.Enroll(pb.EnrollRequest(**who, can_mask=True))).manifest
-    rates = [0.1] * (len(manifest.tensors) - len(manifest.uncorrected))
-    pieces, signing_key, key = len(manifest.tensors) + len(rates), Ed25519PrivateKey.generate(), b""
+    rates = [0.1 * (spec.name not in manifest.uncorrected) for spec in manifest.tensors]
+    skews = [0] * np.count_nonzero(rates)
+    pieces, signing_key, key = len(rates) + len(skews), Ed25519PrivateKey.generate(), b""
     while True:
         request = pb.FetchRoundRequest(**who, wait_seconds=30, holdings={"variates": [key]})
         download = stub.FetchRound(request)
@@ -41,7 +42,8 @@ async def take_part(address: str, workload: Workload, name: str) -> None:
             bounds=[0] * pieces,
             bits=[32] * pieces,
             rates=rates,
-            variates_follow=True,
+            skews=skews,
+            activity=[0] * len(rates),
         )
         offer = masks.signed(statement, signing_key)
         update = pb.UpdateHeader(**who, ticket=header.ticket, tensors=manifest.tensors, offer=offer)

@@ -1,7 +1,6 @@
 """The keys, signatures and masks of secure aggregation, as masking.proto specifies them."""
 
 import hashlib
-import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -15,7 +14,7 @@ from google.protobuf.message import DecodeError
 
 from fedscaffold._contract.manifest import Array
 from fedscaffold._contract.wire import raw_bytes
-from fedscaffold._contract.words import LARGEST_BOUND, WORD_DTYPES, Roster
+from fedscaffold._contract.words import LARGEST_BOUND, LEAST_RATE, WORD_DTYPES, Roster
 from fedscaffold.v1 import masking_pb2
 
 SEED_BYTES = CHECK_BYTES = 16
@@ -51,7 +50,9 @@ def verified(offer: masking_pb2.Offer) -> masking_pb2.Statement:
         and len(statement.bits) == len(statement.bounds)
         and set(statement.bits) <= WORD_DTYPES.keys()
         and max(map(abs, statement.bounds), default=0) <= LARGEST_BOUND
-        and all(0 <= rate < math.inf for rate in statement.rates)
+        and len(statement.activity) == len(statement.rates) <= len(statement.bounds)
+        and all(rate == 0 or LEAST_RATE <= rate <= 1 / LEAST_RATE for rate in statement.rates)
+        and all(0 <= skew <= 2 for skew in statement.skews)
     ):
         raise ValueError("has a key, a bound, a width or a rate that masking.proto rules out")
     return statement

@@ -14,6 +14,7 @@ from fedscaffold.v1 import masking_pb2
 
 FEWEST_SITES, MOST_SITES = 3, 1000
 LARGEST_BOUND = 1100
+LEAST_RATE = 1e-100
 ENROLLMENT = "enrollment"
 WORD_DTYPES: dict[int, np.dtype[Any]] = {
     bits: np.dtype(f"<i{min(bits, 64) // 8}") for bits in (16, 32, 64, 128)
@@ -22,6 +23,9 @@ WORD_DTYPES: dict[int, np.dtype[Any]] = {
 _MOST_SITES_IN_16_BITS = 128
 _LEAST_EXPONENT = -960  # any weight times 2**960 is still finite
 _LOW_WORD = 2.0**52
+# At the harmonic mean of the rates, the stretched steps average to a mix of the sites' own, which
+# is as stable as they are. Half as much again is nearly as fast as the clear; twice can diverge.
+_MOST_STRETCH = 1.5
 
 
 def evaluation_sum(model: int, average: bool) -> str:
@@ -76,48 +80,89 @@ class Roster:
         for field in ("member", "signing_key", "exchange_key"):
             if len({getattr(each, field) for each in statements}) < count:
                 return f"two of its sites have one {field}; each needs a state_dir of its own"
-        if len({(each.given, len(each.bits), len(each.rates)) for each in statements}) > 1:
+        if (
+            len(
+                {
+                    (each.given, *map(len, (each.bits, each.rates, each.skews)))
+                    for each in statements
+                }
+            )
+            > 1
+        ):
             return "its sites were given different models, variates, configs or totals"
         return "" if min(self.weights) else "one of its sites has no weight"
 
     def exposed_tensor(self, names: Mapping[int, str]) -> str:
         """Says which tensor too few sites have trained for its sum to hide them, if any.
 
-        `names` has those of the untrained tensors at least, by their places among the trainable.
+        `names` has those that any site left unchanged, by their places among the uploaded ones.
         """
-        flags = [np.frombuffer(each.untrained, bool) for each in self.statements if each.untrained]
-        trainers = len(self.statements) - np.count_nonzero(np.atleast_2d(flags), axis=0)
+        activity = np.array([each.activity for each in self.statements], int)
+        has_step = self._bounds[:, : activity.shape[1]] > -LARGEST_BOUND
+        has_moved = (activity == masking_pb2.ACTIVITY_MOVED).any(0)
+        trainers = np.where(has_moved, has_step, activity != masking_pb2.ACTIVITY_UNTRAINED).sum(0)
         if not (is_exposed := (trainers > 0) & (trainers < FEWEST_SITES)).any():
             return ""
         place = int(is_exposed.argmax())
         return (
-            f"only {trainers[place]} of its sites trained tensor "
-            f"{quoted(names[place])}, and masks need {FEWEST_SITES}; make the "
-            "tensor local, or fork the job with secure_aggregation=False"
+            f"only {trainers[place]} of its sites trained tensor {quoted(names[place])}, and masks "
+            f"need {FEWEST_SITES}; make the tensor local, or fork the job with "
+            "secure_aggregation=False"
         )
 
     @cached_property
-    def variates_follow(self) -> bool:
-        return all(each.variates_follow for each in self.statements)
+    def rates(self) -> Array:
+        """The common one of each uploaded tensor, to which the sites stretch their steps."""
+        weights, arithmetic, harmonic = np.zeros((3, len(self.statements[0].rates)))
+        with np.errstate(all="ignore"):
+            for weight, each in zip(self.weights, self.statements, strict=True):
+                rates = np.array(each.rates)
+                weights += float(weight) * (rates > 0)
+                arithmetic += float(weight) * rates
+                harmonic += np.where(rates > 0, float(weight) / rates, 0)
+            common = np.minimum(arithmetic / weights, _MOST_STRETCH * weights / harmonic)
+        return np.where(weights > 0, common, 0)
+
+    def factors(self, member: str) -> Array:
+        """What a site multiplies each piece by: its weight, and a step by its stretch too."""
+        place = self.members.index(member)
+        own = np.array(self.statements[place].rates)
+        factors = np.full(self._bounds.shape[1], float(self.weights[place]))
+        factors[: len(own)] *= np.divide(self.rates, own, out=np.ones(len(own)), where=own > 0)
+        return factors
 
     @cached_property
-    def rates(self) -> list[float]:
-        """The largest of each corrected tensor."""
-        return list(map(max, zip(*(each.rates for each in self.statements), strict=True)))
+    def follows(self) -> Array:
+        """For each corrected tensor, whether its variates go by the steps.
+
+        Otherwise the two sums would leave only the one or two sites whose steps are askew.
+        """
+        skews = np.sort([each.skews for each in self.statements], axis=0)
+        return np.asarray(4 * skews[-FEWEST_SITES] <= skews[-1])
+
+    @cached_property
+    def sends_steps_alone(self) -> bool:
+        has_rates = np.count_nonzero(self.rates) == len(self.follows)
+        untrained = (masking_pb2.ACTIVITY_UNTRAINED in each.activity for each in self.statements)
+        return bool(has_rates and self.follows.all() and not any(untrained))
 
     @cached_property
     def bits(self) -> list[int]:
         """Of each piece that travels."""
         least = 32 if len(self.statements) > _MOST_SITES_IN_16_BITS else 16
         asked = np.max([each.bits for each in self.statements], axis=0, initial=least)
-        return list(map(int, asked[: len(asked) - self.variates_follow * len(self.rates)]))
+        return list(map(int, asked[: len(asked) - self.sends_steps_alone * len(self.follows)]))
 
     @cached_property
     def scales(self) -> list[float]:
         """What a word of 1 stands for, in each piece that travels."""
-        bounds = np.array([each.bounds for each in self.statements], int)[:, : len(self.bits)]
-        top, most = bounds.max(0), np.zeros(len(self.bits))
-        for weight, own in zip(self.weights, bounds, strict=True):
-            most += np.ldexp(float(weight), own - top)
-        exponents = top + np.frexp(most * 16 / 15)[1] - (np.minimum(self.bits, 64) - 1)
+        top = self._bounds.max(0)
+        terms = zip(self.members, self._bounds - top, strict=True)
+        most = sum(np.ldexp(self.factors(member), below) for member, below in terms)
+        exponents = (top + np.frexp(most * 16 / 15)[1])[: len(self.bits)]
+        exponents -= np.minimum(self.bits, 64) - 1
         return list(map(float, np.ldexp(1.0, np.maximum(exponents, _LEAST_EXPONENT))))
+
+    @cached_property
+    def _bounds(self) -> Array:
+        return np.array([each.bounds for each in self.statements], int)

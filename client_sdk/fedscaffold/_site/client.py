@@ -99,7 +99,6 @@ class Client:
 
     Attributes:
         job: The job's name.
-        config: The job's `config` when the site enrolled.
         state_dir: The one given. Under `fedscaffold site run`, the folder for this job.
     """
 
@@ -153,7 +152,7 @@ class Client:
         except BaseException:
             connection.close()
             raise
-        self.config: dict[str, Any] = json.loads(reply.config_json or "{}")
+        self._config: dict[str, Any] = json.loads(reply.config_json or "{}")
         spent = PrivacySpent(epsilon=reply.privacy.epsilon, delta=reply.privacy.delta)
         self._outlet = Outlet(
             self._calls,
@@ -217,6 +216,12 @@ class Client:
             client.close()
             raise JobNotFound(f"job {job.job!r} was deleted, and another has its name")
         return client
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The job's, as it was when the site enrolled."""
+        self._calls.aggregation.note_config_read()
+        return self._config
 
     def rounds(self, *, evaluate: Evaluate | None = None) -> Iterator[Round]:
         """Each round that this site has a seat in, until the job finishes or the site leaves.
@@ -320,7 +325,7 @@ class Client:
                 the job's `config` names.
             summary: JSON values for `Job.site_summaries`. It must show no small group of patients.
         """
-        check_findings(findings, self.config)
+        check_findings(findings, self._config)
         self._outlet.send_findings(findings, "" if summary is None else config_to_json(summary))
 
     def leave(self) -> None:
@@ -397,10 +402,14 @@ class Client:
             # A job that is given more rounds must not wait for a site whose loop has ended.
             self._heartbeat.is_paused = work.header.task == pb.TASK_DONE
             if work.header.task == pb.TASK_DONE:
+                if self._calls.aggregation.wait(deadline - time.monotonic()) and evaluate:
+                    # A masked sum that was given up needs the final evaluation again.
+                    evaluates = evaluates_average = True
+                    self._evaluated, self._heartbeat.is_paused = None, False
+                    continue
                 has_part = work.header.counted_rounds or self._enrollment.evaluates_only
                 if work.header.model and not has_part:
                     _log.warning("job %r has finished without any update from this site", self.job)
-                self._calls.aggregation.wait(deadline - time.monotonic())
                 self._calls.aggregation.forget()
                 break
             if work.header.task == pb.TASK_TRAIN:

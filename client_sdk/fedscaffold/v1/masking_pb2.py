@@ -25,29 +25,31 @@ _sym_db = _symbol_database.Default()
 from fedscaffold.v1 import tensor_pb2 as fedscaffold_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x66\x65\x64scaffold/v1/masking.proto\x12\x0e\x66\x65\x64scaffold.v1\x1a\x1b\x66\x65\x64scaffold/v1/tensor.proto\"\xb2\x02\n\x05Given\x12\x10\n\x08instance\x18\x01 \x01(\t\x12\x0b\n\x03sum\x18\x02 \x01(\t\x12+\n\x07tensors\x18\x03 \x03(\x0b\x32\x1a.fedscaffold.v1.TensorSpec\x12\x13\n\x0buncorrected\x18\x04 \x03(\t\x12\x0c\n\x04tied\x18\x05 \x03(\t\x12%\n\x04sums\x18\x06 \x03(\x0b\x32\x17.fedscaffold.v1.SumSpec\x12\x13\n\x0b\x63onfig_json\x18\x07 \x01(\t\x12\r\n\x05model\x18\x08 \x01(\x0c\x12\x14\n\x0ctotal_rounds\x18\t \x01(\r\x12\x16\n\x0eserver_variate\x18\n \x01(\x0c\x12\x18\n\x10initial_variates\x18\x0b \x01(\x0c\x12\x0e\n\x06totals\x18\x0c \x01(\x0c\x12\x17\n\x0ftotals_examples\x18\r \x01(\x04\"\xe0\x01\n\tStatement\x12\x0e\n\x06member\x18\x01 \x01(\t\x12\x13\n\x0bsigning_key\x18\x02 \x01(\x0c\x12\x14\n\x0c\x65xchange_key\x18\x03 \x01(\x0c\x12\r\n\x05given\x18\x04 \x01(\x0c\x12\x0e\n\x06\x62ounds\x18\x05 \x03(\x11\x12\x0c\n\x04\x62its\x18\x06 \x03(\r\x12\x11\n\tuntrained\x18\x07 \x01(\x0c\x12\r\n\x05rates\x18\x08 \x03(\x01\x12\x17\n\x0fvariates_follow\x18\t \x01(\x08\x12\x19\n\x11restarts_variates\x18\n \x01(\x08\x12\x15\n\rcounted_round\x18\x0b \x01(\r\"-\n\x05Offer\x12\x11\n\tstatement\x18\x01 \x01(\x0c\x12\x11\n\tsignature\x18\x02 \x01(\x0c\"L\n\x0bUpdateNorms\x12\x0e\n\x06update\x18\x01 \x01(\x01\x12\x0f\n\x07variate\x18\x02 \x01(\x01\x12\x12\n\x05\x64rift\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x08\n\x06_drift\"3\n\rMaskedVariate\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x15\n\rsends_initial\x18\x02 \x01(\x08\"C\n\x0bRosterEntry\x12$\n\x05offer\x18\x01 \x01(\x0b\x32\x15.fedscaffold.v1.Offer\x12\x0e\n\x06weight\x18\x02 \x01(\x04\"B\n\x0bMaskedWords\x12\x14\n\x0c\x65xchange_key\x18\x01 \x01(\x0c\x12\x0e\n\x06roster\x18\x02 \x01(\x04\x12\r\n\x05\x63heck\x18\x03 \x01(\x0c\"D\n\x07SumStep\x12)\n\x06\x61\x63tion\x18\x01 \x01(\x0e\x32\x19.fedscaffold.v1.SumAction\x12\x0e\n\x06roster\x18\x02 \x01(\x04*\x93\x01\n\tSumAction\x12\x1a\n\x16SUM_ACTION_UNSPECIFIED\x10\x00\x12\x13\n\x0fSUM_ACTION_WAIT\x10\x01\x12\x13\n\x0fSUM_ACTION_MASK\x10\x02\x12\x15\n\x11SUM_ACTION_REVEAL\x10\x03\x12\x13\n\x0fSUM_ACTION_OVER\x10\x04\x12\x14\n\x10SUM_ACTION_AGAIN\x10\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x66\x65\x64scaffold/v1/masking.proto\x12\x0e\x66\x65\x64scaffold.v1\x1a\x1b\x66\x65\x64scaffold/v1/tensor.proto\"\x99\x03\n\x05Given\x12\x10\n\x08instance\x18\x01 \x01(\t\x12\x0b\n\x03sum\x18\x02 \x01(\t\x12+\n\x07tensors\x18\x03 \x03(\x0b\x32\x1a.fedscaffold.v1.TensorSpec\x12\x13\n\x0buncorrected\x18\x04 \x03(\t\x12\r\n\x05local\x18\x05 \x03(\t\x12\x0c\n\x04tied\x18\x06 \x03(\t\x12\x10\n\x08settings\x18\x07 \x03(\t\x12\x13\n\x0b\x63onfig_json\x18\x08 \x01(\t\x12%\n\x04sums\x18\t \x03(\x0b\x32\x17.fedscaffold.v1.SumSpec\x12\r\n\x05model\x18\n \x01(\x0c\x12,\n\x0btotals_sums\x18\x0b \x03(\x0b\x32\x17.fedscaffold.v1.SumSpec\x12\x16\n\x0etotals_members\x18\x0c \x03(\t\x12\x17\n\x0ftotals_examples\x18\r \x01(\x04\x12\x0e\n\x06totals\x18\x0e \x01(\x0c\x12\x14\n\x0ctotal_rounds\x18\x0f \x01(\r\x12\x16\n\x0eserver_variate\x18\x10 \x01(\x0c\x12\x18\n\x10initial_variates\x18\x11 \x01(\x0c\"\x87\x02\n\tStatement\x12\x0e\n\x06member\x18\x01 \x01(\t\x12\x13\n\x0bsigning_key\x18\x02 \x01(\x0c\x12\x14\n\x0c\x65xchange_key\x18\x03 \x01(\x0c\x12\r\n\x05given\x18\x04 \x01(\x0c\x12\x0e\n\x06\x62ounds\x18\x05 \x03(\x11\x12\x0c\n\x04\x62its\x18\x06 \x03(\r\x12*\n\x08\x61\x63tivity\x18\x07 \x03(\x0e\x32\x18.fedscaffold.v1.Activity\x12\r\n\x05rates\x18\x08 \x03(\x01\x12\r\n\x05skews\x18\t \x03(\x02\x12\x19\n\x11restarts_variates\x18\n \x01(\x08\x12\x15\n\rcounted_round\x18\x0b \x01(\r\x12\x16\n\x0e\x63ounted_roster\x18\x0c \x01(\x0c\"-\n\x05Offer\x12\x11\n\tstatement\x18\x01 \x01(\x0c\x12\x11\n\tsignature\x18\x02 \x01(\x0c\"L\n\x0bUpdateNorms\x12\x0e\n\x06update\x18\x01 \x01(\x01\x12\x0f\n\x07variate\x18\x02 \x01(\x01\x12\x12\n\x05\x64rift\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x08\n\x06_drift\"3\n\rMaskedVariate\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x15\n\rsends_initial\x18\x02 \x01(\x08\"C\n\x0bRosterEntry\x12$\n\x05offer\x18\x01 \x01(\x0b\x32\x15.fedscaffold.v1.Offer\x12\x0e\n\x06weight\x18\x02 \x01(\x04\"B\n\x0bMaskedWords\x12\x14\n\x0c\x65xchange_key\x18\x01 \x01(\x0c\x12\x0e\n\x06roster\x18\x02 \x01(\x04\x12\r\n\x05\x63heck\x18\x03 \x01(\x0c\"D\n\x07SumStep\x12)\n\x06\x61\x63tion\x18\x01 \x01(\x0e\x32\x19.fedscaffold.v1.SumAction\x12\x0e\n\x06roster\x18\x02 \x01(\x04*P\n\x08\x41\x63tivity\x12\x18\n\x14\x41\x43TIVITY_UNSPECIFIED\x10\x00\x12\x16\n\x12\x41\x43TIVITY_UNTRAINED\x10\x01\x12\x12\n\x0e\x41\x43TIVITY_MOVED\x10\x02*\x93\x01\n\tSumAction\x12\x1a\n\x16SUM_ACTION_UNSPECIFIED\x10\x00\x12\x13\n\x0fSUM_ACTION_WAIT\x10\x01\x12\x13\n\x0fSUM_ACTION_MASK\x10\x02\x12\x15\n\x11SUM_ACTION_REVEAL\x10\x03\x12\x13\n\x0fSUM_ACTION_OVER\x10\x04\x12\x14\n\x10SUM_ACTION_AGAIN\x10\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'fedscaffold.v1.masking_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_SUMACTION']._serialized_start=999
-  _globals['_SUMACTION']._serialized_end=1146
+  _globals['_ACTIVITY']._serialized_start=1140
+  _globals['_ACTIVITY']._serialized_end=1220
+  _globals['_SUMACTION']._serialized_start=1223
+  _globals['_SUMACTION']._serialized_end=1370
   _globals['_GIVEN']._serialized_start=78
-  _globals['_GIVEN']._serialized_end=384
-  _globals['_STATEMENT']._serialized_start=387
-  _globals['_STATEMENT']._serialized_end=611
-  _globals['_OFFER']._serialized_start=613
-  _globals['_OFFER']._serialized_end=658
-  _globals['_UPDATENORMS']._serialized_start=660
-  _globals['_UPDATENORMS']._serialized_end=736
-  _globals['_MASKEDVARIATE']._serialized_start=738
-  _globals['_MASKEDVARIATE']._serialized_end=789
-  _globals['_ROSTERENTRY']._serialized_start=791
-  _globals['_ROSTERENTRY']._serialized_end=858
-  _globals['_MASKEDWORDS']._serialized_start=860
-  _globals['_MASKEDWORDS']._serialized_end=926
-  _globals['_SUMSTEP']._serialized_start=928
-  _globals['_SUMSTEP']._serialized_end=996
+  _globals['_GIVEN']._serialized_end=487
+  _globals['_STATEMENT']._serialized_start=490
+  _globals['_STATEMENT']._serialized_end=753
+  _globals['_OFFER']._serialized_start=755
+  _globals['_OFFER']._serialized_end=800
+  _globals['_UPDATENORMS']._serialized_start=802
+  _globals['_UPDATENORMS']._serialized_end=878
+  _globals['_MASKEDVARIATE']._serialized_start=880
+  _globals['_MASKEDVARIATE']._serialized_end=931
+  _globals['_ROSTERENTRY']._serialized_start=933
+  _globals['_ROSTERENTRY']._serialized_end=1000
+  _globals['_MASKEDWORDS']._serialized_start=1002
+  _globals['_MASKEDWORDS']._serialized_end=1068
+  _globals['_SUMSTEP']._serialized_start=1070
+  _globals['_SUMSTEP']._serialized_end=1138
 # @@protoc_insertion_point(module_scope)

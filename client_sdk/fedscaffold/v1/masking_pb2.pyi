@@ -8,7 +8,7 @@ A job has three kinds of sum: a round's updates, the sums at enrollment, and the
 with the evaluations of one model. A site's part in one is a list of *pieces*, each an array:
 
   update       y - x for each tensor that is not frozen, but y itself for a float64 buffer; and
-               then `rho * m` (see "Variates") for each corrected tensor.
+               then a piece for each corrected tensor's variate (see "Variates").
   other sums   the arrays, in the order of their names.
 
 One sum goes through four steps.
@@ -26,16 +26,24 @@ One sum goes through four steps.
 If a site is lost before step 4, the others get MASK again, with a roster of a higher number.
 They forget their seeds and take new ones. If one is lost during step 4, the sum is given up.
 A site keeps its seed and its X25519 key in memory only. It reveals only the seed of its latest
-roster, and never masks for an offer again once it has revealed.
+roster, and never masks for an offer again once it has revealed. It sends the seed only straight
+after a REVEAL, since a sum that was given up meanwhile must stay unreadable. Once it has been
+given another round, it drops its offers for earlier ones.
 
 Words. For each piece, `bits` is the largest that any statement asks for, and at least 32 in a
-roster of more than 128. With `top` the largest of the piece's bounds, add up
-weight * 2^(bound - top) in float64, in the roster's order, and multiply by 16 and then divide by
-15. Let 2^k be the least power of two above the result. The piece's exponent is
-e = max(top + k - (min(bits, 64) - 1), -960), so that no sum can overflow. A value v travels as
-the integer nearest to weight * v / 2^e, little-endian in two's complement. In 16 bits it is
-rounded up or down at random, without bias. In 128 bits it is two words of 64: that integer, and
-then the one nearest to 2^52 times what it left over.
+roster of more than 128. A site's factor is its weight, times its stretch for the step of a
+corrected tensor. With `top` the largest of the piece's bounds, add up factor * 2^(bound - top),
+and multiply by 16 and then divide by 15. Let 2^k be the least power of two above the result. The
+piece's exponent is e = max(top + k - (min(bits, 64) - 1), -960), so that no sum can overflow. A
+value v travels as the integer nearest to factor * v / 2^e, little-endian in two's complement. In
+16 bits it is rounded up or down at random, without bias. In 128 bits it is two words of 64: that
+integer, and then the one nearest to 2^52 times what it left over. All sums over a roster are in
+float64, and in its order.
+
+Steps take the width of their variates' dtype, or 16 bits when compressed, and buffers take 64.
+Tight bounds would show a site's small sums, so sums other than an update take 128 bits and a
+bound of 32, or the next multiple of 16 that holds them. Whole numbers under the names
+"score_counts" and "confusion" take 32 bits and a bound of 20, and under "moments.*" 64 and 40.
 
 Masks. A mask is the key stream of AES-128-CTR, from a counter of 0, read as words of the same
 widths. Its first 16 bytes are two 64-bit words that mask zeros, and give `MaskedWords.check`.
@@ -56,20 +64,49 @@ The service adds up the words and takes off the sites' own masks. Unless the che
 to zero, it gives the sum up as noise.
 
 Variates. The site keeps weight * c_i in float64, and the service keeps only the sum of these.
-Let m be the site's mean corrected gradient of a tensor, and its rate ‖y - x‖ / ‖m‖, which is
-`lr_sum` under plain SGD. Let L be the largest rate in the roster, and rho = rate / L, or 1 if L
-is 0. Then the new variate is c_i - c + rho * m. Steps and variates thus weigh the sites alike,
-and their two sums cannot be solved for one site. The site adds to its variate exactly what its
-words stand for, and has that on disk, under its exchange key, before it uploads.
+With m the site's mean corrected gradient of a tensor, its new variate is c_i - c + m. It adds
+exactly what its words stand for, and has that on disk, under its exchange key, before it uploads.
+
+If the sum of the steps and that of the variates weighed the sites differently, the two would be
+equations that give one site's gradient. So for each corrected tensor:
+
+  - A site's rate is ‖y - x‖ / ‖m‖, which is `lr_sum` under plain SGD, or 0 if m is zero. Over the
+    sites whose rate is not 0, let W be the sum of the weights, A that of weight * rate, and H that
+    of weight / rate. The common rate is min(A / W, 1.5 * W / H), or 0. A site's stretch is the
+    common rate divided by its own, or 1 if its own is 0.
+  - A site's skew is ‖(y - x) / rate + m‖ / ‖m‖, which is 0 under plain SGD. With a rate of 0 it
+    is 1, or 0 if m is zero or the tensor is untrained. The tensor *follows* if the third largest
+    skew is at most a quarter of the largest.
+  - The variate's piece is m or, if the tensor follows, -(y - x) / rate. Its bound covers both.
+
+The variates' pieces are left out of the upload if every corrected tensor follows and has a common
+rate, and no site has an untrained tensor. Each is then the step's words, divided by minus the
+common rate. The sites of a study or a refit all take the same step, so they give rates of 0 and
+skews of 1.
+
+For a corrected tensor that it leaves untrained, a site's piece is 2c - c_i, which makes its new
+variate c. If it has trained that tensor since the variates began, the piece would show its
+gradient, so it sends zeros and sets `restarts_variates`. Nobody in that roster keeps a variate.
 
 Checks. A site masks only if all of these hold:
 
-  - The roster has its own offer, and 3 to 1,000 entries with distinct members and keys.
-  - Every signature is right, and every signing key is one of its `peers`, if it has a list.
-  - Every statement has the same `given`.
-  - Each tensor is trained by none of the sites, or by three at least.
-  - Every member that shared its last counted round has a `counted_round` as high as its own.
-  - The weights are all the same or, if it has `peers`, its own is a number that it has given.
+  - The roster has its own offer, 3 to 1,000 entries with distinct members and keys, no weight of
+    0, and a higher number than any other roster for that offer.
+  - Every signature is right, and every statement has the same `given`.
+  - For a sum other than an update, every weight is 1. If it has revealed its sums at enrollment
+    before, the members are the same as then. So are those of each round of a study or a refit.
+  - No tensor is UNTRAINED at all but one or two sites. None has MOVED at a site, and has the
+    least bound at all but one or two.
+  - If it has a variate, the round is later than that variate's, and its weight is the same.
+    Each member of that variate's roster has the same `counted_roster`, or a later
+    `counted_round`.
+
+A site that has a list of `peers` also checks these:
+
+  - Every other signing key is on the list.
+  - Its weight is a number of examples that it has given, or all the weights are the same. For
+    the rest of the job, the weight changes only from one that it gave to the one it enrolled with.
+  - If its program has read the config of EnrollResponse, each download has that config.
 """
 
 import builtins
@@ -89,6 +126,31 @@ else:
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
+class _Activity:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _ActivityEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Activity.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    ACTIVITY_UNSPECIFIED: _Activity.ValueType  # 0
+    """Trained, or a buffer."""
+    ACTIVITY_UNTRAINED: _Activity.ValueType  # 1
+    ACTIVITY_MOVED: _Activity.ValueType  # 2
+    """It has 8 elements or more and has moved by far more than its rounding, so that a step of zero
+    at another site is no accident. Never in a study or a refit.
+    """
+
+class Activity(_Activity, metaclass=_ActivityEnumTypeWrapper): ...
+
+ACTIVITY_UNSPECIFIED: Activity.ValueType  # 0
+"""Trained, or a buffer."""
+ACTIVITY_UNTRAINED: Activity.ValueType  # 1
+ACTIVITY_MOVED: Activity.ValueType  # 2
+"""It has 8 elements or more and has moved by far more than its rounding, so that a step of zero
+at another site is no accident. Never in a study or a refit.
+"""
+global___Activity = Activity
+
 class _SumAction:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -105,9 +167,7 @@ class _SumActionEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     SUM_ACTION_OVER: _SumAction.ValueType  # 4
     """The sum has been made, or this offer has no part in it any more."""
     SUM_ACTION_AGAIN: _SumAction.ValueType  # 5
-    """The sums at enrollment were given up. Offer them again, with a new key. A site that has revealed
-    for them masks again only with the same members.
-    """
+    """Only for the sums at enrollment: they were given up. Offer them again, with a new key."""
 
 class SumAction(_SumAction, metaclass=_SumActionEnumTypeWrapper): ...
 
@@ -121,9 +181,7 @@ SUM_ACTION_REVEAL: SumAction.ValueType  # 3
 SUM_ACTION_OVER: SumAction.ValueType  # 4
 """The sum has been made, or this offer has no part in it any more."""
 SUM_ACTION_AGAIN: SumAction.ValueType  # 5
-"""The sums at enrollment were given up. Offer them again, with a new key. A site that has revealed
-for them masks again only with the same members.
-"""
+"""Only for the sums at enrollment: they were given up. Offer them again, with a new key."""
 global___SumAction = SumAction
 
 @typing.final
@@ -138,31 +196,34 @@ class Given(google.protobuf.message.Message):
     SUM_FIELD_NUMBER: builtins.int
     TENSORS_FIELD_NUMBER: builtins.int
     UNCORRECTED_FIELD_NUMBER: builtins.int
+    LOCAL_FIELD_NUMBER: builtins.int
     TIED_FIELD_NUMBER: builtins.int
-    SUMS_FIELD_NUMBER: builtins.int
+    SETTINGS_FIELD_NUMBER: builtins.int
     CONFIG_JSON_FIELD_NUMBER: builtins.int
+    SUMS_FIELD_NUMBER: builtins.int
     MODEL_FIELD_NUMBER: builtins.int
+    TOTALS_SUMS_FIELD_NUMBER: builtins.int
+    TOTALS_MEMBERS_FIELD_NUMBER: builtins.int
+    TOTALS_EXAMPLES_FIELD_NUMBER: builtins.int
+    TOTALS_FIELD_NUMBER: builtins.int
     TOTAL_ROUNDS_FIELD_NUMBER: builtins.int
     SERVER_VARIATE_FIELD_NUMBER: builtins.int
     INITIAL_VARIATES_FIELD_NUMBER: builtins.int
-    TOTALS_FIELD_NUMBER: builtins.int
-    TOTALS_EXAMPLES_FIELD_NUMBER: builtins.int
     instance: builtins.str
     sum: builtins.str
     """"round ROUND ATTEMPT", "enrollment", "model NUMBER" or "average NUMBER"."""
     config_json: builtins.str
-    """Not for an evaluation."""
+    """That of the download, or at enrollment of EnrollResponse."""
     model: builtins.bytes
     """Not at enrollment: the digest of the tensors that are not frozen, in their own dtypes."""
+    totals_examples: builtins.int
+    totals: builtins.bytes
     total_rounds: builtins.int
     """The rest are for an update only."""
     server_variate: builtins.bytes
     """The digest of c, in the dtypes of the variates."""
     initial_variates: builtins.bytes
     """The digest of the initial variates, if the job has any."""
-    totals: builtins.bytes
-    """In a job with `sums`: the digest of their totals, with the rows that they cover."""
-    totals_examples: builtins.int
     @property
     def tensors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[fedscaffold.v1.tensor_pb2.TensorSpec]:
         """As in the manifest. The site checks each frozen tensor against its digest."""
@@ -170,13 +231,23 @@ class Given(google.protobuf.message.Message):
     @property
     def uncorrected(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
+    def local(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
     def tied(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Each alias and then its tensor, in the order of the aliases."""
+        """These two have each key and then its value, in the order of the keys."""
 
     @property
+    def settings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
     def sums(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[fedscaffold.v1.tensor_pb2.SumSpec]:
-        """Not for an update."""
+        """Not for an update: the sums that are being added up."""
 
+    @property
+    def totals_sums(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[fedscaffold.v1.tensor_pb2.SumSpec]:
+        """Not at enrollment, in a job with `sums`: as in TotalsHeader, and the digest of its chunks."""
+
+    @property
+    def totals_members(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
@@ -184,17 +255,21 @@ class Given(google.protobuf.message.Message):
         sum: builtins.str = ...,
         tensors: collections.abc.Iterable[fedscaffold.v1.tensor_pb2.TensorSpec] | None = ...,
         uncorrected: collections.abc.Iterable[builtins.str] | None = ...,
+        local: collections.abc.Iterable[builtins.str] | None = ...,
         tied: collections.abc.Iterable[builtins.str] | None = ...,
-        sums: collections.abc.Iterable[fedscaffold.v1.tensor_pb2.SumSpec] | None = ...,
+        settings: collections.abc.Iterable[builtins.str] | None = ...,
         config_json: builtins.str = ...,
+        sums: collections.abc.Iterable[fedscaffold.v1.tensor_pb2.SumSpec] | None = ...,
         model: builtins.bytes = ...,
+        totals_sums: collections.abc.Iterable[fedscaffold.v1.tensor_pb2.SumSpec] | None = ...,
+        totals_members: collections.abc.Iterable[builtins.str] | None = ...,
+        totals_examples: builtins.int = ...,
+        totals: builtins.bytes = ...,
         total_rounds: builtins.int = ...,
         server_variate: builtins.bytes = ...,
         initial_variates: builtins.bytes = ...,
-        totals: builtins.bytes = ...,
-        totals_examples: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["config_json", b"config_json", "initial_variates", b"initial_variates", "instance", b"instance", "model", b"model", "server_variate", b"server_variate", "sum", b"sum", "sums", b"sums", "tensors", b"tensors", "tied", b"tied", "total_rounds", b"total_rounds", "totals", b"totals", "totals_examples", b"totals_examples", "uncorrected", b"uncorrected"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["config_json", b"config_json", "initial_variates", b"initial_variates", "instance", b"instance", "local", b"local", "model", b"model", "server_variate", b"server_variate", "settings", b"settings", "sum", b"sum", "sums", b"sums", "tensors", b"tensors", "tied", b"tied", "total_rounds", b"total_rounds", "totals", b"totals", "totals_examples", b"totals_examples", "totals_members", b"totals_members", "totals_sums", b"totals_sums", "uncorrected", b"uncorrected"]) -> None: ...
 
 global___Given = Given
 
@@ -210,11 +285,12 @@ class Statement(google.protobuf.message.Message):
     GIVEN_FIELD_NUMBER: builtins.int
     BOUNDS_FIELD_NUMBER: builtins.int
     BITS_FIELD_NUMBER: builtins.int
-    UNTRAINED_FIELD_NUMBER: builtins.int
+    ACTIVITY_FIELD_NUMBER: builtins.int
     RATES_FIELD_NUMBER: builtins.int
-    VARIATES_FOLLOW_FIELD_NUMBER: builtins.int
+    SKEWS_FIELD_NUMBER: builtins.int
     RESTARTS_VARIATES_FIELD_NUMBER: builtins.int
     COUNTED_ROUND_FIELD_NUMBER: builtins.int
+    COUNTED_ROSTER_FIELD_NUMBER: builtins.int
     member: builtins.str
     signing_key: builtins.bytes
     """The site's lasting Ed25519 key. Its fingerprint is the first 32 hex digits of its SHA-256."""
@@ -222,32 +298,31 @@ class Statement(google.protobuf.message.Message):
     """The X25519 key of this offer, by which the calls name the offer."""
     given: builtins.bytes
     """The SHA-256 of `Given`."""
-    untrained: builtins.bytes
-    """The rest are for an update only. For each trainable tensor, 1 if the site did not train it and
-    else 0. Empty if it trained them all.
-    """
-    variates_follow: builtins.bool
-    """Whether m is -(y - x) / rate for every corrected tensor. If all sites say so, the variates'
-    pieces are left out of the upload, and each is -1 / L times its tensor's step.
-    """
     restarts_variates: builtins.bool
-    """The site has stopped training a tensor for which it has a variate. It sends zeros for it, and
-    all variates start afresh after this round. If it has trained a tensor in no round that its
-    variate comes from, it sends 2c - c_i instead, which the service could work out by itself.
-    """
+    """All variates start afresh after this round."""
     counted_round: builtins.int
     """1 more than the round that the site's variate comes from, or 0 if it has the initial one."""
+    counted_roster: builtins.bytes
+    """The digest of that round's roster."""
     @property
     def bounds(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """For each piece: no value is as large as 2^bound. From -1100 to 1100."""
+        """For each piece: no value is as large as 2^bound. From -1100, for all zeros, to 1100."""
 
     @property
     def bits(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """For each piece: 16, 32, 64 or 128."""
 
     @property
-    def rates(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
-        """For each corrected tensor."""
+    def activity(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[global___Activity.ValueType]:
+        """The rest are for an update only. These two are for each tensor that is not frozen. The rate of
+        one that is not corrected is 0.
+        """
+
+    @property
+    def rates(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    @property
+    def skews(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """For each corrected tensor. From 0 to 2."""
 
     def __init__(
         self,
@@ -258,13 +333,14 @@ class Statement(google.protobuf.message.Message):
         given: builtins.bytes = ...,
         bounds: collections.abc.Iterable[builtins.int] | None = ...,
         bits: collections.abc.Iterable[builtins.int] | None = ...,
-        untrained: builtins.bytes = ...,
+        activity: collections.abc.Iterable[global___Activity.ValueType] | None = ...,
         rates: collections.abc.Iterable[builtins.float] | None = ...,
-        variates_follow: builtins.bool = ...,
+        skews: collections.abc.Iterable[builtins.float] | None = ...,
         restarts_variates: builtins.bool = ...,
         counted_round: builtins.int = ...,
+        counted_roster: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bits", b"bits", "bounds", b"bounds", "counted_round", b"counted_round", "exchange_key", b"exchange_key", "given", b"given", "member", b"member", "rates", b"rates", "restarts_variates", b"restarts_variates", "signing_key", b"signing_key", "untrained", b"untrained", "variates_follow", b"variates_follow"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "bits", b"bits", "bounds", b"bounds", "counted_roster", b"counted_roster", "counted_round", b"counted_round", "exchange_key", b"exchange_key", "given", b"given", "member", b"member", "rates", b"rates", "restarts_variates", b"restarts_variates", "signing_key", b"signing_key", "skews", b"skews"]) -> None: ...
 
 global___Statement = Statement
 

@@ -58,8 +58,8 @@ class StoredOffer(Record, frozen=True):
     shapes: dict[str, tuple[int, ...]] = {}
     examples: int = 0
     """These two are for sums, and not for an update."""
-    untrained: dict[int, str] = {}
-    """An update's untrained tensors, by their places among the trainable ones."""
+    unchanged: dict[int, str] = {}
+    """An update's unchanged tensors, by their places among the uploaded ones."""
     words: Blob | None = None
     check: bytes = b""
     """Set once its upload for the present roster is on disk."""
@@ -75,7 +75,8 @@ class StoredRoster(Record, frozen=True):
     keys: dict[str, bytes]
     """Their offers', in the order of their names."""
     weights: dict[str, int]
-    fixed_at: float
+    since: float
+    """When its present step began."""
     step: Literal["upload", "reveal", "add"] = "upload"
     restarts_variates: str = ""
     """Why the variates must start afresh after this sum, if they must."""

@@ -5,7 +5,15 @@ from typing import Any
 
 from fedscaffold._contract.options import FIXED_OPTIONS, check_needs_no_model, with_options
 from fedscaffold.errors import InvalidOption, WrongState
-from fedscaffold_service.rules import convergence, ending, membership, presence, ranking, rounds
+from fedscaffold_service.rules import (
+    convergence,
+    ending,
+    membership,
+    presence,
+    ranking,
+    rounds,
+    totals,
+)
 from fedscaffold_service.rules.records import Blob, KeptModel, StoredRoundSummary
 from fedscaffold_service.rules.state import JobState, option_fields
 
@@ -18,6 +26,12 @@ def configure(state: JobState, changes: Mapping[str, Any], now: float) -> None:
             raise InvalidOption(f"{name} is fixed for the life of a job")
     if ending.has_no_model(state):
         check_needs_no_model(options)
+    is_summing = totals.are_awaited(state) and state.members.sums["trainers"]
+    if "config" in changes and options.secure_aggregation and is_summing:
+        raise WrongState(
+            "the config cannot change until the totals are fixed, since the sites that have "
+            "enrolled can add up masked sums only with sites that were given the same"
+        )
     if options.presence_timeout != before.presence_timeout:
         # Sites learn the new pace at their next heartbeat.
         presence.renew_presence(state, now + presence.heartbeat_seconds(state))

@@ -38,7 +38,7 @@ def quadratics(names, *, gives_variate=""):
         name: Quadratic(
             random.uniform(1, 3, SIZE),
             random.normal(0, 5, SIZE),
-            steps=5 + number % 3,
+            steps=(5, 2, 20, 6)[number % 4],
             examples=10 * (number + 1),
             gives_variate=name in gives_variate,
         )
@@ -72,8 +72,10 @@ def replay(sites, job, c0=0.0):
         elif summary.counted:
             c = mean(variates)
             steps = {n: sites[n].descend(x, c - variates[n])[0] - x for n in summary.counted}
-            longest = RATE * max(sites[name].steps for name in steps)
-            variates = variates | {n: variates[n] - c - step / longest for n, step in steps.items()}
+            rates = {name: RATE * sites[name].steps for name in steps}
+            common = min(mean(rates), 1.5 / mean({n: 1 / rate for n, rate in rates.items()}))
+            variates = variates | {n: variates[n] - c - steps[n] / rates[n] for n in steps}
+            steps = {name: step * common / rates[name] for name, step in steps.items()}
             if summary.number:
                 momentum = options.server_momentum * momentum + mean(steps)
                 x = x + options.server_learning_rate * momentum

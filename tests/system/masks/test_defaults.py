@@ -51,6 +51,13 @@ def test_no_later_change_takes_the_masks_off_or_allows_fewer_sites(masked):
         job.variates("a")
 
 
+def test_the_config_cannot_change_between_two_sites_enrollments_for_sums(masked):
+    sites = masked(sums={"s": 2})
+    sites.job.configure(config={"k": 1})
+    with pytest.raises(WrongState, match="until the totals are fixed"):
+        sites.join("a").job.configure(config={"k": 2})
+
+
 def test_two_sites_cannot_start_and_both_ends_are_told_the_remedy(masked, caplog):
     sites = masked(None, "ab").join(*"ab")
     status = sites.job.status()

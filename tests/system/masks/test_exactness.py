@@ -125,10 +125,10 @@ def test_only_the_corrected_tensors_send_a_variate(masked):
     sites = masked(model, rounds=2, corrected=["head"]).join(*"abc")
     for k, name in enumerate("abc", 1):
         moved = {key: value - k for key, value in model.items()}
-        sites.fetch(name).submit(moved, variate={"head": np.full(10, k)})
+        sites.fetch(name).submit(moved, variate={"head": k * np.arange(10)})
     correction = sites.fetch("a").correction
     assert not correction["body"].any()
-    assert_allclose(correction["head"], 2 - 1, rtol=1e-6)
+    assert_allclose(correction["head"], (2 - 1) * np.arange(10), atol=1e-6)
     assert sites.job.history()[0].participants["a"].bytes_up == 4 * (1010 + 10)
 
 
@@ -205,13 +205,15 @@ def test_a_site_that_stops_training_a_tensor_stops_pulling_on_it(masked):
     assert restarts == ["member 'd' stopped training a corrected tensor"]
 
 
-def test_a_tensor_that_two_sites_train_is_never_added_up(masked):
-    model = {"w": np.zeros(2), "head": np.zeros(2)}
-    sites = masked(model, rounds=1, max_attempts=1).join(*"abc")
+@pytest.mark.parametrize("how", ["untrained", "unchanged", "a buffer"])
+def test_a_tensor_that_two_sites_train_is_never_added_up(masked, how):
+    model = {"w": np.zeros(2), "head": np.zeros(2 if how == "untrained" else 8, np.float32)}
+    sites = masked(model, rounds=1, max_attempts=1, buffers=["head"] * (how == "a buffer"))
+    sites.join(*"abc")
     for name in "abc":
         untrained = ["head"] if name == "c" else []
         moved = {key: value + (key not in untrained) for key, value in model.items()}
-        sites.fetch(name).submit(moved, lr_sum=1, untrained=untrained)
+        sites.fetch(name).submit(moved, lr_sum=1, untrained=untrained * (how == "untrained"))
     with pytest.raises(JobFailed, match=r"only 2 of its sites trained tensor 'head'.*make the"):
         sites.job.wait(60)
 

@@ -159,11 +159,49 @@ def test_the_small_sites_gradient_from_the_two_sums(masked, has_masks, form):
         given = lr_sum if form == "lr_sum" else {"w": gradients[name]}
         sites.fetch(name).submit({"w": -lr_sum * gradients[name]}, **{form: given})
     sites.await_model(1)
-    guess = 3 * (sites.job.weights()["w"] + 2.0 * sites.job.variates()["w"]) / (2.0 - 0.1)
+    sums = [sites.job.weights()["w"], sites.job.variates()["w"]]
+    assert_best_mix_is_it_only_in_the_clear(sums, gradients, has_masks)
+
+
+def assert_best_mix_is_it_only_in_the_clear(sums, parts, has_masks):
+    """Under masks, no mix of the sums is more like site a's part than the plain total is."""
+    best = np.linalg.lstsq(np.transpose(sums), parts["a"], rcond=1e-9)[0] @ np.array(sums)
     if has_masks:
-        assert np.abs(guess).max() < 1e-12
+        assert likeness(best, parts["a"]) < likeness(sum(parts.values()), parts["a"]) + 0.05 < 0.7
     else:
-        assert_allclose(guess, gradients["a"], atol=1e-12)
+        assert likeness(best, parts["a"]) > 0.95
+
+
+@both_ways
+def test_the_small_sites_gradient_from_the_sums_of_several_rounds(masked, has_masks):
+    gradients = dict(zip("abc", np.random.default_rng(0).normal(size=(3, 4000)), strict=True))
+    sites, sums = masked({"w": np.zeros(4000)}, rounds=4, secure_aggregation=has_masks), []
+    for model in (1, 2, 3):
+        for name in sites.join(*"abc") if model == 1 else "abc":
+            round, lr_sum = sites.fetch(name), 0.1 if name == "a" else 2.0
+            step = -lr_sum * (gradients[name] + round.correction["w"])
+            round.submit({"w": round.weights["w"] + step}, lr_sum=lr_sum)
+        sites.await_model(model)
+        sums += [sites.job.weights()["w"], sites.job.variates()["w"]]
+    assert_best_mix_is_it_only_in_the_clear(sums, gradients, has_masks)
+
+
+@both_ways
+def test_the_gradient_of_the_one_site_with_another_optimizer(masked, has_masks):
+    gradients = dict(zip("abc", np.random.default_rng(0).normal(size=(3, 4000)), strict=True))
+    sites = masked({"w": np.zeros(4000)}, rounds=1, secure_aggregation=has_masks).join(*"abc")
+    steps = {name: -0.1 * g for name, g in gradients.items()} | {
+        "a": -0.1 * np.sign(gradients["a"])
+    }
+    for name in "abc":
+        sites.fetch(name).submit({"w": steps[name]}, variate={"w": gradients[name]})
+    sites.await_model(1)
+    sums = [sites.job.weights()["w"], sites.job.variates()["w"]]
+    assert np.linalg.matrix_rank(sums, tol=1e-9) == (1 if has_masks else 2)
+    if not has_masks:
+        assert_allclose(
+            3 * (sums[0] + 0.1 * sums[1]), steps["a"] + 0.1 * gradients["a"], atol=1e-12
+        )
 
 
 @both_ways

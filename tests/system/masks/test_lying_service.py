@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from fedscaffold import CorruptData, Policy, PolicyRefusal
+from fedscaffold import CorruptData, Policy, PolicyRefusal, WrongState
 from fedscaffold._tooling import signing_key
 from fedscaffold.v1 import aggregation_pb2 as pb
 from fedscaffold.v1 import masking_pb2
 from tests.support.waiting import eventually
+from tests.system.masks.middle import Cut
 from tests.system.masks.reference import SIZE, quadratics
 
 PROBLEM = quadratics("abcd")
@@ -237,3 +238,82 @@ def test_sums_are_added_up_with_one_roster_only_even_after_a_restart(masked, mid
     give(sites.join("a")["a"])
     with ThreadPoolExecutor(1) as pool, pytest.raises(PolicyRefusal, match="with other sites"):
         pool.submit(sites["a"].totals, timeout=60).result()
+
+
+def test_a_site_is_not_given_a_variate_from_another_attempt_than_its_peers(wary, middle):
+    """Two variates of one round differ by the site's gradients at two models."""
+    play_round(sites := wary())
+    sites.await_model(1)
+    key = signing_key(sites.folder / "b")
+    on_roster(middle, lambda e: [e[0], forged(e[1], key, counted_roster=bytes(32)), *e[2:]])
+    play_round(sites)
+    assert_refuses(sites, middle, "which rounds have counted", uploads=1)
+
+
+def test_a_config_that_a_program_has_read_must_be_that_of_the_rounds(wary, middle):
+    def other_config(call):
+        if call.method == "Enroll":
+            call.answers[0].config_json = '{"lr": 1e-12}'
+
+    middle.after = other_config
+    sites = wary()
+    assert sites["a"].config == {"lr": 1e-12}
+    with pytest.raises(WrongState, match="not the one that this program read"):
+        sites.fetch("a")
+    assert sites.fetch("b").config == {}
+
+
+def test_a_revealed_update_is_not_offered_again(wary, middle):
+    def again(call):
+        if call.step == "over":
+            call.answers[0].step.action = masking_pb2.SUM_ACTION_AGAIN
+
+    middle.after = again
+    play_round(sites := wary())
+    sites["a"].close()
+    assert sum(call.step == "offer" and call.member == "a" for call in middle.seen) == 1
+
+
+def test_a_site_keeps_to_its_first_weight(wary, middle):
+    """Two sums that weigh one site differently give that site."""
+    play_round(sites := wary(algorithm="fedavg"))
+    sites.await_model(1)
+    on_roster(middle, lambda entries: weighing(entries, 7, 7, 7, 7))
+    play_round(sites)
+    assert_refuses(sites, middle, "weighs this site by 7", uploads=1)
+
+
+def test_a_site_that_has_stopped_training_keeps_no_variate_to_be_asked_for(wary, middle):
+    play_round(sites := wary())
+    sites.await_model(1)
+    round = sites.fetch("a")
+    round.submit(round.weights, lr_sum=0)
+    for name in "bcd":
+        PROBLEM[name].answer(sites.fetch(name))
+    sites.await_model(2)
+    words = [call for call in middle.seen if call.step == "words" and call.member == "a"]
+
+    def skip_the_restart(call):
+        if call.method == "FetchRound":
+            call.answers[0].header.masked.key = words[-1].first.words.exchange_key
+
+    middle.after = skip_the_restart
+    with pytest.raises(WrongState, match="names a variate that this site"):
+        sites.fetch("a")
+
+
+def test_a_seed_that_did_not_get_through_is_not_sent_once_its_attempt_is_over(masked, middle):
+    sites = masked(None, "abcd", through=middle, rounds=2, quorum=3, presence_timeout=1)
+
+    def cut_off(call):
+        has_seed = any(each.step == "seed" and each.member == "d" for each in middle.seen)
+        is_over = sites.job.history(discarded=True)
+        if call.method == "FollowSum" and call.member == "d" and has_seed and not is_over:
+            raise Cut
+
+    middle.before = cut_off
+    play_round(sites.join(*"abcd"))
+    eventually(lambda: any(call.step == "over" and call.member == "d" for call in middle.seen))
+    assert "'d' was lost while the sites revealed" in sites.job.history(discarded=True)[0].discarded
+    calls = (call for call in middle.seen if call.method == "FollowSum" and call.member == "d")
+    assert sum(bool(call.first.seed) for call in calls) == 1

@@ -20,8 +20,8 @@ from tests.system.masks.middle import Cut, Middle
 from tests.system.masks.reference import SIZE, assert_agrees, optimum, quadratics
 
 STEPS = ["offer", "mask", "words", "reveal", "seed"]
-SUMS = {"enrollment": 1, "evaluation": 2, "round": 3}
-"""Each kind's place among a site's first three."""
+SUMS = {"enrollment": 1, "evaluation": 2, "round": 3, "final evaluation": 6}
+"""Each one's place among a site's offers."""
 
 
 def restarts(job):

@@ -80,6 +80,9 @@ class Aggregation(ABC, Generic[Start]):
     def note_totals(self, totals: Totals) -> None:
         """Notes the totals that the site has fetched."""
 
+    def note_config_read(self) -> None:
+        """Notes that the program has read the config that it enrolled with."""
+
     def keep_to(self, members: Sequence[str]) -> None:
         """Notes that every round is of those members, who all take the same step."""
 
@@ -87,8 +90,9 @@ class Aggregation(ABC, Generic[Start]):
         """Around a call that waits: raises what has gone wrong in the background."""
         return nullcontext()
 
-    def wait(self, seconds: float) -> None:
-        """Waits for the work in the background. Raises its failure, or TimeoutError."""
+    def wait(self, seconds: float) -> bool:
+        """Waits for the work in the background, and says if there was any. Raises its failure."""
+        return False
 
     def forget(self) -> None:
         """Deletes what the site has stored for a job that is over for it."""

@@ -17,6 +17,7 @@ from fedscaffold._contract.sums import (
     checked_shapes,
     shapes_from_proto,
 )
+from fedscaffold._contract.words import LARGEST_BOUND
 from fedscaffold.errors import InvalidRequest, InvalidUpdate
 from fedscaffold.v1 import aggregation_pb2 as pb
 from fedscaffold.v1 import masking_pb2
@@ -72,19 +73,27 @@ def _begin_update(
     manifest, norms = layout.manifest, header.norms
     corrected = len(manifest.variates) if terms.algorithm.keeps_variates else 0
     offer, said = _checked(header, len(manifest.uploaded) + corrected, InvalidUpdate)
-    if len(said.rates) != corrected or len(said.untrained) not in (0, len(manifest.trainable)):
-        raise InvalidUpdate("the offer's `rates` or `untrained` do not fit the job's tensors")
-    if said.variates_follow and not all(said.rates):
-        raise InvalidUpdate("the offer's variates cannot follow from steps at a rate of 0")
+    if (len(said.rates), len(said.skews)) != (len(manifest.uploaded), corrected):
+        raise InvalidUpdate("the offer's rates or skews do not fit the job's tensors")
+    has_variate = {spec.name for spec in manifest.variates if corrected}
+    if any(
+        said.rates[n] for n, spec in enumerate(manifest.uploaded) if spec.name not in has_variate
+    ):
+        raise InvalidUpdate("the offer gives a rate for a tensor that is not corrected")
     if not all(0 <= norm < math.inf for norm in (norms.update, norms.variate, norms.drift)):
         raise InvalidUpdate("the update's norms must be finite and at least 0")
     check_norms(norms.update, norms.variate, terms.options)
-    untrained = {n: manifest.trainable[n].name for n, flag in enumerate(said.untrained) if flag}
+    is_untrained = [each == masking_pb2.ACTIVITY_UNTRAINED for each in said.activity]
+    unchanged = {
+        number: spec.name
+        for number, spec in enumerate(manifest.uploaded)
+        if is_untrained[number] or said.bounds[number] == -LARGEST_BOUND
+    }
     update = StoredUpdate(
         norm=norms.update,
         bytes_up=0,
-        took_no_step=bool(said.untrained) and all(said.untrained),
-        offer=replace(offer, untrained=untrained),
+        took_no_step=0 < sum(is_untrained) == len(manifest.trainable),
+        offer=replace(offer, unchanged=unchanged),
         variate_key=offer.key if corrected else b"",
         drift=norms.drift if norms.HasField("drift") else None,
     )
@@ -115,7 +124,7 @@ def take_evaluation_sums(request: pb.SubmitEvaluationRequest) -> KeepSums:
 
 def _sums_offer(request: pb.SumsHeader | pb.SubmitEvaluationRequest, shapes: Shapes) -> StoredOffer:
     offer, said = _checked(request, len(shapes), InvalidRequest)
-    if said.rates or said.untrained or said.variates_follow or said.restarts_variates:
+    if said.rates or said.skews or said.restarts_variates:
         raise InvalidRequest("the offer has fields that are for an update only")
     return replace(offer, shapes=shapes, examples=request.examples)
 

@@ -80,7 +80,7 @@ def _advance(each: MaskedSum, now: float) -> bool:
         _end_roster(each, roster, missing, now)
     elif roster.step == "upload" and all(offers[name].check for name in roster.keys):
         each.note_revealing(list(roster.keys))
-        _set_roster(each, replace(roster, step="reveal"))
+        _set_roster(each, replace(roster, step="reveal", since=now))
     elif roster.step == "reveal" and all(offers[name].seed for name in roster.keys):
         own_masks = Mask(subtracted=(offers[name].seed for name in roster.keys))
         if own_masks.check(offers[name].check for name in roster.keys) == bytes(CHECK_BYTES):
@@ -106,6 +106,13 @@ def _loss(each: MaskedSum, name: str, offer: StoredOffer, is_needed: bool, now: 
         return "its site was restarted before the sum was made"
     if is_needed and not member.present:
         return f"silent for {state.options.presence_timeout:g} s"
+    if (
+        roster
+        and roster.step == "reveal"
+        and name in roster.keys
+        and now >= _deadline(state, roster)
+    ):
+        return "it did not reveal its seed"
     is_late = roster and not offer.check and now >= _deadline(state, roster)
     if is_late and sum(bool(other.check) for other in each.offers().values()) >= each.fewest():
         return "its upload took longer than round_timeout"
@@ -113,7 +120,10 @@ def _loss(each: MaskedSum, name: str, offer: StoredOffer, is_needed: bool, now: 
 
 
 def _deadline(state: JobState, roster: StoredRoster) -> float:
-    return roster.fixed_at + (state.options.round_timeout or math.inf)
+    options = state.options
+    if roster.step == "reveal":  # which takes a site no time
+        return roster.since + options.presence_timeout
+    return roster.since + (options.round_timeout or math.inf)
 
 
 def _fix_roster(each: MaskedSum, members: list[str], now: float) -> None:
@@ -122,12 +132,12 @@ def _fix_roster(each: MaskedSum, members: list[str], now: float) -> None:
     keys, weights = {n: offers[n].key for n in members}, {n: each.weight_of(n) for n in members}
     stored = StoredRoster(number, keys, weights, now)
     roster = Roster(number, each.entries(members))
-    untrained = {
-        place: name for offer in offers.values() for place, name in offer.untrained.items()
+    unchanged = {
+        place: name for offer in offers.values() for place, name in offer.unchanged.items()
     }
     if each.name != ROUND and len(members) < state.options.min_sum_sites:
         stored = replace(stored, step="add")  # with no upload, to record that it has no total
-    elif fault := roster.fault() or roster.exposed_tensor(untrained):
+    elif fault := roster.fault() or roster.exposed_tensor(unchanged):
         state.woken.update(offers)
         each.give_up(fault, now, may_recur=True)
         return

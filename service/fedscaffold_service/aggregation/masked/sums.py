@@ -159,12 +159,13 @@ class EvaluationSum(MaskedSum):
     def drop(self, member: str, why: str, now: float) -> None:
         totals.forget_offers(self.state, self.name, [member])
         if (self.state.record.phase, self.state.record.model) == ("evaluating", self.model):
-            self.state.change_member(
-                member, final_evaluation=None
-            )  # its next process does it again
+            self.state.change_member(member, final_evaluation=None, declines_evaluation=False)
 
     def give_up(self, why: str, now: float, *, may_recur: bool = False) -> None:
-        totals.forget_offers(self.state, self.name, self.offers())
+        """The sites evaluate a final model again, unless that would end the same way."""
+        if may_recur:
+            totals.forget_offers(self.state, self.name, self.offers())
+        super().give_up(why, now)
         self.state.note("discarded", f"the evaluations of {self.name} have no total: {why}")
 
     def due_members(self) -> list[str]:

@@ -126,18 +126,18 @@ class MaskedRoundSum:
         self._stored, self._plan, self._roster = stored, plan, plan.uploads.roster
         self._frames = WordFrames(layout, self._roster).of_block
         self._weight = sum(self._roster.weights)
-        names = (spec.name for spec in layout.manifest.variates)
-        self._rates = dict(zip(names, self._roster.rates, strict=False))
-        self.changes_variate_sum = bool(self._rates)
+        names = (spec.name for spec in layout.manifest.uploaded)
+        self._rates = dict(zip(names, self._roster.rates, strict=True))
+        self.changes_variate_sum = len(self._roster.follows) > 0
         self.drifting: list[str] = []
 
     def of_block(self, number: int, block: Block, x: Array | None) -> SummedBlock:
         uploads, offset = self._plan.uploads, block.offsets["model"]
         has_variates = self.changes_variate_sum and block.is_corrected
         mean = variate_sum = None
-        if x is not None or (has_variates and self._roster.variates_follow):
+        if x is not None or (has_variates and self._roster.sends_steps_alone):
             mean = uploads.add_up(self._stored, self._frames[False, offset], self._weight)
-        if has_variates and mean is not None and self._roster.variates_follow:
+        if has_variates and mean is not None and self._roster.sends_steps_alone:
             rates = np.repeat([self._rates[spec.name] for spec in block.tensors], block.sizes)
             variate_sum = self._variate_sum(block, mean * -self._weight / rates)
         elif has_variates:

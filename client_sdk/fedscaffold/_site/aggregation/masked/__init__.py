@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -22,14 +23,8 @@ from fedscaffold._site.aggregation.held_model import HeldModel, read_int8, unpac
 from fedscaffold._site.aggregation.interface import Aggregation, Enrollment, ReadWeights
 from fedscaffold._site.aggregation.masked.exchange import Exchange, Signer
 from fedscaffold._site.aggregation.masked.folder import JobFolder, signing_key, site_folder
-from fedscaffold._site.aggregation.masked.pieces import (
-    EnrollmentSums,
-    Pieces,
-    Start,
-    Sums,
-    UpdatePieces,
-    UpdateRules,
-)
+from fedscaffold._site.aggregation.masked.pieces import SUMMED_WITH, EnrollmentSums, Pieces, Sums
+from fedscaffold._site.aggregation.masked.update import Start, UpdatePieces, UpdateRules
 from fedscaffold._transport.connection import Connection
 from fedscaffold._transport.lanes import Link
 from fedscaffold._transport.streams import fetch_totals, upload
@@ -50,12 +45,14 @@ class Masked(Aggregation[Start]):
         self._signer = Signer(connection, job, name, signing_key(site), enrollment.policy)
         self._folder = JobFolder(site, enrollment.owner)
         self._model = HeldModel(manifest)
-        self._examples = {request.examples}
-        """Each number of rows that the site has given."""
+        self._examples = {request.examples: None}
+        """Each number of rows that the site has given, in order."""
+        self._has_read_config = False
         self._only_with: Sequence[str] | None = None
         self._totals: masking_pb2.Given | None = None
-        self._model_digests: dict[str, bytes] = {}
-        """Of the last models that were downloaded, by the names of their evaluations' sums."""
+        self._downloads: dict[str, masking_pb2.Given] = {}
+        """The last two, by the names of their evaluations' sums."""
+        self._updates: list[Exchange] = []
         self._exchanges: dict[bytes, Exchange] = {}
         self._running: list[Callable[[float], bool]] = []
         self._failures: list[Exception] = []
@@ -63,7 +60,9 @@ class Masked(Aggregation[Start]):
     def describe(self, request: pb.FetchRoundRequest) -> None:
         request.holdings.model = self._model.digest
         # An offer may yet count while this call waits.
-        request.holdings.variates.extend({*list(self._exchanges), *list(self._folder.variates)})
+        request.holdings.variates.extend(
+            {*(e.key for e in self._updates), *self._folder.variates.copy()}
+        )
 
     def read_download(
         self,
@@ -75,11 +74,19 @@ class Masked(Aggregation[Start]):
         manifest, is_rounded = self._manifest, header.HasField("changes")
         held = self._model.read_trainable(reader, header.changes) if is_rounded else {}
         weights = read_weights(held)
+        if self._has_read_config and header.config_json != self._enrolled.config_json:
+            raise WrongState(
+                "the job's config is not the one that this program read as client.config, and the "
+                "site's policy (peers) needs all sites to use the same; start the program again"
+            )
         model = _digest(weights[spec.name] for spec in manifest.uploaded)
-        self._model_digests = dict(list(self._model_digests.items())[-1:])
-        self._model_digests[evaluation_sum(header.model, header.average)] = model
+        self._downloads = dict(list(self._downloads.items())[-1:])
+        download = masking_pb2.Given(model=model, config_json=header.config_json)
+        self._downloads[evaluation_sum(header.model, header.average)] = download
         if header.task != pb.TASK_TRAIN:
             return weights, {}, None
+        while self._updates:
+            self._updates.pop().is_dropped = True
         specs, own = manifest.variates if header.corrected else (), header.masked
         if (variate := self._folder.variates.get(own.key)) is None and own.key:
             raise WrongState("the service names a variate that this site did not say it has")
@@ -115,24 +122,26 @@ class Masked(Aggregation[Start]):
         )
 
     def note_totals(self, totals: Totals) -> None:
-        digest = _digest(totals.sums.values())
-        self._totals = masking_pb2.Given(totals=digest, totals_examples=totals.examples)
+        self._totals = masking_pb2.Given(
+            totals_sums=shapes_to_proto(shapes_of(totals.sums)),
+            totals_members=totals.members,
+            totals_examples=totals.examples,
+            totals=_digest(totals.sums.values()),
+        )
+
+    def note_config_read(self) -> None:
+        self._has_read_config = self._signer.policy.peers is not None
 
     def keep_to(self, members: Sequence[str]) -> None:
-        self._only_with = self._folder.summed_with or members
+        self._only_with = self._folder.recall(SUMMED_WITH) or members
 
     def send_update(
         self, header: pb.UpdateHeader, arrays: Sequence[Array], start: Start | None, lanes: int
     ) -> int:
-        signer = self._signer
         assert start is not None, "only the Flower bridge fetches a header alone"
-        if self._enrolled.sums and self._totals is None:
-            self.note_totals(fetch_totals(self._connection, signer.job, signer.name, None))
-        if self._totals is not None:
-            start.given.MergeFrom(self._totals)
-        self._examples.add(header.examples)
-        weights = None if signer.policy.peers is None else self._examples
-        rules = UpdateRules(self._only_with, weights)
+        self._examples[header.examples] = None
+        examples = None if self._signer.policy.peers is None else list(self._examples)
+        rules = UpdateRules(self._only_with, examples)
         pieces = UpdatePieces(self._manifest, header, arrays, start, rules, self._folder)
         header.norms.CopyFrom(pieces.norms)
 
@@ -144,7 +153,7 @@ class Masked(Aggregation[Start]):
         return self._offer(pieces, start.given, offer, send)
 
     def send_sums(self, header: pb.SumsHeader, sums: Tensors) -> int:
-        self._examples.add(header.examples)
+        self._examples[header.examples] = None
         given = masking_pb2.Given(
             sum=ENROLLMENT, sums=header.sums, config_json=self._enrolled.config_json
         )
@@ -160,7 +169,8 @@ class Masked(Aggregation[Start]):
             return self._submit_evaluation(request)
         name = evaluation_sum(request.model, request.average)
         specs = shapes_to_proto(shapes_of(sums))
-        given = masking_pb2.Given(sum=name, sums=specs, model=self._model_digests.get(name, b""))
+        given = masking_pb2.Given(sum=name, sums=specs)
+        given.MergeFrom(self._downloads.get(name, masking_pb2.Given()))
         for spec in specs:
             request.sums.add(spec=spec)
 
@@ -184,7 +194,8 @@ class Masked(Aggregation[Start]):
             raise
         self._raise_failure()
 
-    def wait(self, seconds: float) -> None:
+    def wait(self, seconds: float) -> bool:
+        has_offered = bool(self._running)
         self._signer.is_awaited.set()
         try:
             is_over = self._join(seconds)
@@ -193,6 +204,8 @@ class Masked(Aggregation[Start]):
         self._raise_failure()
         if not is_over:
             raise TimeoutError(f"the other sites of job {self._signer.job.name!r} are not ready")
+        self._running = []
+        return has_offered
 
     def forget(self) -> None:
         self._folder.delete()
@@ -209,15 +222,7 @@ class Masked(Aggregation[Start]):
         offer: Callable[[masking_pb2.Offer], int],
         send: Callable[[pb.UpdateHeader, Iterator[Array], int], object],
     ) -> int:
-        manifest = self._manifest
-        whole = masking_pb2.Given(
-            instance=self._signer.job.instance,
-            tensors=[spec.to_proto() for spec in manifest.tensors],
-            uncorrected=sorted(manifest.uncorrected),
-            tied=[name for pair in sorted(manifest.tied.items()) for name in pair],
-        )
-        whole.MergeFrom(given)
-        digest = hashlib.sha256(whole.SerializeToString()).digest()
+        digest = self._digest_of_all(given)
 
         def offered() -> tuple[Exchange, int]:
             exchange = Exchange(self._signer, pieces, digest, send)
@@ -237,9 +242,29 @@ class Masked(Aggregation[Start]):
 
         # Even a duplicate is followed, since it may be this very offer, sent twice.
         first, status = offered()
+        if isinstance(pieces, UpdatePieces):
+            self._updates.append(first)
         self._running = [has_ended for has_ended in self._running if not has_ended(0)]
         self._running.append(self._connection.in_background(partial(follow, first)))
         return status
+
+    def _digest_of_all(self, given: masking_pb2.Given) -> bytes:
+        """Adds what the site was given for the whole job to what it was given for one sum."""
+        manifest, signer = self._manifest, self._signer
+        whole = masking_pb2.Given(
+            instance=signer.job.instance,
+            tensors=[spec.to_proto() for spec in manifest.tensors],
+            uncorrected=sorted(manifest.uncorrected),
+            local=manifest.local,
+            tied=chain.from_iterable(sorted(manifest.tied.items())),
+            settings=chain.from_iterable(sorted(manifest.settings.items())),
+        )
+        whole.MergeFrom(given)
+        if self._enrolled.sums and given.sum != ENROLLMENT:
+            if self._totals is None:
+                self.note_totals(fetch_totals(self._connection, signer.job, signer.name, None))
+            whole.MergeFrom(self._totals or masking_pb2.Given())
+        return hashlib.sha256(whole.SerializeToString()).digest()
 
     def _upload(
         self, header: pb.UpdateHeader, payload: Iterable[Array], nbytes: int

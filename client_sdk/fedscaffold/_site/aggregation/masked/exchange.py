@@ -56,7 +56,9 @@ class Exchange:
         self.offer = masks.signed(statement, signer.key)
         self._roster: Roster | None = None
         self._seed = b""
-        self._has_revealed = False
+        self._has_revealed = self._owes_seed = False
+        self.is_dropped = False
+        """Set by the site's own thread, once this offer's round is behind it."""
 
     def follow(self) -> bool:
         """Returns once the sum is over for this offer, with whether it must be offered again."""
@@ -64,12 +66,15 @@ class Exchange:
         while True:
             try:
                 step, entries = connection.call(self._poll)
+                if self.is_dropped:
+                    return False
                 if step.action == masking_pb2.SUM_ACTION_MASK:
                     self._upload(step.roster, entries)
                 elif step.action == masking_pb2.SUM_ACTION_REVEAL:
                     self._reveal(step.roster)
                 elif step.action != masking_pb2.SUM_ACTION_WAIT:
-                    return step.action == masking_pb2.SUM_ACTION_AGAIN
+                    is_asked = step.action == masking_pb2.SUM_ACTION_AGAIN
+                    return is_asked and self._pieces.may_be_offered_again
             except ServiceUnavailable as error:
                 if self._signer.is_awaited.is_set():
                     raise
@@ -98,7 +103,8 @@ class Exchange:
     def _poll(self) -> tuple[masking_pb2.SumStep, list[masking_pb2.RosterEntry]]:
         request = self._request()
         request.wait_seconds = _POLL_SECONDS
-        if self._has_revealed and self._roster is not None:
+        if self._owes_seed and self._roster is not None:
+            self._owes_seed = False  # after a failed call, the sum may have been given up
             request.roster, request.seed = self._roster.number, self._seed
         replies = self._signer.connection.aggregation.FollowSum(request)
         try:
@@ -123,7 +129,7 @@ class Exchange:
                 exchange_key=self.key, roster=number, check=mask.check()
             )
             header = pb.UpdateHeader(job=signer.job, member=signer.name, words=words)
-            plain = (each for n in range(len(roster.bits)) for each in pieces.words(roster, n))
+            plain = pieces.words(roster, range(len(roster.bits)))
             self._send(header, map(mask.apply, plain), nbytes)
 
         signer.connection.call(attempt)
@@ -132,7 +138,7 @@ class Exchange:
         if self._roster is None or self._roster.number != number:
             raise self._refusal("it asks for the seed of another roster than this site's latest")
         self._pieces.before_reveal(self._roster)
-        self._has_revealed = True
+        self._has_revealed = self._owes_seed = True
 
     def _checked(self, number: int, entries: list[masking_pb2.RosterEntry]) -> Roster:
         policy = self._signer.policy

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 from zipfile import BadZipFile
 
@@ -68,6 +69,7 @@ class Variate:
     weight: int
     counted_round: int
     roster: list[str]
+    roster_digest: str
     trained: list[bool]
     """For each corrected tensor, whether it holds a gradient of this site's."""
     initial_digest: str
@@ -87,6 +89,8 @@ class JobFolder:
         self._site = site
         self._path = site / "masked-jobs" / hashlib.sha256(owner.encode()).hexdigest()[:32]
         self.variates: dict[bytes, Variate] = {}
+        for draft in self._path.glob(".*.partial"):  # a killed process's
+            shutil.rmtree(draft, ignore_errors=True)
         for path in self._path.glob("*.npz"):
             try:
                 with np.load(path) as saved:
@@ -103,21 +107,19 @@ class JobFolder:
         self.variates[key] = variate
 
     def keep_only(self, key: bytes) -> None:
-        for other in set(self.variates) - {key}:
+        for other in set(self.variates.copy()) - {key}:  # another thread may be saving one
             del self.variates[other]
             (self._path / f"{other.hex()}.npz").unlink(missing_ok=True)
-        for draft in self._path.glob(".*.partial"):  # a killed process's
-            shutil.rmtree(draft, ignore_errors=True)
 
-    @property
-    def summed_with(self) -> list[str]:
-        """The roster in which the site has revealed its sums at enrollment, if it has."""
-        path = self._path / "roster.json"
-        return list(json.loads(path.read_bytes())) if path.exists() else []
+    def recall(self, what: str) -> Any:
+        """What `remember` was given, even in an earlier process, or else None."""
+        path = self._path / f"{what}.json"
+        return json.loads(path.read_bytes()) if path.exists() else None
 
-    def note_summed_with(self, members: list[str]) -> None:
-        with replacing(self._file("roster.json")) as draft:
-            draft.write_text(json.dumps(members))
+    def remember(self, what: str, value: object) -> None:
+        if self.recall(what) != value:
+            with replacing(self._file(f"{what}.json")) as draft:
+                draft.write_text(json.dumps(value))
 
     def delete(self) -> None:
         self.variates = {}
