@@ -83,7 +83,7 @@ class Roster:
         if (
             len(
                 {
-                    (each.given, *map(len, (each.bits, each.rates, each.skews)))
+                    (each.given, len(each.bits), len(each.rates), len(each.skews))
                     for each in statements
                 }
             )

@@ -31,14 +31,14 @@ class Quadratic:
         return round.submit({"w": y}, examples=self.examples, **form)
 
 
-def quadratics(names, *, gives_variate=""):
+def quadratics(names, *, gives_variate="", steps=(5, 2, 20, 6)):
     """The sites differ in their curvature, their optimum, their steps and their size."""
     random = np.random.default_rng(0)
     return {
         name: Quadratic(
             random.uniform(1, 3, SIZE),
             random.normal(0, 5, SIZE),
-            steps=(5, 2, 20, 6)[number % 4],
+            steps=steps[number % 4],
             examples=10 * (number + 1),
             gives_variate=name in gives_variate,
         )

@@ -60,7 +60,10 @@ def test_initial_variates_count_until_each_site_has_its_own(masked):
     ],
 )
 def test_unequal_sites_reach_the_pooled_optimum(masked, options, compression):
-    problem, sites = quadratics("abc", gives_variate="b"), masked(rounds=70, **options)
+    problem, sites = (
+        quadratics("abc", gives_variate="b", steps=(5, 6, 7)),
+        masked(rounds=70, **options),
+    )
     sites.join(*problem, compression=compression).train(problem)
     assert_allclose(sites.job.weights()["w"], optimum(problem), atol=1e-9, rtol=0)
 
