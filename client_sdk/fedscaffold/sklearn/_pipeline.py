@@ -1,6 +1,7 @@
 """The result as a scikit-learn Pipeline, which holds nothing of fedscaffold's."""
 
 import warnings
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -52,7 +53,7 @@ def pipeline_of(job: str, study: Study, totals: Totals, weights: Tensors) -> Pip
 def _fitted_encoder(study: Study, means: Array) -> ColumnTransformer:
     """The encoder. It goes by position, which scikit-learn turns into a DataFrame's names."""
     position = {name: index for index, name in enumerate(study.features)}
-    numeric = make_pipeline(*_numbers(), SimpleImputer())
+    numeric = make_pipeline(_numbers(), SimpleImputer())
     steps = [("numeric", numeric, [position[name] for name in study.numeric])]
     row: dict[str, Any] = {n: [mean] for n, mean in zip(study.numeric, means, strict=False)}
     for name, categories in study.categories.items():
@@ -70,7 +71,7 @@ def _one_hot(categories: list[Value], reference: Value | None) -> Pipeline:
     known = np.array([*categories, missing], object)
     dropped = np.array([missing if reference is None else reference], object)
     return make_pipeline(
-        *([] if are_texts else _numbers()),
+        *([] if are_texts else [_numbers()]),
         # The imputer's fill value fits no column of integers, nor an empty one if it is text.
         _step(np.array, dtype=object),
         SimpleImputer(missing_values=pd.NA, strategy="constant", fill_value=missing),
@@ -78,13 +79,15 @@ def _one_hot(categories: list[Value], reference: Value | None) -> Pipeline:
     )
 
 
-def _numbers() -> list[FunctionTransformer]:
-    """Steps that read numbers given as text, as a site does."""
-    return [
-        _step(pd.DataFrame),
-        _step(pd.DataFrame.replace, to_replace="", value=np.nan),
-        _step(pd.DataFrame.to_numpy, dtype=np.float64, na_value=np.nan),
-    ]
+def _numbers() -> FunctionTransformer:
+    """A step that reads numbers given as text, as a site does."""
+    # As one step, since scikit-learn 1.4 refuses one that makes a DataFrame of an array.
+    parts = make_pipeline(
+        FunctionTransformer(pd.DataFrame),
+        FunctionTransformer(methodcaller("replace", "", np.nan)),
+        FunctionTransformer(methodcaller("to_numpy", np.float64, na_value=np.nan)),
+    )
+    return _step(parts.fit_transform)
 
 
 def _step(function: Any, /, **arguments: Any) -> FunctionTransformer:

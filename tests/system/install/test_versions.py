@@ -52,7 +52,8 @@ with LocalService() as service, Coordinator(service.address) as coordinator:
     with Client(service.address, job="t", name="a") as client:
         pipeline = fedscaffold.sklearn.train(client, rows, y)
 np.testing.assert_allclose(pipeline.predict(rows), y, atol=1e-4)
-np.testing.assert_allclose(fedscaffold.sklearn.coefficients(pipeline).loc["dose"], 3, atol=1e-4)
+table = fedscaffold.sklearn.coefficients(pipeline)
+np.testing.assert_allclose(table.coefficient["dose"], 3, atol=1e-4)
 """
 
 
