@@ -19,6 +19,7 @@ TARGET_OF_FOLDER = {
     "tests/system/faults": "test-faults",
     "tests/system/install": "test-install",
     "tests/system/interop": "test-interop",
+    "tests/system/masks": "test-faults",
     "tests/system/node": "test-node",
 }
 # All its tests are slow, and merely collecting them would cost each process seconds.

@@ -3,6 +3,8 @@
 import multiprocessing
 import random
 import shutil
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -12,6 +14,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from fedscaffold import Client, Coordinator, Evaluation, FedScaffoldError
+from tests.support.repository import ROOT
 from tests.support.serving import blobs_in, serving
 from tests.support.waiting import eventually
 from tests.system.faults.power_cut import DoomedService
@@ -308,3 +311,13 @@ def test_random_histories_agree_with_the_reference_and_finish(tmp_path, seed):
         running.job.configure(rounds=running.job.status().model + 2)
         sites.train(problem)
         assert_agrees(problem, running.job)
+
+
+@pytest.mark.slow
+def test_a_short_soak_keeps_every_guarantee():
+    short = ["--masked", "--jobs", "momentum", "--faults", "12", "--seconds", "150"]
+    soak = subprocess.run(
+        [sys.executable, "-m", "benchmarks.soak", *short], cwd=ROOT, capture_output=True, text=True
+    )
+    assert soak.returncode == 0, soak.stdout + soak.stderr
+    assert "checks of c: " in soak.stdout
