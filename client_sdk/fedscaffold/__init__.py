@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from fedscaffold._contract.credentials import TLS
 from fedscaffold._contract.moments import Moments
 from fedscaffold._contract.options import JobOptions
 from fedscaffold._contract.records import (
@@ -17,7 +18,6 @@ from fedscaffold._contract.records import (
     SiteIdentity,
     Totals,
 )
-from fedscaffold._contract.tls import TLS
 from fedscaffold._site.policy import Policy
 from fedscaffold.errors import (
     CorruptData,

@@ -4,7 +4,7 @@
 `serverapp` and `clientapp` are for its Message API.
 """
 
-from fedscaffold._contract.extras import needs_extra
+from fedscaffold._contract.checks import needs_extra
 
 with needs_extra("flower"):
     from fedscaffold_flower._messages.client_round import FitRound, named_weights

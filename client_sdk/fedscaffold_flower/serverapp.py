@@ -12,7 +12,7 @@ from flwr.serverapp.strategy import Result, Strategy
 
 from fedscaffold import TLS, Job
 from fedscaffold._contract.checks import positive_number, quoted, whole_number
-from fedscaffold._contract.tokens import Token
+from fedscaffold._contract.credentials import Token
 from fedscaffold.errors import InvalidOption, InvalidRequest
 from fedscaffold_flower._bridge import log
 from fedscaffold_flower._bridge.bridge import (

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 from typing import Literal
 
-from fedscaffold._contract.extras import needs_extra
+from fedscaffold._contract.checks import needs_extra
 from fedscaffold.errors import InvalidRequest
 from fedscaffold_service.limits import CORES
 from fedscaffold_service.machine import require_unix, started_threads

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedscaffold._contract.address import Address
-from fedscaffold._contract.tokens import Token
+from fedscaffold._contract.credentials import Token
 from fedscaffold_service.jobs.capacity import Capacity
 from fedscaffold_service.limits import Limits
 

@@ -1,4 +1,4 @@
-"""Checks of the names, numbers and JSON that users pass. The SDK and the service share them."""
+"""Checks of the names, numbers and JSON that users pass, and of the extras that they installed."""
 
 import json
 import logging
@@ -6,11 +6,12 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from fedscaffold.errors import InvalidRequest, LimitExceeded
+from fedscaffold.errors import InvalidRequest, LimitExceeded, MissingExtra
 
 MAX_COUNT = 2**31 - 1
 # Whole numbers up to this are exact in the float64 sums that they weigh.
@@ -193,3 +194,16 @@ def _plain_value(value: object) -> object:
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     raise TypeError(f"it holds a {type(value).__name__}")
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Wraps the imports that an extra provides, so that a missing one names the extra."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtra(
+            f"{error.name} is not installed; install fedscaffold with its {extra!r} extra, "
+            f"for example with pip install '.[{extra}]' in a clone",
+            name=error.name,
+        ) from error

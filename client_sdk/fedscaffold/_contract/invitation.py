@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fedscaffold._contract.checks import quoted
-from fedscaffold._contract.tls import TLS
+from fedscaffold._contract.credentials import TLS
 from fedscaffold.errors import InvalidRequest
 
 _FORMAT, _VERSION = "fedscaffold-invitation", 1

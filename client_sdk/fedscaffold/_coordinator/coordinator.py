@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from fedscaffold._contract.arrays import as_arrays, describe, variates_in_order
 from fedscaffold._contract.checks import checked_name, checked_patterns, listed, quoted
+from fedscaffold._contract.credentials import TLS, Token
 from fedscaffold._contract.manifest import Manifest, within_size_limit
 from fedscaffold._contract.messages import from_message
 from fedscaffold._contract.options import (
@@ -22,8 +23,6 @@ from fedscaffold._contract.options import (
     with_options,
 )
 from fedscaffold._contract.records import SiteIdentity
-from fedscaffold._contract.tls import TLS
-from fedscaffold._contract.tokens import Token
 from fedscaffold._contract.wire import unknown_fields
 from fedscaffold._coordinator.job import Job
 from fedscaffold._transport.connection import Connection, connect

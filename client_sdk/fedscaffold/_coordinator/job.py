@@ -19,15 +19,24 @@ from fedscaffold._contract.checks import (
     whole_number,
 )
 from fedscaffold._contract.manifest import Manifest, Tensors
-from fedscaffold._contract.options import checked_values, options_to_proto, proto_field
+from fedscaffold._contract.messages import from_message
+from fedscaffold._contract.options import (
+    JobOptions,
+    checked_values,
+    options_from_proto,
+    options_to_proto,
+    proto_field,
+)
 from fedscaffold._contract.records import (
+    Evaluation,
     JobStatus,
+    MemberStatus,
     ModelChoice,
     ModelEvaluation,
+    Participant,
     RoundSummary,
     Totals,
 )
-from fedscaffold._coordinator import replies
 from fedscaffold._transport.connection import Connection
 from fedscaffold._transport.streams import (
     cancel,
@@ -65,7 +74,7 @@ class Job:
     def status(self) -> JobStatus:
         status = self._get().status
         pages = self._collect(self._stub.ListMembers, pb.ListMembersRequest(job=self._reference))
-        return replies.job_status(status, (member for page in pages for member in page.members))
+        return job_status(status, (member for page in pages for member in page.members))
 
     def site_summaries(self) -> dict[str, dict[str, Any]]:
         """What each site has given `Client.report_findings` as its summary, by name."""
@@ -102,7 +111,7 @@ class Job:
     def history(self, *, discarded: bool = False) -> list[RoundSummary]:
         """The finished rounds, oldest first, with the discarded attempts if asked."""
         parts = self._collect(self._stub.ReadHistory, pb.ReadHistoryRequest(job=self._reference))
-        attempts = replies.round_summaries(reply.round for reply in parts)
+        attempts = round_summaries(reply.round for reply in parts)
         return [summary for _, summary in attempts if discarded or summary.discarded is None]
 
     def evaluations(self, *, average: bool = False) -> list[ModelEvaluation]:
@@ -111,7 +120,7 @@ class Job:
         With `average`, those of the job's average instead, which sites evaluate when the job ends.
         """
         request = pb.ReadEvaluationsRequest(job=self._reference, average=bool(average))
-        return replies.model_evaluations(self._collect(self._stub.ReadEvaluations, request))
+        return model_evaluations(self._collect(self._stub.ReadEvaluations, request))
 
     def record_metrics(self, model: int, metrics: Mapping[str, float]) -> None:
         """Files the coordinator's own results under a model. `keep_best` sees them too.
@@ -134,7 +143,7 @@ class Job:
             nonlocal stream
             stream = stream or self._stub.WatchJob(request)
             try:
-                for sequence, summary in replies.round_summaries(_rounds_in(stream)):
+                for sequence, summary in round_summaries(_rounds_in(stream)):
                     request.after_sequence = sequence  # where a new stream will start
                     return summary
             except (grpc.RpcError, ServiceUnavailable):
@@ -275,7 +284,7 @@ class Job:
         parts = self._connection.call(
             retrying_overdue(lambda: list(self._stub.CloseRound(request)))
         )
-        ((_, summary),) = replies.round_summaries(reply.round for reply in parts)
+        ((_, summary),) = round_summaries(reply.round for reply in parts)
         return summary
 
     def abort_round(self) -> None:
@@ -337,3 +346,32 @@ def _rounds_in(events: Iterator[pb.WatchJobResponse]) -> Iterator[pb.RoundSummar
             yield event.round
         elif event.status.state == "failed":
             raise JobFailed(event.status.detail)
+
+
+def job_status(status: pb.JobStatus, members: Iterable[pb.MemberStatus]) -> JobStatus:
+    return from_message(
+        JobStatus,
+        status,
+        options=JobOptions(**options_from_proto(status.options)),
+        members={m.name: from_message(MemberStatus, m) for m in members},
+    )
+
+
+def round_summaries(parts: Iterable[pb.RoundSummary]) -> Iterator[tuple[int, RoundSummary]]:
+    """Each attempt with its sequence number."""
+    participants: dict[str, Participant] = {}
+    for part in parts:
+        participants |= {each.name: from_message(Participant, each) for each in part.participants}
+        if not part.continued:
+            yield part.sequence, from_message(RoundSummary, part, participants=participants)
+            participants = {}
+
+
+def model_evaluations(parts: Iterable[pb.ReadEvaluationsResponse]) -> list[ModelEvaluation]:
+    by_model: dict[int, ModelEvaluation] = {}
+    for part in parts:
+        summary = by_model.setdefault(part.model, from_message(ModelEvaluation, part, members={}))
+        summary.members.update(
+            {each.member: from_message(Evaluation, each) for each in part.members}
+        )
+    return list(by_model.values())

@@ -7,9 +7,14 @@ from itertools import groupby
 from typing import NamedTuple, TypeVar
 
 from fedscaffold._contract.records import JobStatus, ModelEvaluation, RoundSummary
-from fedscaffold._coordinator import replies
 from fedscaffold._coordinator.coordinator import Coordinator, connection_of
-from fedscaffold._coordinator.job import Job, reference_of
+from fedscaffold._coordinator.job import (
+    Job,
+    job_status,
+    model_evaluations,
+    reference_of,
+    round_summaries,
+)
 from fedscaffold._transport.streams import cancel
 from fedscaffold.v1 import coordinator_pb2 as pb
 
@@ -20,7 +25,7 @@ def statuses_of(coordinator: Coordinator) -> list[JobStatus]:
     """Every job's status in one call, without its members."""
     connection = connection_of(coordinator)
     listed = connection.call(lambda: list(connection.coordinator.ListJobs(pb.ListJobsRequest())))
-    return [replies.job_status(reply.status, ()) for reply in listed]
+    return [job_status(reply.status, ()) for reply in listed]
 
 
 class Entry(NamedTuple):
@@ -41,7 +46,7 @@ def history_after(
 
     def entries(stream: Iterable[pb.ReadHistoryResponse]) -> Iterator[Entry]:
         for _, (*parts, last) in groupby((r.round for r in stream), lambda part: part.sequence):
-            for number, summary in replies.round_summaries([*parts, last]):
+            for number, summary in round_summaries([*parts, last]):
                 yield Entry(number, summary, last.omitted, last.omitted_bytes)
 
     def attempt() -> tuple[list[Entry], bool]:
@@ -69,7 +74,7 @@ def evaluations_from(
     def attempt() -> tuple[list[ModelEvaluation], bool]:
         stream = connection.coordinator.ReadEvaluations(request)
         groups = groupby(stream, lambda part: part.model)
-        records = (each for _, parts in groups for each in replies.model_evaluations(parts))
+        records = (each for _, parts in groups for each in model_evaluations(parts))
         return _read(records, stream, seconds)
 
     return connection.call(attempt)

@@ -30,6 +30,7 @@ from fedscaffold._contract.checks import (
     whole_number,
 )
 from fedscaffold._contract.compression import Compression, checked_compression
+from fedscaffold._contract.credentials import NO_JOB, TLS, Token
 from fedscaffold._contract.invitation import Assigned, Invitation
 from fedscaffold._contract.manifest import Manifest, Tensors
 from fedscaffold._contract.records import (
@@ -48,8 +49,6 @@ from fedscaffold._contract.sums import (
     shapes_from_proto,
     shapes_of,
 )
-from fedscaffold._contract.tls import TLS
-from fedscaffold._contract.tokens import NO_JOB, Token
 from fedscaffold._site.aggregation.interface import Enrollment
 from fedscaffold._site.assignment import owner_of
 from fedscaffold._site.calls import FetchedWork, SiteCalls

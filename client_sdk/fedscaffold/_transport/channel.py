@@ -17,8 +17,8 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from fedscaffold import errors
 from fedscaffold._contract.address import Address
 from fedscaffold._contract.checks import printable
+from fedscaffold._contract.credentials import TLS, read_certificates, read_key_pair
 from fedscaffold._contract.messages import CODES, ERROR_TRAILER
-from fedscaffold._contract.tls import TLS, read_certificates, read_key_pair
 from fedscaffold._transport import watchdog
 from fedscaffold._transport.methods import Method
 from fedscaffold.errors import FedScaffoldError, ServiceUnavailable, TLSError

@@ -15,8 +15,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from fedscaffold._contract.address import parse_replicas
 from fedscaffold._contract.checks import checked_timeout
-from fedscaffold._contract.tls import TLS, checked_tls
-from fedscaffold._contract.tokens import Token, read_token
+from fedscaffold._contract.credentials import TLS, Token, checked_tls, read_token
 from fedscaffold._contract.wire import PROTOCOL
 from fedscaffold._transport import watchdog
 from fedscaffold._transport.channel import Channel, HungUp

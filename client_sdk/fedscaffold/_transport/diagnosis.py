@@ -11,8 +11,7 @@ from typing import Literal
 from urllib.parse import urlsplit
 
 from fedscaffold._contract.address import Address
-from fedscaffold._contract.tls import TLS
-from fedscaffold._contract.tokens import MemberRef, Token
+from fedscaffold._contract.credentials import TLS, MemberRef, Token
 from fedscaffold._transport.connection import Connection
 from fedscaffold.errors import FedScaffoldError, ServiceUnavailable, StorageError, TLSError
 

@@ -1,6 +1,6 @@
 """Runs a job's rounds with Lightning's `Trainer`. docs/lightning.md is the guide."""
 
-from fedscaffold._contract.extras import needs_extra
+from fedscaffold._contract.checks import needs_extra
 
 with needs_extra("lightning"):
     import lightning  # noqa: F401

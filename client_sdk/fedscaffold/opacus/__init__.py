@@ -1,6 +1,6 @@
 """A privacy budget for sites that train with Opacus. docs/privacy.md is the guide."""
 
-from fedscaffold._contract.extras import needs_extra
+from fedscaffold._contract.checks import needs_extra
 
 with needs_extra("opacus"):
     import opacus  # noqa: F401

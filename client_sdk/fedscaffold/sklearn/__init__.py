@@ -1,6 +1,6 @@
 """scikit-learn's linear models, fitted to the sites' pooled rows. docs/tables.md is the guide."""
 
-from fedscaffold._contract.extras import needs_extra
+from fedscaffold._contract.checks import needs_extra
 
 with needs_extra("sklearn"):
     import pandas  # noqa: F401

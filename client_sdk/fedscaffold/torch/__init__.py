@@ -1,6 +1,6 @@
 """SCAFFOLD around an existing PyTorch training loop. docs/pytorch.md is the guide."""
 
-from fedscaffold._contract.extras import needs_extra
+from fedscaffold._contract.checks import needs_extra
 
 with needs_extra("torch"):
     import torch  # noqa: F401

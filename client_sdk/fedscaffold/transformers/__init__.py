@@ -1,6 +1,6 @@
 """Runs a job's rounds with Hugging Face's `Trainer`. docs/transformers.md is the guide."""
 
-from fedscaffold._contract.extras import needs_extra
+from fedscaffold._contract.checks import needs_extra
 
 with needs_extra("transformers"):
     import transformers  # noqa: F401, I001

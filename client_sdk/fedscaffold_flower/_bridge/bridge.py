@@ -17,9 +17,9 @@ from fedscaffold._contract.checks import (
     real_number,
     whole_number,
 )
+from fedscaffold._contract.credentials import Token
 from fedscaffold._contract.manifest import Tensors
 from fedscaffold._contract.options import JobOptions, with_options
-from fedscaffold._contract.tokens import Token
 from fedscaffold._tooling import (
     SiteCalls,
     connection_of,

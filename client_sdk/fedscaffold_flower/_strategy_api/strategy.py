@@ -23,10 +23,9 @@ from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import FedAvg
 
 from fedscaffold import TLS
-from fedscaffold._contract.checks import positive_number, quoted, whole_number
+from fedscaffold._contract.checks import needs_extra, positive_number, quoted, whole_number
+from fedscaffold._contract.credentials import Token
 from fedscaffold._contract.equations import mean_metric
-from fedscaffold._contract.extras import needs_extra
-from fedscaffold._contract.tokens import Token
 from fedscaffold.errors import InvalidOption, InvalidRequest
 from fedscaffold_flower._bridge import log
 from fedscaffold_flower._bridge.bridge import (

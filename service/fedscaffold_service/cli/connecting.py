@@ -12,7 +12,7 @@ import typer
 
 from fedscaffold import TLS, Coordinator, Job
 from fedscaffold._contract.address import DEFAULT_ADDRESS
-from fedscaffold._contract.tokens import Token
+from fedscaffold._contract.credentials import Token
 from fedscaffold._tooling import connection_of
 from fedscaffold.errors import InvalidRequest, Unauthenticated
 from fedscaffold_service.cli.parameters import MadeBy, Setting

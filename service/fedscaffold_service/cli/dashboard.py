@@ -13,10 +13,8 @@ import typer
 
 from fedscaffold import Coordinator, InvalidRequest, ServiceUnavailable, Unauthenticated
 from fedscaffold._contract.address import Address
-from fedscaffold._contract.checks import listed
-from fedscaffold._contract.extras import needs_extra
-from fedscaffold._contract.tls import read_certificates, read_key_pair
-from fedscaffold._contract.tokens import read_token
+from fedscaffold._contract.checks import listed, needs_extra
+from fedscaffold._contract.credentials import read_certificates, read_key_pair, read_token
 from fedscaffold_service.cli.connecting import Access
 from fedscaffold_service.cli.parameters import Texts
 from fedscaffold_service.monitoring.logs import configure_logging

@@ -18,9 +18,8 @@ from fedscaffold_service.maintenance.archive import SumsEntry
 from fedscaffold_service.rules.records import Blob
 from fedscaffold_service.rules.state import JobState, blobs_of
 from fedscaffold_service.store import schema
-from fedscaffold_service.store.blobs import BlobStore
+from fedscaffold_service.store.blobs import BlobStore, frame_bytes, read_frame
 from fedscaffold_service.store.database import Database
-from fedscaffold_service.store.frames import frame_bytes, read_frame
 from fedscaffold_service.store.interface import Store
 from fedscaffold_service.tensors.layout import Frames, Layout
 from fedscaffold_service.tensors.sums import layout_of_sums

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Literal
 
 from fedscaffold import InvalidRequest
-from fedscaffold._contract.checks import quoted
-from fedscaffold._contract.extras import needs_extra
+from fedscaffold._contract.checks import needs_extra, quoted
 from fedscaffold._contract.files import replacing
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import to_builtins
 
 from fedscaffold import InvalidRequest
-from fedscaffold._contract.extras import needs_extra
+from fedscaffold._contract.checks import needs_extra
 from fedscaffold._contract.files import replacing
 from fedscaffold_service.report import amounts, words
 from fedscaffold_service.report.charts import Chart, Line, Points, Spans

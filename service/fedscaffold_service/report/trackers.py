@@ -10,8 +10,7 @@ from hashlib import sha256
 from pathlib import Path
 
 from fedscaffold import InvalidRequest, Job, JobFailed, ModelEvaluation, RoundSummary
-from fedscaffold._contract.checks import quoted
-from fedscaffold._contract.extras import needs_extra
+from fedscaffold._contract.checks import needs_extra, quoted
 from fedscaffold._tooling import reference_of
 from fedscaffold.errors import ServiceUnavailable
 from fedscaffold_service.report.metrics import Source, overall_results, site_results

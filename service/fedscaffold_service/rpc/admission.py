@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 from fedscaffold._contract.address import Address
 from fedscaffold._contract.checks import MAX_NAME_LENGTH, canonical_name, quoted
-from fedscaffold._contract.tokens import NO_JOB, MemberRef
+from fedscaffold._contract.credentials import NO_JOB, MemberRef
 from fedscaffold.errors import FedScaffoldError, PermissionDenied, ServiceUnavailable
 from fedscaffold_service.limits import Limits
 from fedscaffold_service.rpc.call import Call, Context

@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import Literal
 
 from fedscaffold._contract.checks import config_from_json
+from fedscaffold._contract.credentials import NO_JOB, MemberRef
 from fedscaffold._contract.manifest import FLOAT64, Manifest
-from fedscaffold._contract.tokens import NO_JOB, MemberRef
 from fedscaffold.errors import InvalidRequest, JobNotFound, PermissionDenied
 from fedscaffold.v1 import coordinator_pb2 as pb
 from fedscaffold_service.jobs import branching, reading, steering

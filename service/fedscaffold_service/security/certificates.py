@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from fedscaffold._contract.checks import checked_name, quoted
-from fedscaffold._contract.tokens import MemberRef
+from fedscaffold._contract.credentials import MemberRef
 from fedscaffold.errors import InvalidRequest, LimitExceeded
 
 Key = ec.EllipticCurvePrivateKey

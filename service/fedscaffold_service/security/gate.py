@@ -9,7 +9,7 @@ from typing import Literal
 from weakref import WeakKeyDictionary
 
 from fedscaffold._contract.checks import quoted
-from fedscaffold._contract.tokens import MAX_TOKEN_LENGTH, NO_JOB, MemberRef
+from fedscaffold._contract.credentials import MAX_TOKEN_LENGTH, NO_JOB, MemberRef
 from fedscaffold.errors import (
     FedScaffoldError,
     JobNotFound,

@@ -7,8 +7,8 @@ from pathlib import Path
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
+from fedscaffold._contract.credentials import read_certificates, read_key_pair
 from fedscaffold._contract.files import make_directory, replacing
-from fedscaffold._contract.tls import read_certificates, read_key_pair
 from fedscaffold.errors import InvalidRequest
 from fedscaffold_service.security import certificates
 from fedscaffold_service.security.certificates import Authority, Key, to_pem

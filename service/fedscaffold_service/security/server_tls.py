@@ -6,7 +6,7 @@ from pathlib import Path
 
 import grpc
 
-from fedscaffold._contract.tls import read_certificates, read_key_pair
+from fedscaffold._contract.credentials import read_certificates, read_key_pair
 from fedscaffold.errors import InvalidRequest
 
 _log = logging.getLogger("fedscaffold.service")

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Literal
 
 from fedscaffold._contract.checks import is_printable
-from fedscaffold._contract.tokens import MemberRef, Token, read_token
+from fedscaffold._contract.credentials import MemberRef, Token, read_token
 from fedscaffold.errors import InvalidRequest
 
 Role = Literal["admin", "viewer"]

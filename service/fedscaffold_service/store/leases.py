@@ -7,8 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Set
 from typing import Self
 
 from fedscaffold_service.rules.records import Blob
-from fedscaffold_service.store.blobs import BlobStore
-from fedscaffold_service.store.frames import FrameWriter
+from fedscaffold_service.store.blobs import BlobStore, FrameWriter
 
 
 class BlobKeeper(ABC):

@@ -13,7 +13,7 @@ import numpy as np
 from fedscaffold._contract.compression import GROUP, compressed_bytes
 from fedscaffold._contract.manifest import FLOAT64, Array, Kind, Manifest, TensorSpec, wide_dtype
 from fedscaffold_service.algorithms.arrays import Extent
-from fedscaffold_service.store.frames import frame_bytes
+from fedscaffold_service.store.blobs import frame_bytes
 
 BLOCK_ELEMENTS = 1 << 17
 Frames = list[tuple[np.dtype[Any], int]]

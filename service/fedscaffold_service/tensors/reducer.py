@@ -11,7 +11,7 @@ from typing import Protocol
 from fedscaffold._contract.manifest import FLOAT64, Array
 from fedscaffold.errors import ServiceUnavailable
 from fedscaffold_service.rules.closing import Reduced
-from fedscaffold_service.store.frames import frame_bytes
+from fedscaffold_service.store.blobs import frame_bytes
 from fedscaffold_service.store.leases import Lease
 from fedscaffold_service.tensors.reduction import ReducedBlock, Reduction
 

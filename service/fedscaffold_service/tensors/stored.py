@@ -15,8 +15,7 @@ from fedscaffold_service.algorithms import mathematics
 from fedscaffold_service.algorithms.algorithm import Rounding
 from fedscaffold_service.algorithms.arrays import Extent
 from fedscaffold_service.rules.records import Blob, ServerVariate
-from fedscaffold_service.store.blobs import BlobStore
-from fedscaffold_service.store.frames import read_frame
+from fedscaffold_service.store.blobs import BlobStore, read_frame
 from fedscaffold_service.tensors.layout import Block
 
 # Sites that transfer a larger model at the same time still share its blocks.

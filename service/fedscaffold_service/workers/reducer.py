@@ -17,9 +17,9 @@ from fedscaffold import __version__
 from fedscaffold._contract.address import Address
 from fedscaffold.errors import InvalidRequest, ServiceUnavailable
 from fedscaffold_service.rules.closing import Reduced
+from fedscaffold_service.store.blobs import frame_bytes
 from fedscaffold_service.store.cluster import timing
 from fedscaffold_service.store.cluster.blobs import BucketBlobs, try_to_abort
-from fedscaffold_service.store.frames import frame_bytes
 from fedscaffold_service.store.leases import Lease
 from fedscaffold_service.tensors.reducer import Reducer
 from fedscaffold_service.tensors.reduction import Reduction

@@ -15,9 +15,9 @@ from itertools import accumulate
 from fedscaffold import __version__
 from fedscaffold._contract.manifest import Array
 from fedscaffold.errors import ServiceUnavailable
+from fedscaffold_service.store.blobs import framed
 from fedscaffold_service.store.cluster.blobs import PartWriter
 from fedscaffold_service.store.cluster.bucket import MOST_PARTS, SMALLEST_PART, Bucket, Multipart
-from fedscaffold_service.store.frames import framed
 from fedscaffold_service.tensors.reducer import prefetch
 from fedscaffold_service.tensors.reduction import Reduction
 

@@ -8,7 +8,7 @@ from fedscaffold._contract.manifest import FLOAT64, Manifest, TensorSpec
 from fedscaffold_service.limits import Limits
 from fedscaffold_service.rules.records import JobRecord, KeptModel, Member
 from fedscaffold_service.rules.state import JobState
-from fedscaffold_service.store.frames import read_frame
+from fedscaffold_service.store.blobs import read_frame
 
 MANIFEST = Manifest((TensorSpec(name="w", dtype=FLOAT64, shape=(3,), kind="trainable"),))
 VALUES = np.array([1.0, -2.0, 3.5])

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from fedscaffold.errors import CorruptData
-from fedscaffold_service.store.frames import FrameWriter, frame_bytes, read_frame
+from fedscaffold_service.store.blobs import FrameWriter, frame_bytes, read_frame
 
 
 def write(store, *pieces):

@@ -4,7 +4,7 @@ import pytest
 
 from fedscaffold.errors import StorageError
 from fedscaffold_service.rules.records import KeptModel
-from fedscaffold_service.store.frames import FrameWriter
+from fedscaffold_service.store.blobs import FrameWriter
 from tests.service.store.samples import VALUES, add_job, add_member, contents, read_blob, write_blob
 from tests.support.waiting import eventually
 

@@ -13,7 +13,7 @@ from fedscaffold_service.aggregation.clear.planning import ClearPlan
 from fedscaffold_service.algorithms import mathematics
 from fedscaffold_service.rules.closing import Contribution, Plan
 from fedscaffold_service.rules.records import Blob, OpenRound, ServerVariate
-from fedscaffold_service.store.frames import frame_bytes, read_frame
+from fedscaffold_service.store.blobs import frame_bytes, read_frame
 from fedscaffold_service.tensors.layout import Block, Layout
 from fedscaffold_service.tensors.reduction import RoundSum, SummedBlock
 from fedscaffold_service.tensors.stored import StoredTensors

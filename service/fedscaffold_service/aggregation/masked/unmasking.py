@@ -15,7 +15,7 @@ from fedscaffold._contract.words import WORD_DTYPES, Roster, from_words
 from fedscaffold_service.algorithms import mathematics
 from fedscaffold_service.rules import closing, totals
 from fedscaffold_service.rules.records import Blob
-from fedscaffold_service.store.frames import frame_bytes, read_frame
+from fedscaffold_service.store.blobs import frame_bytes, read_frame
 from fedscaffold_service.tensors.layout import Block, Layout
 from fedscaffold_service.tensors.reduction import SummedBlock
 from fedscaffold_service.tensors.stored import StoredTensors

@@ -8,8 +8,8 @@ import typer
 
 from fedscaffold._contract.address import parse_replicas
 from fedscaffold._contract.checks import positive_number
+from fedscaffold._contract.credentials import MemberRef, read_token
 from fedscaffold._contract.invitation import Invitation
-from fedscaffold._contract.tokens import MemberRef, read_token
 from fedscaffold._tooling import diagnose
 from fedscaffold.errors import FedScaffoldError
 from fedscaffold_service.cli.connecting import Access

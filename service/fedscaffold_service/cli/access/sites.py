@@ -11,11 +11,10 @@ import typer
 from fedscaffold import TLS, Coordinator
 from fedscaffold._contract.address import Address, parse_replicas
 from fedscaffold._contract.checks import checked_name
+from fedscaffold._contract.credentials import NO_JOB, read_certificates
 from fedscaffold._contract.files import make_directory, replacing
 from fedscaffold._contract.invitation import Invitation
 from fedscaffold._contract.masks import fingerprint
-from fedscaffold._contract.tls import read_certificates
-from fedscaffold._contract.tokens import NO_JOB
 from fedscaffold._tooling import signing_key, site_folder
 from fedscaffold.errors import InvalidRequest
 from fedscaffold_service.cli.connecting import (

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from fedscaffold._contract.extras import needs_extra
+from fedscaffold._contract.checks import needs_extra
 from fedscaffold._contract.manifest import Array
 
 L2 = 0.01

@@ -8,7 +8,7 @@ from urllib.parse import parse_qs
 
 from fedscaffold import FedScaffoldError, ServiceUnavailable, Unauthenticated
 from fedscaffold._contract.address import Address
-from fedscaffold._contract.extras import needs_extra
+from fedscaffold._contract.checks import needs_extra
 from fedscaffold_service.report.dashboard.login import Logins
 from fedscaffold_service.report.dashboard.updates import Updates
 from fedscaffold_service.report.dashboard.viewer import PageChoice, Viewer

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 from fedscaffold.errors import StorageError
+from fedscaffold_service.store.blobs import framed
 from fedscaffold_service.store.cluster.blobs import BucketBlobs
 from fedscaffold_service.store.cluster.bucket import Bucket
 from fedscaffold_service.store.cluster.s3_client import client_for
 from fedscaffold_service.store.cluster.store import open_cluster
 from fedscaffold_service.store.cluster.trial import checked_bucket
-from fedscaffold_service.store.frames import framed
 from fedscaffold_service.tensors.reduction import ReducedBlock
 from fedscaffold_service.workers.tasks import Output, WorkerInput, cuts_of, reduce_blocks, tasks_of
 from tests.support.picky_s3 import PickyS3, serving_s3

@@ -8,8 +8,7 @@ from typing import Any
 
 import msgspec
 
-from fedscaffold._contract.checks import listed, quoted
-from fedscaffold._contract.extras import needs_extra
+from fedscaffold._contract.checks import listed, needs_extra, quoted
 from fedscaffold._contract.manifest import Kinds, Manifest, setting_differences, summarised
 from fedscaffold._contract.module_names import NEW_IN_BASE, setting_text
 from fedscaffold.errors import InvalidRequest
