@@ -32,7 +32,7 @@ from fedscaffold_flower._messages.contents import (
     EXAMPLES,
     NAME,
     from_record,
-    mean_metrics,
+    mean_record,
     metrics_in,
     to_record,
     update_in,
@@ -86,8 +86,8 @@ class Scaffold(BridgedStrategy, Strategy):
         self.min_train_nodes = count(min_train_nodes, "min_train_nodes")
         self.min_evaluate_nodes = count(min_evaluate_nodes, "min_evaluate_nodes")
         self.min_available_nodes = count(min_available_nodes, "min_available_nodes")
-        self.train_metrics_aggr_fn = train_metrics_aggr_fn or mean_metrics
-        self.evaluate_metrics_aggr_fn = evaluate_metrics_aggr_fn or mean_metrics
+        self.train_metrics_aggr_fn = train_metrics_aggr_fn or mean_record
+        self.evaluate_metrics_aggr_fn = evaluate_metrics_aggr_fn or mean_record
         self.accept_failures = accept_failures
         self.learning_rate = positive_number(learning_rate, "learning_rate", InvalidOption)
         self._describe = partial(

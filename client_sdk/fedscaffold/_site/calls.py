@@ -177,10 +177,6 @@ class SiteCalls:
     def submit_evaluation(
         self, member: str, model: int, result: Evaluation, *, average: bool = False
     ) -> Receipt:
-        if not isinstance(result, Evaluation):
-            raise InvalidRequest(
-                f"evaluate must return an Evaluation or None, not {quoted(result)}"
-            )
         sums = checked_sums(result.sums)
         checked_shapes(shapes_of(sums), MOST_EVALUATION_VALUES)
         request = pb.SubmitEvaluationRequest(

@@ -73,10 +73,6 @@ class ClientRound:
         self._correction_was_read = True
         return self._correction
 
-    @correction.setter
-    def correction(self, tensors: Tensors) -> None:
-        self._correction = tensors
-
     def submit(
         self,
         weights: Mapping[str, ArrayLike],

@@ -20,11 +20,11 @@ from fedscaffold._contract.checks import (
     quoted,
     real_number,
 )
+from fedscaffold._contract.equations import mean_metric
 from fedscaffold._contract.manifest import Array, Tensors
 from fedscaffold._contract.records import PrivacySpent
 from fedscaffold._tooling import Update
 from fedscaffold.errors import InvalidUpdate
-from fedscaffold_service.algorithms import mathematics
 
 Value = TypeVar("Value")
 
@@ -160,7 +160,7 @@ def without_reserved_metrics(content: RecordDict) -> RecordDict:
     return RecordDict({**content, **records})
 
 
-def mean_metrics(contents: list[RecordDict], weighted_by_key: str) -> MetricRecord:
+def mean_record(contents: list[RecordDict], weighted_by_key: str) -> MetricRecord:
     """Each metric's mean over the replies that have it. Flower's own raises unless all do."""
     by_name: defaultdict[str, list[tuple[Any, Any]]] = defaultdict(list)
     for content in contents:
@@ -170,7 +170,8 @@ def mean_metrics(contents: list[RecordDict], weighted_by_key: str) -> MetricReco
             by_name[name].append((weight, np.array(value, float)))
     means = MetricRecord()
     for name, terms in by_name.items():
-        if len(shapes := {value.shape for _, value in terms}) == 1:
-            weighted = mathematics.weighted_sum(terms, shapes.pop())
-            means[name] = (weighted / sum(weight for weight, _ in terms)).tolist()
+        if len(shapes := {value.shape for _, value in terms}) == 1:  # a metric may be a list
+            places = range(terms[0][1].size)
+            flat = [mean_metric((weight, value.item(i)) for weight, value in terms) for i in places]
+            means[name] = np.reshape(flat, shapes.pop()).tolist()
     return means

@@ -13,8 +13,8 @@ from fedscaffold_service.algorithms.algorithm import Algorithm
 from fedscaffold_service.rules import closing, totals
 from fedscaffold_service.rules.records import Blob, StoredSums, StoredUpdate
 from fedscaffold_service.rules.state import JobState
-from fedscaffold_service.store.evaluation_sums import PackedSums
 from fedscaffold_service.store.leases import Lease
+from fedscaffold_service.store.results import PackedSums
 from fedscaffold_service.tensors.download import Download, Downloads
 from fedscaffold_service.tensors.layout import Frames, Layout
 from fedscaffold_service.tensors.reduction import RoundSum

@@ -49,16 +49,16 @@ def step_is_recoverable(
     return bool((cannot_overflow & (lr_sum * scale <= _LOSSY_RECOVERY * max_x)).all())
 
 
-def add_weighted(total: Array, weight: int, values: Array, at: Array | EllipsisType = ...) -> None:
-    """total[at] += weight · values: the one function that writes to an argument."""
-    total[at] += values if weight == 1 else weight * values.astype(np.float64, copy=False)
+def add_weighted(result: Array, weight: int, values: Array, at: Array | EllipsisType = ...) -> None:
+    """result[at] += weight · values: the one function that writes to an argument."""
+    result[at] += values if weight == 1 else weight * values.astype(np.float64, copy=False)
 
 
 def weighted_sum(terms: Terms, shape: int | tuple[int, ...]) -> Array:
-    total = np.zeros(shape)
+    result = np.zeros(shape)
     for weight, values in terms:
-        add_weighted(total, weight, values)
-    return total
+        add_weighted(result, weight, values)
+    return result
 
 
 def server_step(x: Array, mean_step: Array, server_learning_rate: float) -> Array:
@@ -89,24 +89,24 @@ def needs_recomputing(largest: float, peak: float) -> bool:
 def bounded_mean(terms: Terms, total_weight: int, size: int) -> Array:
     """The weighted mean of a floating buffer, which never leaves the range of its terms."""
     scale = 2.0 ** -total_weight.bit_length()  # exact, and keeps the sum from overflowing
-    total, least, most = np.zeros(size), np.full(size, np.inf), np.full(size, -np.inf)
+    result, least, most = np.zeros(size), np.full(size, np.inf), np.full(size, -np.inf)
     for weight, values in terms:
         wide = values.astype(np.float64)
-        total += weight * scale * wide
+        result += weight * scale * wide
         least, most = np.minimum(least, wide), np.maximum(most, wide)
-    return np.clip(total / (total_weight * scale), least, most)
+    return np.clip(result / (total_weight * scale), least, most)
 
 
 def exact_mean(terms: Terms, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
     """The weighted mean of integers or booleans, exact and with ties to even."""
-    total: Array = np.zeros(shape, np.int64)
+    result: Array = np.zeros(shape, np.int64)
     total_weight = bound = 0
     for weight, values in terms:
         total_weight += weight
         bound += weight * max(int(values.max(initial=0)), -int(values.min(initial=0)), 1)
         if bound >= 2**61:  # Python's integers are slow, but cannot overflow
-            total = total.astype(object, copy=False)
-        total += weight * values.astype(total.dtype)
-    floor, twice_rest = total // total_weight, 2 * (total % total_weight)
+            result = result.astype(object, copy=False)
+        result += weight * values.astype(result.dtype)
+    floor, twice_rest = result // total_weight, 2 * (result % total_weight)
     up = (twice_rest > total_weight) | ((twice_rest == total_weight) & (floor % 2 == 1))
     return np.where(up, floor + 1, floor).astype(dtype)

@@ -33,8 +33,8 @@ from fedscaffold_service.rules.ending import Publishing
 from fedscaffold_service.rules.records import OpenRound
 from fedscaffold_service.rules.state import JobState
 from fedscaffold_service.rules.tickets import Ticket, Verdict
-from fedscaffold_service.store.evaluation_sums import PackedSums
 from fedscaffold_service.store.leases import Lease
+from fedscaffold_service.store.results import PackedSums
 from fedscaffold_service.tensors.download import Download
 from fedscaffold_service.tensors.stored import StartingPoint
 

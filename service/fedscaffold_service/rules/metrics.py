@@ -26,7 +26,7 @@ class ModelResults:
             (site.examples if weighted else None, {**site.metrics, "loss": site.loss})
             for site in self.sites.values()
         )
-        return mean_metrics(reports) | self._pooled | self.recorded
+        return means_that_fit(reports) | self._pooled | self.recorded
 
     def without(self, members: Set[str]) -> "ModelResults":
         """These results without those members', unless nobody else has any. Totals stay whole."""
@@ -59,7 +59,7 @@ class ModelResults:
         return self.totals.metrics if self.totals else {}
 
 
-def mean_metrics(reports: Iterable[tuple[int | None, Mapping[str, float]]]) -> dict[str, float]:
+def means_that_fit(reports: Iterable[tuple[int | None, Mapping[str, float]]]) -> dict[str, float]:
     """The means of as many of the commonest metrics as a message has room for."""
     means = equations.mean_metrics(reports)
     sizes = accumulate(len(name.encode()) + _BYTES_BESIDE_NAME for name in means)

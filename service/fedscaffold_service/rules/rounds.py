@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest
 from fedscaffold._contract.records import Outcome, Participant
 from fedscaffold_service.rules.convergence import has_stopped
 from fedscaffold_service.rules.membership import server_variate
-from fedscaffold_service.rules.metrics import mean_metrics
+from fedscaffold_service.rules.metrics import means_that_fit
 from fedscaffold_service.rules.records import OpenRound, Seat, StoredRoundSummary
 from fedscaffold_service.rules.state import JobState
 
@@ -110,7 +110,7 @@ def end_round(
         opened_at=opened.opened_at,
         closed_at=now,
         discarded=discarded,
-        metrics=mean_metrics((each.examples, each.metrics) for each in counted),
+        metrics=means_that_fit((each.examples, each.metrics) for each in counted),
         participants=participants,
         variates_restarted=state.record.variates_restarted,
         enrollments={name: n for name, seat in state.seats.items() if (n := seat.enrollment) > 1},

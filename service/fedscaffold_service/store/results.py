@@ -1,6 +1,9 @@
-"""A job's history and evaluations, which grow without bound and so stay out of memory."""
+"""A job's history and evaluations, which grow without bound and so stay out of memory.
 
-from collections.abc import Iterator
+The sums that come with an evaluation are each member's until their total is published.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
@@ -8,13 +11,22 @@ from itertools import groupby
 import sqlalchemy as sa
 
 from fedscaffold._contract.records import Evaluation
+from fedscaffold._contract.sums import Shapes, check_same_shapes
 from fedscaffold.errors import JobNotFound
 from fedscaffold_service.limits import Limits
 from fedscaffold_service.rules.metrics import ModelResults
 from fedscaffold_service.rules.records import StoredCoverage, StoredRoundSummary
 from fedscaffold_service.store.database import Database, decode, encode
-from fedscaffold_service.store.evaluation_sums import EvaluationSums, MakeTotal, PackedSums
-from fedscaffold_service.store.schema import evaluations, history, jobs
+from fedscaffold_service.store.schema import (
+    evaluation_sums,
+    evaluation_totals,
+    evaluations,
+    history,
+    jobs,
+)
+
+MakeTotal = Callable[[Iterable[StoredCoverage]], tuple[StoredCoverage, bytes]]
+"""Gives a total's row, from the coverage of the job's other totals, the latest model's first."""
 
 _COORDINATOR = ""
 _PAGE_BYTES = 1 << 20
@@ -32,6 +44,14 @@ def _key(model: int, average: bool) -> int:
 def _model(key: int) -> tuple[int, bool]:
     """The arguments of `_key`."""
     return abs(key), key < 0
+
+
+@dataclass(frozen=True)
+class PackedSums:
+    """Sums as bytes, which the store keeps and does not read."""
+
+    shapes: Shapes
+    arrays: bytes
 
 
 @dataclass(frozen=True)
@@ -101,7 +121,7 @@ class Results:
             rows = sorted(
                 map(tuple, connection.execute(query)), key=lambda row: (keys[row[0]], row)
             )
-            totals = EvaluationSums(connection, self._instance).coverage(list(keys))
+            totals = self._coverage(connection, list(keys))
         found = []
         for key, group in groupby(rows, key=lambda row: row[0]):
             texts = {member: text for _, member, text in group}
@@ -111,7 +131,9 @@ class Results:
         return found
 
     def has_evaluation(self, model: int, member: str, average: bool) -> bool:
-        query = sa.select(evaluations.c.key).where(self._row(_key(model, average), member))
+        query = sa.select(evaluations.c.key).where(
+            self._of(evaluations, _key(model, average), member)
+        )
         with self._database.reading() as connection:
             return connection.scalar(query) is not None
 
@@ -128,45 +150,52 @@ class Results:
         with self._database.writing() as connection:
             if self._lock_and_find(connection, key, member) is not None:
                 return False
-            if sums:
-                EvaluationSums(connection, self._instance).add(key, member, result.examples, sums)
+            if sums and not self._coverage(connection, [key]):  # a total would reveal later sums
+                self._add_sums(connection, key, member, result.examples, sums)
             self._put(connection, key, member, result)
         return True
 
     def pending_sums(self, before_model: int) -> PendingSums | None:
         """The first sums of an earlier model that have no total yet."""
+        query = sa.select(evaluation_sums.c.key).where(evaluation_sums.c.job == self._instance)
         with self._database.reading() as connection:
-            sums = EvaluationSums(connection, self._instance)
-            for key in sums.unpublished():
+            for key in sorted(connection.scalars(query.distinct())):
                 model, average = _model(key)
                 if model < before_model:
-                    return PendingSums(model, average, sums.given(key))
+                    return PendingSums(model, average, self._given(connection, key))
         return None
 
     @contextmanager
     def arrays_of(self, pending: PendingSums) -> Iterator[Iterator[bytes]]:
+        """The members' sums, one at a time, less any that another process has published."""
+        key, query = _key(pending.model, pending.average), sa.select(evaluation_sums.c.arrays)
+        queries = (query.where(self._of(evaluation_sums, key, name)) for name in pending.members)
         with self._database.reading() as connection:
-            key = _key(pending.model, pending.average)
-            yield EvaluationSums(connection, self._instance).arrays(key, pending.members)
+            yield (arrays for each in queries for arrays in connection.scalars(each).all())
 
     def publish(self, pending: PendingSums, make_total: MakeTotal) -> None:
         """Replaces the members' sums by their total, unless they have changed meanwhile."""
-        key = _key(pending.model, pending.average)
+        key, row = _key(pending.model, pending.average), evaluation_totals.c
+        others = sa.select(row.record).where(row.job == self._instance).order_by(row.key.desc())
         with self._database.writing() as connection:
             self._lock(connection)
-            sums = EvaluationSums(connection, self._instance)
-            if sums.given(key) != pending.given:
+            if self._given(connection, key) != pending.given:
                 return
-            sums.publish(key, make_total)
+            connection.execute(evaluation_sums.delete().where(self._of(evaluation_sums, key)))
+            if not self._coverage(connection, [key]):  # a backup can hold the sums and their total
+                with connection.scalars(others) as texts:
+                    total, arrays = make_total(decode(text, StoredCoverage) for text in texts)
+                self._insert(connection, evaluation_totals, key, "", total, arrays=arrays)
             self._database.erase_deleted()
             # Its pooled metrics are new to whoever follows the serials.
-            of_model = (evaluations.c.job == self._instance) & (evaluations.c.key == key)
-            serial = self._last_serial(connection) + 1
-            connection.execute(evaluations.update().where(of_model).values(serial=serial))
+            of_model = evaluations.update().where(self._of(evaluations, key))
+            connection.execute(of_model.values(serial=self._last_serial(connection) + 1))
 
     def total(self, model: int, average: bool) -> tuple[StoredCoverage, bytes] | None:
+        query = evaluation_totals.select().where(self._of(evaluation_totals, _key(model, average)))
         with self._database.reading() as connection:
-            return EvaluationSums(connection, self._instance).total(_key(model, average))
+            found = connection.execute(query).first()
+        return None if found is None else (decode(found.record, StoredCoverage), found.arrays)
 
     def record_metrics(self, model: int, metrics: dict[str, float], limits: Limits) -> None:
         with self._database.writing() as connection:
@@ -175,9 +204,32 @@ class Results:
             limits.check_metrics(merged)
             self._put(connection, model, _COORDINATOR, merged)
 
-    def _row(self, key: int, member: str) -> sa.ColumnElement[bool]:
-        row = evaluations.c
-        return (row.job == self._instance) & (row.key == key) & (row.member == member)
+    def _add_sums(
+        self, connection: sa.Connection, key: int, member: str, examples: int, sums: PackedSums
+    ) -> None:
+        rows = sa.select(evaluation_sums.c.record).where(self._of(evaluation_sums, key))
+        if (text := connection.scalar(rows.limit(1))) is not None:
+            whose = "those of the site that evaluated this model first"
+            check_same_shapes(sums.shapes, decode(text, StoredCoverage).shapes, whose)
+        own = self._of(evaluation_sums, key, member)
+        connection.execute(evaluation_sums.delete().where(own))  # a restore can leave one
+        coverage = StoredCoverage([member], examples, sums.shapes)
+        self._insert(connection, evaluation_sums, key, member, coverage, arrays=sums.arrays)
+
+    def _given(self, connection: sa.Connection, key: int) -> list[StoredCoverage]:
+        query = sa.select(evaluation_sums.c.record).where(self._of(evaluation_sums, key))
+        given = (decode(text, StoredCoverage) for text in connection.scalars(query))
+        return sorted(given, key=lambda each: each.members)
+
+    def _coverage(self, connection: sa.Connection, keys: list[int]) -> dict[int, StoredCoverage]:
+        """The coverage of the totals under those keys that have them."""
+        row = evaluation_totals.c
+        query = sa.select(row.key, row.record).where(row.job == self._instance, row.key.in_(keys))
+        return {key: decode(text, StoredCoverage) for key, text in connection.execute(query)}
+
+    def _of(self, table: sa.Table, key: int, member: str | None = None) -> sa.ColumnElement[bool]:
+        of_model = (table.c.job == self._instance) & (table.c.key == key)
+        return of_model if member is None else of_model & (table.c.member == member)
 
     def _lock(self, connection: sa.Connection) -> None:
         job = sa.select(jobs.c.name).where(jobs.c.instance == self._instance).with_for_update()
@@ -186,15 +238,26 @@ class Results:
 
     def _lock_and_find(self, connection: sa.Connection, key: int, member: str) -> str | None:
         self._lock(connection)
-        query = sa.select(evaluations.c.record).where(self._row(key, member))
+        query = sa.select(evaluations.c.record).where(self._of(evaluations, key, member))
         text: str | None = connection.scalar(query)
         return text
 
     def _put(self, connection: sa.Connection, key: int, member: str, record: object) -> None:
-        row = {"job": self._instance, "key": key, "member": member, "record": encode(record)}
         serial = self._last_serial(connection) + 1
-        connection.execute(evaluations.delete().where(self._row(key, member)))
-        connection.execute(evaluations.insert(), row | {"serial": serial})
+        connection.execute(evaluations.delete().where(self._of(evaluations, key, member)))
+        self._insert(connection, evaluations, key, member, record, serial=serial)
+
+    def _insert(
+        self,
+        connection: sa.Connection,
+        table: sa.Table,
+        key: int,
+        member: str,
+        record: object,
+        **more: object,
+    ) -> None:
+        row = {"job": self._instance, "key": key, "member": member, "record": encode(record)}
+        connection.execute(table.insert(), row | more)
 
     def _last_serial(self, connection: sa.Connection) -> int:
         query = sa.select(sa.func.max(evaluations.c.serial))

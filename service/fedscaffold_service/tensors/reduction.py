@@ -28,7 +28,7 @@ class SummedBlock:
     mean: Array | None
     """Weighted: of y − x in float64 for trainable tensors, and of the values for buffers."""
     variate_sum: Array | None
-    """The new total of the variates, if it changes and covers this block."""
+    """The new sum of the variates, if it changes and covers this block."""
     squared_drifts: Array | None
 
 

@@ -10,7 +10,7 @@ from fedscaffold._contract.sums import Shapes, SparseSum, as_specs
 from fedscaffold.errors import CorruptData
 from fedscaffold_service.algorithms.mathematics import add_weighted
 from fedscaffold_service.rules.records import Blob
-from fedscaffold_service.store.evaluation_sums import PackedSums
+from fedscaffold_service.store.results import PackedSums
 from fedscaffold_service.tensors.download import Download
 from fedscaffold_service.tensors.layout import Layout
 from fedscaffold_service.tensors.stored import StoredTensors

@@ -6,7 +6,7 @@ from fedscaffold import Evaluation
 from fedscaffold.errors import JobNotFound
 from fedscaffold_service.limits import Limits
 from fedscaffold_service.rules.records import StoredCoverage, StoredRoundSummary
-from fedscaffold_service.store.evaluation_sums import PackedSums
+from fedscaffold_service.store.results import PackedSums
 from tests.service.store.samples import add_job
 
 
