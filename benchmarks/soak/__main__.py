@@ -30,6 +30,8 @@ JOBS = {
     # Only a buffer's step is not rounded.
     "int8": {"download_compression": "int8", "server_momentum": 0.2, "buffers": ["tally"]},
 }
+# Masks would stretch the steps of `tally`, whose variates are made up.
+_MASKED = {"secure_aggregation": True, "corrected": ["w"]}
 _MUST_BE_ZERO = (
     "lost",
     "counted twice",
@@ -56,8 +58,7 @@ class Soak:
             round_timeout=0.2,
             retire_after_rounds=2,
             keep_models=5,
-            secure_aggregation=self.given.masked,
-            **JOBS[name],
+            **JOBS[name] | (_MASKED if self.given.masked else {}),
         )
         started, cpu = time.monotonic(), cpu_seconds()
         storm = Storm(job, self.fleet, sites, self.chance, self.deadline)
