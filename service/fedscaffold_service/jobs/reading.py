@@ -155,11 +155,7 @@ async def watch(job: RunningJob, after: int | None) -> AsyncIterator[StoredRound
 
     while True:
         record = await job.transactions.eventually(news)
-        latest = job.transactions.latest_attempt
-        if latest is not None and latest.sequence - 1 == after:
-            yield latest
-            after = latest.sequence
-        elif after is not None and record.sequence > after:
+        if after is not None and record.sequence > after:
             async for attempt in history(job, after):
                 yield attempt
                 after = attempt.sequence

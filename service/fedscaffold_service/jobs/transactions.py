@@ -6,7 +6,7 @@ Operations that arrive during a commit share the next one.
 import asyncio
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,7 +20,7 @@ from fedscaffold_service.jobs.pauses import PauseMeter
 from fedscaffold_service.jobs.runtime import Runtime
 from fedscaffold_service.jobs.tasks import UncancellableFuture
 from fedscaffold_service.rules import membership, presence
-from fedscaffold_service.rules.records import JobRecord, StoredRoundSummary
+from fedscaffold_service.rules.records import JobRecord
 from fedscaffold_service.rules.state import Event, JobState
 from fedscaffold_service.store.interface import StoredJob
 
@@ -40,8 +40,6 @@ class _Batch:
     answers: list[Any] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     woken: set[str] = field(default_factory=set)
-    new_history: Sequence[StoredRoundSummary] = ()
-    reread: bool = False
     wakes_everyone: bool = False
     wakes_watchers: bool = False
     reduction_is_due: bool = False
@@ -55,8 +53,6 @@ class Transactions:
         self.open_calls = OpenCalls(runtime.clock)
         self.pauses = PauseMeter(runtime.pause_detector, self._run_rules_unless_busy)
         self.deleted = False
-        self.latest_attempt: StoredRoundSummary | None = None
-        """The last that this process added to the history, which spares its watchers a query."""
         self._job, self._runtime, self._on_due = job, runtime, on_due
         self._queue: _Queue = []
         self._storing: asyncio.Future[_Batch] | None = None
@@ -174,8 +170,6 @@ class Transactions:
     def _finish(self, queue: _Queue, batch: _Batch) -> None:
         journal.log_events(self._job.name, batch.events)
         self.deleted |= batch.deleted
-        if batch.new_history or batch.reread:  # the database may have been set back
-            self.latest_attempt = batch.new_history[-1] if batch.new_history else None
         if batch.wakes_everyone or batch.deleted:
             self.waiters.wake_everyone()
         self.waiters.wake(batch.woken | {""} if batch.wakes_watchers else batch.woken)
@@ -204,7 +198,7 @@ class Transactions:
             batch.next_run = min(aggregation.advance(state, now), self._reminders.check(state, now))
             changed = reread or rows.caught_up or state.must_store
             batch.reduction_is_due = changed and aggregation.is_due(state)
-        batch.deleted, batch.reread, batch.new_history = state.deleted, reread, state.new_history
+        batch.deleted = state.deleted
         batch.wakes_everyone = reread or state.record.phase != before.phase
         batch.wakes_watchers = state.record is not before
         batch.events, batch.woken = state.events, state.woken | rows.woken_elsewhere
