@@ -50,7 +50,7 @@ class TLSError(FedScaffoldError):
 
 
 class MemberEvicted(PermissionDenied):
-    """The member stays out until the coordinator enrols it again."""
+    """The member stays out until the coordinator enrolls it again."""
 
 
 class ModelNotFound(FedScaffoldError):

@@ -64,7 +64,7 @@ export class Client {
       "grpc.enable_http_proxy": LOOPBACK.test(first) ? 0 : 1,
     });
     if (token) this.#metadata.set("authorization", `Bearer ${token}`);
-    // Once a newer process enrols with this name, the service refuses this one, and it stops.
+    // Once a newer process enrolls with this name, the service refuses this one, and it stops.
     this.#me = { job: { name: job, process: randomUUID() }, member: name };
   }
 

@@ -231,7 +231,7 @@ class Job:
         self._call(self._stub.DeleteJob, pb.DeleteJobRequest(job=self._reference))
 
     def enroll(self, name: str, *, examples: int | None = None) -> None:
-        """Enrols a member ahead of its site, or lets an evicted one back in."""
+        """Enrolls a member ahead of its site, or lets an evicted one back in."""
         request = pb.EnrollMemberRequest(
             job=self._reference,
             member=checked_name(name, "member"),

@@ -78,7 +78,7 @@ _log = logging.getLogger("fedscaffold")
 
 
 class Client:
-    """A site's membership of a job. It enrols the site, and keeps it present until closed.
+    """A site's membership of a job. It enrolls the site, and keeps it present until closed.
 
     It displaces an older `Client` of the same name, whose calls then raise MemberDisplaced.
 

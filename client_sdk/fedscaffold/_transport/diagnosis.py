@@ -28,7 +28,7 @@ class Step:
 def diagnose(
     address: Address, token: Token | None, tls: TLS | None, site: MemberRef | None, timeout: float
 ) -> Iterator[Step]:
-    """The steps, up to the first that fails. It neither enrols a member nor makes one present."""
+    """The steps, up to the first that fails. It neither enrolls a member nor makes one present."""
     for step in _steps(address, token, tls, site, timeout):
         yield step
         if not step.ok:

@@ -960,14 +960,14 @@ class ReportFailureRequest(google.protobuf.message.Message):
     """Shown in the history, cut to 500 characters."""
     rule: builtins.str
     """In place of a ticket: the rule of the site's policy that has refused something. The status
-    shows it with `reason`, until another process enrols as this member.
+    shows it with `reason`, until another process enrolls as this member.
     """
     stops: builtins.bool
     """With `rule`: the site takes no further part."""
     failure: builtins.str
     """In place of a ticket: why the site's program has stopped, which the status shows until another
-    process enrols. It is "command" (an error), "data" (it cannot read its data), "ended" (it ended
-    before the job did) or "program" (the site has none for this job). The member is absent.
+    process enrolls. It is "command" (an error), "data" (it cannot read its data), "ended" (it
+    ended before the job did) or "program" (the site has none for this job). The member is absent.
     """
     queued: builtins.bool
     """In place of a ticket: the member is absent, since its site is busy with another job."""

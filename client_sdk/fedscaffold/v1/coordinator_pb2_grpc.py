@@ -234,7 +234,7 @@ class CoordinatorServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def EnrollMember(self, request, context):
-        """Enrols a member ahead of its site, or lets an evicted one back in.
+        """Enrolls a member ahead of its site, or lets an evicted one back in.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -254,7 +254,7 @@ class CoordinatorServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def IssueToken(self, request, context):
-        """Makes a token that admits one name to one job, in place of any that it had. It does not enrol.
+        """Makes a token that admits one name to one job, in place of any that it had. It does not enroll.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -288,7 +288,7 @@ class CoordinatorServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def AddSite(self, request, context):
-        """Names a member, as `sites` in a JobHeader does. It does not enrol.
+        """Names a member, as `sites` in a JobHeader does. It does not enroll.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

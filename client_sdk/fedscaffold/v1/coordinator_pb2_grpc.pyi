@@ -89,7 +89,7 @@ class CoordinatorServiceStub:
         fedscaffold.v1.coordinator_pb2.EnrollMemberRequest,
         fedscaffold.v1.coordinator_pb2.EnrollMemberResponse,
     ]
-    """Enrols a member ahead of its site, or lets an evicted one back in."""
+    """Enrolls a member ahead of its site, or lets an evicted one back in."""
 
     EvictMember: grpc.UnaryUnaryMultiCallable[
         fedscaffold.v1.coordinator_pb2.EvictMemberRequest,
@@ -106,7 +106,7 @@ class CoordinatorServiceStub:
         fedscaffold.v1.coordinator_pb2.IssueTokenRequest,
         fedscaffold.v1.coordinator_pb2.IssueTokenResponse,
     ]
-    """Makes a token that admits one name to one job, in place of any that it had. It does not enrol."""
+    """Makes a token that admits one name to one job, in place of any that it had. It does not enroll."""
 
     RevokeToken: grpc.UnaryUnaryMultiCallable[
         fedscaffold.v1.coordinator_pb2.RevokeTokenRequest,
@@ -135,7 +135,7 @@ class CoordinatorServiceStub:
         fedscaffold.v1.coordinator_pb2.AddSiteRequest,
         fedscaffold.v1.coordinator_pb2.AddSiteResponse,
     ]
-    """Names a member, as `sites` in a JobHeader does. It does not enrol."""
+    """Names a member, as `sites` in a JobHeader does. It does not enroll."""
 
     OpenRound: grpc.UnaryUnaryMultiCallable[
         fedscaffold.v1.coordinator_pb2.OpenRoundRequest,
@@ -248,7 +248,7 @@ class CoordinatorServiceAsyncStub:
         fedscaffold.v1.coordinator_pb2.EnrollMemberRequest,
         fedscaffold.v1.coordinator_pb2.EnrollMemberResponse,
     ]
-    """Enrols a member ahead of its site, or lets an evicted one back in."""
+    """Enrolls a member ahead of its site, or lets an evicted one back in."""
 
     EvictMember: grpc.aio.UnaryUnaryMultiCallable[
         fedscaffold.v1.coordinator_pb2.EvictMemberRequest,
@@ -265,7 +265,7 @@ class CoordinatorServiceAsyncStub:
         fedscaffold.v1.coordinator_pb2.IssueTokenRequest,
         fedscaffold.v1.coordinator_pb2.IssueTokenResponse,
     ]
-    """Makes a token that admits one name to one job, in place of any that it had. It does not enrol."""
+    """Makes a token that admits one name to one job, in place of any that it had. It does not enroll."""
 
     RevokeToken: grpc.aio.UnaryUnaryMultiCallable[
         fedscaffold.v1.coordinator_pb2.RevokeTokenRequest,
@@ -294,7 +294,7 @@ class CoordinatorServiceAsyncStub:
         fedscaffold.v1.coordinator_pb2.AddSiteRequest,
         fedscaffold.v1.coordinator_pb2.AddSiteResponse,
     ]
-    """Names a member, as `sites` in a JobHeader does. It does not enrol."""
+    """Names a member, as `sites` in a JobHeader does. It does not enroll."""
 
     OpenRound: grpc.aio.UnaryUnaryMultiCallable[
         fedscaffold.v1.coordinator_pb2.OpenRoundRequest,
@@ -427,7 +427,7 @@ class CoordinatorServiceServicer(metaclass=abc.ABCMeta):
         request: fedscaffold.v1.coordinator_pb2.EnrollMemberRequest,
         context: _ServicerContext,
     ) -> typing.Union[fedscaffold.v1.coordinator_pb2.EnrollMemberResponse, collections.abc.Awaitable[fedscaffold.v1.coordinator_pb2.EnrollMemberResponse]]:
-        """Enrols a member ahead of its site, or lets an evicted one back in."""
+        """Enrolls a member ahead of its site, or lets an evicted one back in."""
 
     @abc.abstractmethod
     def EvictMember(
@@ -450,7 +450,7 @@ class CoordinatorServiceServicer(metaclass=abc.ABCMeta):
         request: fedscaffold.v1.coordinator_pb2.IssueTokenRequest,
         context: _ServicerContext,
     ) -> typing.Union[fedscaffold.v1.coordinator_pb2.IssueTokenResponse, collections.abc.Awaitable[fedscaffold.v1.coordinator_pb2.IssueTokenResponse]]:
-        """Makes a token that admits one name to one job, in place of any that it had. It does not enrol."""
+        """Makes a token that admits one name to one job, in place of any that it had. It does not enroll."""
 
     @abc.abstractmethod
     def RevokeToken(
@@ -489,7 +489,7 @@ class CoordinatorServiceServicer(metaclass=abc.ABCMeta):
         request: fedscaffold.v1.coordinator_pb2.AddSiteRequest,
         context: _ServicerContext,
     ) -> typing.Union[fedscaffold.v1.coordinator_pb2.AddSiteResponse, collections.abc.Awaitable[fedscaffold.v1.coordinator_pb2.AddSiteResponse]]:
-        """Names a member, as `sites` in a JobHeader does. It does not enrol."""
+        """Names a member, as `sites` in a JobHeader does. It does not enroll."""
 
     @abc.abstractmethod
     def OpenRound(

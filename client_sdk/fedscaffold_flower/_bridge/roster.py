@@ -108,7 +108,7 @@ class Roster:
                 )
 
     def add_placeholders(self, count: int) -> None:
-        """Enrols members that have no connection, until the job has `count`."""
+        """Enrolls members that have no connection, until the job has `count`."""
         status = self._job.status()
         taken = set(status.members)
         for _ in range(count - status.enrolled):

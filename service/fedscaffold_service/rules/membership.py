@@ -32,7 +32,7 @@ def check_not_evicted(state: JobState, name: str) -> None:
     if known_member(state, name).standing == "evicted":
         raise MemberEvicted(
             f"member {quoted(name)} was evicted from job {state.record.name!r}, "
-            "and stays out until the coordinator enrols it again"
+            "and stays out until the coordinator enrolls it again"
         )
 
 
@@ -46,7 +46,7 @@ def enrolled_member(state: JobState, name: str) -> Member:
 
 
 def enroll(state: JobState, name: str, examples: int | None, limits: Limits, now: float) -> None:
-    """Enrols a member. It has the initial variate, so the stored sum of the others' stands."""
+    """Enrolls a member. It has the initial variate, so the stored sum of the others' stands."""
     member = _member_or_newcomer(state, name, limits)
     weighting.check_examples(state, member, examples)
     if examples := examples or member.examples:
@@ -57,7 +57,7 @@ def enroll(state: JobState, name: str, examples: int | None, limits: Limits, now
 
 
 def enroll_to_evaluate(state: JobState, name: str, limits: Limits) -> None:
-    """Enrols a member that has test rows only, and so no weight, sums or seat."""
+    """Enrolls a member that has test rows only, and so no weight, sums or seat."""
     member = _member_or_newcomer(state, name, limits)
     has_update = member.counted_rounds or member.variate or name in state.seats.group("submitted")
     if has_update or member.sums or member.in_totals:
@@ -183,7 +183,7 @@ def end_identity_token(state: JobState, identity: Identity) -> None:
 
 
 def give_access(state: JobState, name: str, limits: Limits, **credential: str | None) -> None:
-    """Sets a member's token or identity. It enrols nobody: `c` moves only when the site comes."""
+    """Sets a member's token or identity. It enrolls nobody: `c` moves only when the site comes."""
     if name in state.members:
         check_not_evicted(state, name)
     else:

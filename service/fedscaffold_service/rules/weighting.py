@@ -10,7 +10,7 @@ from fedscaffold_service.rules.state import JobState
 
 
 def check_examples(state: JobState, member: Member, examples: int | None) -> None:
-    """Checks the examples of a member that enrols. In a job with sums, they may come later."""
+    """Checks the examples of a member that enrolls. In a job with sums, they may come later."""
     if state.options.weighting != "examples":
         return
     if examples is None and member.examples is None and not state.options.sums:
@@ -21,7 +21,7 @@ def check_examples(state: JobState, member: Member, examples: int | None) -> Non
     if member.standing == "enrolled" and len({examples, member.examples} - {None}) > 1:
         raise InvalidRequest(
             f"member {quoted(member.name)} is enrolled with {member.examples} examples, not "
-            f"{examples}; to change its weight, it must leave or be evicted, and enrol again"
+            f"{examples}; to change its weight, it must leave or be evicted, and enroll again"
         )
 
 
