@@ -60,7 +60,10 @@ class Policy:
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
         """Reads the same keys from TOML. It refuses any other key, which would protect nothing."""
         try:
-            values = tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
+            text = Path(path).expanduser().read_text(encoding="utf-8-sig")
+            if not text.strip():  # as a failed copy leaves it, or an editor while it saves
+                raise InvalidRequest("it is empty; for the defaults, write a comment in it")
+            values = tomllib.loads(text)
             if unknown := [key for key in values if key not in RULES]:
                 close = difflib.get_close_matches(unknown[0].lower(), RULES, n=1)
                 hint = f"did you mean {close[0]}?" if close else f"the rules are {listed(RULES)}"

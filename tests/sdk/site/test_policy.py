@@ -26,12 +26,14 @@ def test_a_file_has_the_same_keys(tmp_path, encoding, newline):
         ("min_rows = true", "min_rows must be"),
         ('columns = "age"', "columns must be a list"),
         ("min_cell: 10", "line 1"),
+        ("", "it is empty"),
+        ("\N{BYTE ORDER MARK}\r\n", "it is empty"),
         (None, "No such file"),
     ],
 )
 def test_a_file_that_would_not_protect_as_meant_is_refused(tmp_path, text, why):
-    if text:
-        (tmp_path / "policy.toml").write_text(text)
+    if text is not None:
+        (tmp_path / "policy.toml").write_text(text, "utf-8")
     with pytest.raises(InvalidRequest, match=rf"policy\.toml: .*{why}"):
         Policy.from_file(tmp_path / "policy.toml")
 

@@ -14,11 +14,11 @@ from tests.support.deployment import WEIGHTS
 @pytest.mark.parametrize(
     ("policy", "command", "message"),
     [
-        ("", [], "give a command after --"),
-        ("", ["--", "no-such-command"], "'no-such-command' is not found"),
+        ("# defaults", [], "give a command after --"),
+        ("# defaults", ["--", "no-such-command"], "'no-such-command' is not found"),
         ('[programs]\nx = "python x.py"', [], "must be a list of words"),
         ('[programs]\nx = ["true"]\ncolumns = ["age"]', [], "must come before [programs]"),
-        ("", ["--", "true"], "another `site run` is using"),
+        ("# defaults", ["--", "true"], "another `site run` is using"),
     ],
 )
 def test_a_wrong_setup_is_refused_at_the_start(cli, tmp_path, policy, command, message):
