@@ -91,7 +91,7 @@ def test_a_fingerprint_may_be_copied_in_any_usual_way():
 
 
 def test_sites_that_list_what_the_command_prints_train_together(masked, cli, tmp_path):
-    prints = [cli("site", "fingerprint", "--state-dir", tmp_path / name) for name in "abc"]
+    prints = [cli.run("site", "fingerprint", "--state-dir", tmp_path / n).out for n in "abc"]
     sites = masked(rounds=1).join(*"abc", policy=Policy(peers=prints))
     sites.train(quadratics("abc"))
     assert sites.job.history()[0].counted == ["a", "b", "c"]

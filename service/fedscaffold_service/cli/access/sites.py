@@ -71,7 +71,9 @@ def invite_sites(
 
 
 def show_fingerprint(
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="The site's.")] = None,
+    name: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="The site's name, or its invitation.")
+    ] = None,
     state_dir: Annotated[
         Path | None, Setting("DIR", "The site's folder, if it is not the usual one for NAME.")
     ] = None,
@@ -82,8 +84,14 @@ def show_fingerprint(
     """
     if name is None and state_dir is None:
         raise InvalidRequest("give the site's NAME, or the --state-dir that its programs use")
-    key = signing_key(site_folder(checked_name(name, "site") if name else "", state_dir))
-    say(fingerprint(key.public_key().public_bytes_raw()))
+    if name is not None:
+        is_file = name.lower().endswith(".json")
+        name = Invitation.read(name).name if is_file else checked_name(name, "site")
+    folder = site_folder(name or "", state_dir)
+    is_new = not folder.exists()
+    say(fingerprint(signing_key(folder).public_key().public_bytes_raw()))
+    if is_new:  # a mistyped name or folder gives a key that no program uses
+        warn(f"this is a new key, in {folder}; the site's programs must use that folder")
 
 
 def _file_name(stem: str) -> Path:

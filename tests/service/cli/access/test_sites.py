@@ -49,3 +49,12 @@ def test_it_warns_of_a_site_that_will_be_unable_to_join(cli):
     assert cli.run("site", "add", "warned", "west").err == revoked
     assert not cli.run("site", "add", "warned", "south").err
     assert not cli.run("site", "invite", "west").err
+
+
+def test_a_fingerprint_goes_by_the_name_in_an_invitation_and_a_new_key_is_named(cli, job_name):
+    cli("site", "invite", job_name)
+    first = cli.run("site", "fingerprint", job_name)
+    assert "a new key" in first.err
+    again = cli.run("site", "fingerprint", f"{job_name}.json")
+    assert (again.out, again.err) == (first.out, "")
+    assert "cannot read the invitation" in cli.error("site", "fingerprint", "mistyped.json")
