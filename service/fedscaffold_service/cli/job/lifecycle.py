@@ -16,6 +16,7 @@ from fedscaffold._contract.corrected import notice_of
 from fedscaffold._contract.manifest import Kinds
 from fedscaffold._contract.module_names import is_extra_state, is_loss_weight, is_running_statistic
 from fedscaffold._contract.options import FIXED_OPTIONS, OPTIONS
+from fedscaffold._contract.words import FEWEST_SITES
 from fedscaffold._tooling import manifest_of, max_model_bytes
 from fedscaffold_service.cli.access.sites import warn_of_revoked
 from fedscaffold_service.cli.connecting import Connected, JobName, MemberName, NamedJob
@@ -36,7 +37,7 @@ def _flag(name: str) -> Parameter:
     """A job option's flag. Its default is None, which tells whether it was typed."""
     row = OPTIONS[name]
     is_switch = row.values.typed_as is bool
-    default = ("on" if row.default else "off") if is_switch else row.default
+    default = ("on" if row.default else "off") if isinstance(row.default, bool) else row.default
     option = typer.Option(
         metavar=row.values.placeholder,
         help=row.help if default in (None, {}) else f"{row.help} Default: {default}.",
@@ -63,7 +64,9 @@ def create(
     options: AnyOptions,
     coordinator: Connected,
     name: JobName,
-    file: Annotated[Path, typer.Argument(help="The initial model: a file, or a folder.")],
+    file: Annotated[
+        Path | None, typer.Argument(help="The initial model. Sums with --rounds 0 need none.")
+    ] = None,
     key: Annotated[
         str | None, typer.Option(metavar="NAME", help="The checkpoint's entry with the model.")
     ] = None,
@@ -83,7 +86,10 @@ def create(
     ] = False,
 ) -> None:
     """Create a job from a .safetensors, .npz or PyTorch file, or a save_pretrained folder."""
-    opened, given_ties = open_model(file, key), _aliases(tied or ())
+    if file is None and not (options.get("rounds") == 0 and options.get("sums")):
+        raise InvalidRequest("give the model's FILE; only --sums with --rounds 0 needs none")
+    opened = open_model(file, key) if file else ModelFile({}, lambda: Model({}))
+    given_ties = _aliases(tied or ())
     _check_size(opened, [*(local or ()), *given_ties], coordinator)
     model = opened.read()
     if model.left_out:
@@ -137,11 +143,17 @@ def create(
         kinds.append(counted(len(manifest.tied), "tied name"))
     if staying:
         kinds.append(counted(len(staying), "local tensor"))
-    say(f"Job {job.name} has {', '.join(kinds)}.")
+    say(f"Job {job.name} has {', '.join(kinds) or 'no model'}.")
     if corrected and "corrected" not in options and manifest.uncorrected:
         say(f"It {notice_of(corrected)}; --corrected '*' corrects all.")
     if site:
         warn_of_revoked(coordinator, site)
+        is_few = len(set(site)) < FEWEST_SITES and "min_clients" not in options
+        if is_few and job.status().options.secure_aggregation:
+            warn(
+                f"masks need {FEWEST_SITES} sites, so the job waits for more; `site add` one, or "
+                "create it with --no-secure-aggregation, which shows the service each update"
+            )
 
 
 def configure(options: ChangedOptions, job: NamedJob, reset: Reset = None) -> None:

@@ -37,6 +37,7 @@ EVERY_OPTION = JobOptions(
     min_sum_sites=2,
     download_compression="int8",
     tolerance=1e-6,
+    secure_aggregation=False,
 )
 OTHER_OPTIONS = JobOptions(
     server_optimizer="yogi",
@@ -45,10 +46,13 @@ OTHER_OPTIONS = JobOptions(
     server_tau=0.1,
     sums={"n": ()},
     fixed_members=True,
+    program="fit",
+    secure_aggregation=False,
 )
 OTHER_FLAGS = """
     --server-optimizer Yogi --server-learning-rate 1
     --server-beta1 .5 --server-beta2 .9 --server-tau .1 --sums {"n":[]} --fixed-members
+    --program fit
 """
 EVERY_FLAG = """
     --algorithm SCAFFOLD --weighting examples --manual --warm-start --seed 7 --rounds 12
@@ -57,7 +61,7 @@ EVERY_FLAG = """
     --no-weighted-eval-losses --keep-models 5 --keep-best val:auc:max --max-update-norm 100
     --max-variate-norm 1e-3 --config {"lr":0.1} --corrected w,body.* --corrected scale
     --server-momentum .7 --averaging .3 --sums {"rows":[2]} --min-sum-sites 2
-    --download-compression int8 --tolerance 1e-6
+    --download-compression int8 --tolerance 1e-6 --no-secure-aggregation
 """
 
 
@@ -74,7 +78,8 @@ def test_the_help_gives_the_defaults_of_the_options_that_have_one(cli, monkeypat
     defaults = dict(re.findall(r"--([a-z-]+) .*Default: (\S+)\.", help_text))
     expected = {"weighting": "auto", "seed": "0", "manual": "off", "accept-failures": "on"}
     assert expected.items() <= defaults.items()
-    assert defaults.keys().isdisjoint({"rounds", "config"})
+    assert defaults.keys().isdisjoint({"rounds", "config", "secure-aggregation"})
+    assert "Default" not in help_text.partition("--secure-aggregation")[2]
 
 
 def test_every_option_has_a_flag(cli, coordinator, job_name, model):
@@ -88,7 +93,28 @@ def test_every_option_has_a_flag(cli, coordinator, job_name, model):
 
 def test_options_that_are_not_given_keep_their_defaults(cli, coordinator, job_name, model):
     cli("job", "create", job_name, model, "--algorithm", "fedavg")
-    assert coordinator.job(job_name).status().options == JobOptions(algorithm="fedavg")
+    expected = JobOptions(algorithm="fedavg", secure_aggregation=False)  # there are no tokens
+    assert coordinator.job(job_name).status().options == expected
+
+
+def test_only_a_job_of_sums_alone_needs_no_file(cli, coordinator, job_name, site):
+    sums = ("--sums", '{"n":[]}', "--min-clients", "3")
+    for flags in ((), ("--rounds", "0"), sums):
+        assert "give the model's FILE" in cli.error("job", "create", job_name, *flags)
+    assert "has no model" in cli("job", "create", job_name, "--rounds", "0", *sums)
+    for n, client in enumerate([site(name) for name in "abc"], 1):
+        client.submit_sums({"n": n}, examples=1)
+    assert coordinator.job(job_name).totals().sums["n"] == 6
+
+
+def test_it_warns_that_masks_need_a_third_site(cli, job_name, model):
+    def warning(name, flags):
+        two = ("--site", "a", "--site", "b")
+        return cli.run("job", "create", f"{job_name}-{name}", model, *two, *flags.split()).err
+
+    assert "masks need 3 sites" in warning("two", "--secure-aggregation")
+    assert not warning("three", "--secure-aggregation --site c")
+    assert not warning("clear", "--no-secure-aggregation")
 
 
 def test_flags_set_the_kinds_of_tensors(cli, coordinator, job_name, model, site):
