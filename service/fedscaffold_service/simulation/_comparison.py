@@ -104,14 +104,12 @@ class Comparison:
         notes = ["The mean over the seeds, with the range in brackets."]
         notes += [note for name, note in _BASELINES.items() if name in _by_setting(self.runs)]
         notes += [f"{remark}." for remark in self._remarks()]
-        names = dict.fromkeys(name for run in self.runs for name in run.results.get("last", ()))
+        lasts = [run.results.get("last", {}) for run in self.runs]
+        names = dict.fromkeys(name for last in lasts for name in last)
         seeds = [
             {"setting": run.setting, "seed": str(run.seed), "runs": run.outcome}
-            | {
-                _heading(n): _spread([m[n] for m in [run.results.get("last", {})] if n in m])
-                for n in names
-            }
-            for run in self.runs
+            | {_heading(n): number(last[n]) if n in last else "" for n in names}
+            for run, last in zip(self.runs, lasts, strict=True)
         ]
         more = {"At each site": self.by_site(), "The last model of each seed": seeds}
         tables = [(heading, *_cells(rows)) for heading, rows in more.items() if rows]
@@ -192,11 +190,7 @@ def _cells(table: list[dict[str, str]]) -> tuple[list[str], list[list[str]]]:
 
 
 def _heading(metric: str) -> str:
-    return (
-        f"{metric} (metric)"
-        if metric in ("setting", "model", "traffic", "runs", "seed")
-        else metric
-    )
+    return metric + " (metric)" * (metric in ("setting", "model", "traffic", "runs", "seed"))
 
 
 def _spread(values: list[float]) -> str:

@@ -140,24 +140,21 @@ class _Lead:
         model, options = trial.model.restored(), {**self._defaults, **trial.options}
         if trial.refit is not None and (trial.model.is_study or isinstance(model, Mapping)):
             raise InvalidRequest("refit needs a PyTorch model")
+        create_job: Callable[..., Job] = Coordinator.create_job
         if trial.model.is_study:
-            return self._create_study(options.pop("estimator", model), options)
-        if isinstance(model, Mapping):
-            create_job: Callable[..., Job] = Coordinator.create_job
-        else:
+            from fedscaffold.sklearn import create_job
+
+            if "features" not in options:
+                raise InvalidRequest("a study needs features, the names of its columns")
+            del options["seed"]  # it samples no site
+            model = options.pop("estimator", model)
+        elif not isinstance(model, Mapping):
             from fedscaffold.torch import create_job
         has_rule = any(options.get(each) for each in ("quorum", "round_timeout", "fixed_members"))
+        has_rule |= trial.model.is_study
         if trial.drop_rate and not has_rule and options.get("fraction", 1) == 1:
             options["quorum"] = len(trial.shares) // 2 + 1  # else a round would wait for them all
         return self._checked_job(create_job(self._coordinator, "simulation", model, **options))
-
-    def _create_study(self, estimator: Any, options: dict[str, Any]) -> Job:
-        from fedscaffold.sklearn import create_job
-
-        if "features" not in options:
-            raise InvalidRequest("a study needs features, the names of its columns")
-        del options["seed"]  # it samples no site
-        return self._checked_job(create_job(self._coordinator, "simulation", estimator, **options))
 
     def _create_refit_job(self, trained: Job) -> Job:
         from fedscaffold.torch import create_refit_job, load
@@ -220,10 +217,8 @@ class _Lead:
             # A site alone may lack what a study needs, such as a row of each class.
             if not (self._trial.model.is_study and run.setting == "local"):
                 raise
-            run.outcome, run.detail = (
-                "failed",
-                f"{listed(self._trial.shares)} has no model: {error}",
-            )
+            run.outcome = "failed"
+            run.detail = f"{listed(self._trial.shares)} has no model: {error}"
         except Deadlocked:
             turns.end_sites()
             run.outcome, run.detail = "failed", f"stalled, {job.status().detail}"
