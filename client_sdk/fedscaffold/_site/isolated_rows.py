@@ -2,7 +2,7 @@
 
 A weighted sum of columns that is zero, or nearly, in all rows but one picks that row out of a
 Hessian or a Gram matrix. An outlying value makes one. So does a relation among flags that one row
-breaks, such as that the 0/1 columns of a category add up to one.
+breaks, such as that the 0/1 columns of a category add up to one, or one among measurements.
 """
 
 from typing import Any
@@ -22,6 +22,7 @@ _LARGEST_FLAG = 9
 # Counts for more rows than any policy asks.
 _MANY = 1e4
 _RIDGE, _INDEPENDENT = 1e-6, 1e-2
+_SPARE_ROWS, _SMALLEST_RESIDUAL = 10, 1e-5
 
 
 def are_dominated(rows: Array, moments: Moments, min_cell: int) -> Array:
@@ -71,6 +72,29 @@ def have_outliers(sums: Array, min_cell: int) -> Array:
     is_dominated = (whole - core > _DOMINANCE * taken * core) & (whole > _ROUNDING**2 * squares[0])
     are_few = (taken > 0) & ((taken < min_cell) | (np.rint(sums[6]) <= 2))
     return np.asarray(is_dominated & are_few & (count[1] >= min_cell) & (min_cell > 1))
+
+
+def residuals(rows: Array, min_cell: int) -> Array:
+    """What the other columns leave unexplained of each, for rows in standard units.
+
+    A row that breaks a relation, such as that one column is the sum of two, is an outlier here.
+    They are NaN if the rows are too few to show a relation.
+    """
+    count, size = rows.shape
+    if count < 2 * size + _SPARE_ROWS:
+        return np.full(rows.shape, np.nan)
+    x = np.column_stack([np.nan_to_num(rows), np.ones(count)])
+    ridge = 1e-10 * count * np.eye(size + 1)
+    inverse = np.linalg.inv(x.T @ x + ridge)
+    leverages = ((found := x @ inverse) * x).sum(1)
+    # Such rows pull a fit to themselves, so it is made again without them.
+    rare = np.argsort(-leverages)[: min((leverages > 1 / min_cell).sum(), (count - size) // 2)]
+    if len(rare):
+        common = np.delete(x, rare, 0)
+        found = x @ (inverse := np.linalg.inv(common.T @ common + ridge))
+    # Where a relation is exact, the largest rounding error must not pass for an outlier.
+    floor = _SMALLEST_RESIDUAL * (-1) ** np.arange(count)[:, None]
+    return np.asarray((found / inverse.diagonal())[:, :-1] + floor)
 
 
 def are_flags(rows: Array) -> Array:

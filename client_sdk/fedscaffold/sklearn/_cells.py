@@ -14,11 +14,13 @@ from fedscaffold._contract.sums import Shapes
 from fedscaffold._site.isolated_rows import (
     OUTLIER_SUMS,
     are_dominated,
+    are_flags,
     exceptions_matrix,
     have_outliers,
     outlier_sums,
     own_relations,
     rare_relations,
+    residuals,
 )
 from fedscaffold._site.policy import Policy
 from fedscaffold._site.summed_rows import VALUE_COUNTS, ValueCounts, are_few
@@ -53,7 +55,10 @@ def isolation_shapes(study: Study) -> Shapes:
     flags = 1 + study.measured_columns + len(study.classes)
     # Without a Hessian, each site judges its own relations, as in a refit, and sends no matrix.
     exceptions = (flags - 1,) if study.gradients_only else (flags, flags)
-    return {_EXCEPTIONS: exceptions, OUTLIERS: (OUTLIER_SUMS, study.measured_columns)}
+    return {
+        _EXCEPTIONS: exceptions,
+        OUTLIERS: (OUTLIER_SUMS, study.measured_columns + len(study.numeric)),
+    }
 
 
 class OwnCells:
@@ -80,17 +85,21 @@ class OwnCells:
     def singles_out_rows(self, moments: Moments) -> Array:
         """Whether each column has a small group or an outlier among the site's own rows."""
         own, rows = self.counts, len(self.values)
-        is_small = are_few(np.array([own.present, own.unusual, rows - own.present]), self._least)
-        return np.asarray(is_small.any(0) | are_dominated(self.values, moments, self._least))
+        sizes = np.array([own.present, own.unusual, own.beyond_two, rows - own.present])
+        is_small = are_few(sizes, self._least).any(0)
+        return np.asarray(is_small | are_dominated(self.values, moments, self._least))
 
     def scatter(self, moments: Moments) -> Tensors:
         """For each pair of terms, the sum of the products of their deviations from the site's mean.
 
         It leaves before the counts have passed, so it lacks each term that singles out any rows.
         """
-        terms = len(self._study.terms)
-        is_related = own_relations(self.values, max(self._least, Policy.min_cell))[0]
+        terms, least = len(self._study.terms), max(self._least, Policy.min_cell)
+        is_related = own_relations(self.values, least)[0]
         centred = np.nan_to_num(self.values - moments.mean, copy=False)
+        scale = np.sqrt(np.where(moments.variance > 0, moments.variance, 1))
+        breaches = self._breaches(centred / scale, least)
+        is_related[: len(self._study.numeric)] |= have_outliers(breaches, least)
         centred[:, self.singles_out_rows(moments) | is_related] = 0
         return {SCATTER: (centred.T @ centred)[np.tri(terms, dtype=bool)]}
 
@@ -143,23 +152,33 @@ class OwnCells:
             exceptions = own_relations(columns, least)[1]
         else:
             exceptions = exceptions_matrix(columns, least)
-        outliers = outlier_sums((self.values - mean) / scale, least)
+        standard = (self.values - mean) / scale
+        outliers = np.hstack([outlier_sums(standard, least), self._breaches(standard, least)])
         return {_EXCEPTIONS: exceptions, OUTLIERS: outliers}
 
     def isolated(self, weights: Tensors) -> Iterator[str]:
         """The groups that the total of `isolation_sums` shows."""
         study, least = self._study, self._least
-        yield from self._outliers(have_outliers(weights[OUTLIERS], least))
+        yield from self._outliers(is_outlying := have_outliers(weights[OUTLIERS], least))
         if study.gradients_only:
             relations = np.flatnonzero(are_few(np.rint(weights[_EXCEPTIONS]), least))[:, None]
         else:
             relations = rare_relations(weights[_EXCEPTIONS], least)[0]
-        for relation in relations:
-            names = list(dict.fromkeys(np.array(_column_names(study))[relation]))
-            yield (
-                f"too few rows break a relation, as in a rare reference category, of "
-                f"{', '.join(names[:4])}; leave one of those columns out, or merge the category"
-            )
+        for relation in [*relations, np.flatnonzero(is_outlying[study.measured_columns :])]:
+            if names := list(dict.fromkeys(np.array(_column_names(study))[relation])):
+                yield (
+                    "too few rows break a relation, as in a rare reference category or a sum, of "
+                    f"{', '.join(names[:4])}; leave one of those columns out, or merge the category"
+                )
+
+    def _breaches(self, standard: Array, least: int) -> Array:
+        """The `outlier_sums` of the numeric columns' residuals. Flags have a check of their own."""
+        is_judged = ~are_flags(self.values[:, : (size := len(self._study.numeric))])
+        sums = np.zeros((OUTLIER_SUMS, size))
+        if is_judged.any():
+            found = residuals(standard[:, :size], least)[:, is_judged]
+            sums[:, is_judged] = outlier_sums(found, least)
+        return sums
 
     def _outliers(self, is_outlying: Array) -> Iterator[str]:
         for name, number in _quantities(self._study):
@@ -184,8 +203,12 @@ def small_cells(study: Study, totals: Totals, least: int) -> Iterator[SmallCell]
             yield SmallCell(f"{TOO_FEW} are in a category of {column}", remedy)
         if are_few(totals.examples - sizes.sum(), least):
             yield SmallCell(f"{TOO_FEW} lack {column}", f"fill in {column}, or drop those rows")
-    # Among two values, the imputed mean is a third, which the column's square singles out.
-    is_lacking = are_few(totals.examples - counts.present, least) & (counts.beyond_two < least)
+    # A column's square singles out a third value among two, and the imputed mean is one too.
+    gaps = totals.examples - counts.present
+    is_lacking = are_few(gaps, least) & (counts.beyond_two < least)
+    is_stray = are_few(counts.beyond_two, least) & (4 * counts.beyond_two < counts.present)
+    # Only a Hessian that weighs each row by its prediction tells more of it than that value.
+    is_stray &= (gaps < least) & (study.estimator in ("LogisticRegression", "PoissonRegressor"))
     for name, number in _quantities(study):
         if are_few(counts.present[number], least):
             yield SmallCell(f"{TOO_FEW} have {name}", f"do without {name}")
@@ -194,12 +217,15 @@ def small_cells(study: Study, totals: Totals, least: int) -> Iterator[SmallCell]
             yield SmallCell(f"{TOO_FEW} differ from the rest in {where}", f"do without {name}")
         elif is_lacking[number]:
             yield SmallCell(f"{TOO_FEW} lack {name}", f"fill in {name}, or drop those rows")
+        elif is_stray[number] and number < len(study.numeric) and not study.gradients_only:
+            remedy = f"give those rows one of the two usual values of {name}"
+            yield SmallCell(f"{TOO_FEW} have a third value in {name}", remedy)
 
 
 def _cell_sizes(study: Study, sums: Tensors, examples: int) -> Array:
     """A site's rows in each group that a sum can single out, in the order of `SITE_COUNTS`."""
     counts = ValueCounts(*sums[VALUE_COUNTS])
-    gaps = [examples - counts.nonzero[columns].sum() for _, columns in study.category_terms.items()]
+    gaps = [examples - counts.nonzero[columns].sum() for columns in study.category_terms.values()]
     by_column = counts.nonzero, counts.beyond_one, counts.zero, examples - counts.present
     return np.concatenate([*by_column, gaps, sums.get(CLASS_COUNTS, [])])
 

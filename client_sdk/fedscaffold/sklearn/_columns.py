@@ -9,7 +9,7 @@ from fedscaffold._contract.manifest import Array, Tensors
 from fedscaffold._contract.moments import Moments
 from fedscaffold._contract.records import Finding, Totals
 from fedscaffold._contract.sums import Shapes
-from fedscaffold._site.isolated_rows import are_flags
+from fedscaffold._site.isolated_rows import are_dominated, are_flags
 from fedscaffold._site.policy import Policy
 from fedscaffold._site.summed_rows import VALUE_COUNTS, ValueCounts, are_few
 from fedscaffold.sklearn._cells import SITE_COUNTS, OwnCells
@@ -70,10 +70,13 @@ class OwnColumns:
         own, values = cells.counts, cells.values
         self._is_measurement = own.beyond_two >= max(policy.min_cell, _FEWEST_ROWS)
         self._is_measurement &= moments.variance > 0
+        # These leave before the counts have passed, so none may be the value of a few rows.
+        self._is_measurement &= ~are_dominated(values, moments, policy.min_cell)
         spreads = np.rint(np.log2(np.where(self._is_measurement, moments.variance, 1)))
-        is_flag = are_flags(values) & (own.beyond_one > 0)
+        low, high = np.fmin.reduce(values), np.fmax.reduce(values)
+        is_flag = are_flags(values) & ((own.beyond_one >= policy.min_cell) | (high == low + 1))
         is_flag[len(study.numeric) : len(study.terms)] = False
-        codes = np.where(is_flag, np.fmin.reduce(values) + np.fmax.reduce(values), 0)
+        codes = np.where(is_flag, low + high, 0)
         powers = np.arange(3)[:, None]
         self.sums: Tensors = {
             _SPREADS: spreads**powers * self._is_measurement,

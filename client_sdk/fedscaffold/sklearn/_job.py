@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 import pandas as pd
 from sklearn.pipeline import Pipeline
 
-from fedscaffold._contract.checks import checked_timeout, listed
+from fedscaffold._contract.checks import checked_timeout, listed, quoted
 from fedscaffold._contract.manifest import Tensors
 from fedscaffold._contract.options import checked_values
 from fedscaffold._contract.records import JobStatus, Totals
@@ -112,7 +112,13 @@ def fitted(job: Job, *, timeout: float | None = None) -> Pipeline:
         PolicyRefusal: The study waits for a site that has refused to join it.
         WrongState: It waits for a site that cannot read its table.
     """
-    return pipeline_of(job.name, *_finished(job, timeout))
+    pipeline = pipeline_of(job.name, *_finished(job, timeout))
+    pipeline[-1].study_["attrs"]["notes"] += [
+        f"Column {quoted(column)} differs at {site!r} from the other sites: {kind}."
+        for site, member in job.status().members.items()
+        for column, kind in member.findings.items()
+    ]
+    return pipeline
 
 
 def describe(job: Job, *, timeout: float | None = None) -> pd.DataFrame:

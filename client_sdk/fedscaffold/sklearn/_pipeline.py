@@ -84,7 +84,7 @@ def _numbers() -> FunctionTransformer:
     # As one step, since scikit-learn 1.4 refuses one that makes a DataFrame of an array.
     parts = make_pipeline(
         FunctionTransformer(pd.DataFrame),
-        FunctionTransformer(methodcaller("replace", "", np.nan)),
+        FunctionTransformer(methodcaller("replace", ["", pd.NA], np.nan)),
         FunctionTransformer(methodcaller("to_numpy", np.float64, na_value=np.nan)),
     )
     return _step(parts.fit_transform)

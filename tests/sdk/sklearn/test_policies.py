@@ -63,6 +63,12 @@ WARDS = {"categories": {"x": ["day", "icu", "unused"]}}
         (column(NAN, 1, 2, 3, 4), {}, "have column 'x'", "do without"),
         (column(7, NAN), {}, "lack column 'x'", "fill in"),
         (column([1, 2], NAN), {}, "lack column 'x'", "fill in"),
+        (
+            column([0, 1], 2),
+            {"y": ROWS // 30, "estimator": LogisticRegression()},
+            "have a third value in column 'x'",
+            "two usual values",
+        ),
         (ROWS, {"y": column(0, 9.5)}, "differ from the rest in the outcome", "do without"),
         (ROWS, {"y": column(0, 1), "estimator": LogisticRegression()}, "in a class", "merge 1 "),
     ],
@@ -77,6 +83,21 @@ def test_a_small_group_stops_the_study_before_any_moment(study, x, options, why,
     assert not re.search(r"\d|icu", status.detail.replace(job.name, ""))
     assert not any((each % 1).any() for each in job.totals().sums.values())
     assert not job.weights()["moments.sums"].any()
+
+
+@pytest.mark.parametrize("x", [column(0, 7), column(AGES, 9999)], ids=["code", "outlier"])
+def test_the_first_sums_hold_no_value_of_a_single_row(study, x):
+    sums = study(x)[0].totals().sums
+    assert not sums["codes"].any()
+    assert sums["spreads"][2, 1] < 10  # the others' variances are near 1
+
+
+@pytest.mark.parametrize(("wrong", "stops"), [(0, False), (1, True), (12, False)])
+def test_few_rows_that_break_a_relation_of_measurements_stop_the_study(study, wrong, stops):
+    job, errors = study(12 * AGES + 3 + 9 * (wrong > ROWS))
+    assert [error is not None for error in errors] == [stops] * 3
+    assert job.weights()["hessian"].any() != stops
+    assert ("column 'age', column 'x'; leave one" in job.status().detail) == stops
 
 
 def test_a_small_site_that_differs_from_constant_ones_stops_the_study(study):

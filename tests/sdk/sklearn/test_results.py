@@ -211,7 +211,9 @@ def test_no_site_is_described_if_that_would_describe_one_that_refuses(study):
 def test_the_one_site_whose_column_differs_is_named(study, caplog, column, change, kind):
     X, risk = patients()
     X[column] = X[column].where(SITE != 1, change(X[column]))
-    status = study(Ridge(), X, risk, rounds=2, **WARDS).status()
+    status = (job := study(Ridge(), X, risk, rounds=2, **WARDS)).status()
+    note = f"Column {column!r} differs at 'site 1' from the other sites: {kind}."
+    assert (note in str(coefficients(fitted(job)))) == bool(kind)
     found = {name: member.findings for name, member in status.members.items() if member.findings}
     assert found == ({"site 1": {column: kind}} if kind else {})
     assert (f"column {column!r} differs at 'site 1'" in caplog.text) == bool(kind)

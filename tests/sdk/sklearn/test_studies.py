@@ -156,7 +156,8 @@ def test_the_pipeline_reads_numbers_as_text_as_train_does(study):
     pipeline = fitted(study(Ridge(), X, y, cuts=(40, 80), categories={"stage": [0, 1, 2]}))
     encoded = np.column_stack([numbers.dose, numbers.stage.to_numpy()[:, None] == [0, 1, 2]])
     expected = assert_is_pooled_model(pipeline, Ridge(), encoded, y).predict(encoded)
-    for raw in X, X.fillna(""), X.astype("category"), X.astype("string"), numbers:
+    boxed = numbers.convert_dtypes().astype(object)  # with pd.NA
+    for raw in X, boxed, X.fillna(""), X.astype("category"), X.astype("string"), numbers:
         assert_allclose(pipeline.predict(raw), expected, atol=1e-9)
 
 

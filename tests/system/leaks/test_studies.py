@@ -146,6 +146,11 @@ def isolating_columns(kind, count=90):
     wards = np.eye(3)[np.arange(count) % 3]
     if kind == "outlier":
         return np.append(np.arange(count - 1) % 4, 9999.0)[:, None], [1, -1.5]
+    if kind in ("sum", "imputed sum"):
+        parts = np.random.default_rng(1).normal(80, 10, (count, 2))
+        total = parts.sum(1)
+        total[-1] += 9 if kind == "sum" else np.nan
+        return np.column_stack([total, parts]), [1, -1, -1, 0]
     if kind == "reference":
         wards[-1] = 0
         return wards, [-1, -1, -1, 1]
@@ -159,7 +164,9 @@ def reads_last_row(products, weights, X):
     return np.allclose(isolated[:4] / isolated[-1], np.array(X)[-1, :4], atol=0.5, rtol=0)
 
 
-@pytest.mark.parametrize("kind", ["reference", "nested", "ones and twos", "outlier"])
+@pytest.mark.parametrize(
+    "kind", ["reference", "nested", "ones and twos", "outlier", "sum", "imputed sum"]
+)
 def test_no_site_reads_a_row_that_a_weighted_sum_of_columns_isolates(study, kind):
     (X, y), (columns, weights) = patients(90), isolating_columns(kind)
     X = X.join(pd.DataFrame(columns).add_prefix("c"))
@@ -169,7 +176,7 @@ def test_no_site_reads_a_row_that_a_weighted_sum_of_columns_isolates(study, kind
         fedscaffold.sklearn.fitted(sites.job)
 
 
-@pytest.mark.parametrize("kind", ["reference", "outlier"])
+@pytest.mark.parametrize("kind", ["reference", "outlier", "sum"])
 def test_a_study_without_a_hessian_shows_no_isolated_row_either(study, kind):
     (X, y), (columns, _) = patients(90), isolating_columns(kind)
     X = X.join(pd.DataFrame(columns).add_prefix("c")).assign(unused=np.nan)
