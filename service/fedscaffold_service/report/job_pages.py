@@ -1,7 +1,7 @@
 """The pages about jobs: the list, one job, and several side by side."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fedscaffold import JobStatus
@@ -23,7 +23,7 @@ from fedscaffold_service.report.metrics import (
 )
 from fedscaffold_service.report.page import Page
 from fedscaffold_service.report.series import Series
-from fedscaffold_service.report.sites import standings
+from fedscaffold_service.report.sites import standings, to_look_at
 from fedscaffold_service.report.timeline import Timeline
 
 _MOST_LISTED_SITES = 1000
@@ -41,9 +41,11 @@ class Focus:
     """Where the list of rounds starts, counted from the job's first attempt."""
 
 
-def list_page(statuses: Sequence[JobStatus]) -> Page:
-    page = Page("Jobs")
-    page.add("jobs", jobs=sorted(statuses, key=lambda each: -each.created_at), now=time.time())
+def list_page(statuses: Sequence[JobStatus], sites: Mapping[str, Sequence[str]]) -> Page:
+    """`sites` has those to look at, for each job whose results have been read."""
+    page = Page("Jobs", incomplete=len(sites) < len(statuses))
+    newest = sorted(statuses, key=lambda each: -each.created_at)
+    page.add("jobs", jobs=newest, sites=sites, now=time.time())
     return page
 
 
@@ -52,7 +54,7 @@ def job_page(timeline: Timeline, focus: Focus | None = None, more: Sequence[Char
     status, sites, now = timeline.status, standings(timeline), time.time()
     tests = timeline.meanings(timeline.evaluation)
     charts = SiteCharts(timeline, sites, focus.site if focus else None)
-    situation = words.situation(status, now)
+    situation = words.situation(status, now, to_look_at(sites))
     title = f"{situation.state}: " * (situation.tone in ("warning", "bad")) + status.name
     page = Page(title, incomplete=not timeline.complete)
     shared = {"status": status, "focus": focus, "tests": tests, "timeline": timeline}
@@ -169,8 +171,9 @@ def _compared(
 def _comparison_row(timeline: Timeline, tests: Sequence[str]) -> list[object]:
     status, members = timeline.status, timeline.status.member_count
     figures = ([words.figure(each, members) for each in timeline.latest(m)] for m in tests)
+    sites = to_look_at(standings(timeline))
     return [
-        *(status.name, words.situation(status, time.time()).state, words.method(status)),
+        *(status.name, words.situation(status, time.time(), sites).state, words.method(status)),
         *(words.rounds_done(status), members, *("; ".join(each) or None for each in figures)),
-        words.names([site.name for site in standings(timeline) if site.concerns]) or "none",
+        words.names(sites) or "none",
     ]

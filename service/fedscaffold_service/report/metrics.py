@@ -1,6 +1,7 @@
 """What a metric means, where its overall value comes from, and which sites do badly by it."""
 
 import enum
+import math
 import re
 import statistics
 from collections import defaultdict
@@ -11,6 +12,7 @@ from typing import Literal, NamedTuple
 from fedscaffold import ModelEvaluation
 
 _SCORE_GAP, _ERROR_RATIO, _CHANCE_AUC, _CLEAR_AUC = 0.1, 2.0, 0.6, 0.62
+_STANDARD_ERRORS, _GAP_FOR_ANY_ROWS = 3, 0.3
 
 
 class Source(enum.StrEnum):
@@ -160,9 +162,19 @@ def shortfalls(
             if is_error:
                 far = typical > 0 and value > _ERROR_RATIO * typical
             else:
-                far = typical - value > _SCORE_GAP * max(typical, 1)  # which suits percentages too
+                far = _is_far_below(value, typical, rows[site])
             near_chance = judges_chance and value < _CHANCE_AUC
             if far or near_chance:
                 figures = value, int(rows[site]), typical, near_chance
                 found.setdefault(site, []).append(Shortfall(metric, meaning.title, model, *figures))
     return found
+
+
+def _is_far_below(score: float, typical: float, rows: float) -> bool:
+    """Whether the gap matters, and is more than chance gives a share of so few rows."""
+    whole = 100 if 1 < typical <= 100 else 1
+    share = (score + typical) / 2 / whole
+    chance = _STANDARD_ERRORS * math.sqrt(max(share * (1 - share), 0) / max(rows, 1))
+    return typical - score > max(
+        _SCORE_GAP * max(typical, 1), whole * min(chance, _GAP_FOR_ANY_ROWS)
+    )

@@ -1,9 +1,11 @@
 """How each site of a job stands, and which ones need attention."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
-from fedscaffold import MemberStatus
+from fedscaffold import Coordinator, JobNotFound, JobStatus, MemberStatus
+from fedscaffold.errors import CorruptData, StorageError
 from fedscaffold_service.report import words
 from fedscaffold_service.report.metrics import Shortfall, shortfalls
 from fedscaffold_service.report.timeline import RECENT_MODELS, SiteCounts, Timeline
@@ -67,6 +69,18 @@ def standings(timeline: Timeline) -> list[SiteStanding]:
             )
         )
     return sorted(found, key=lambda site: (not site.shortfalls, not site.concerns, site.name))
+
+
+def to_look_at(sites: Sequence[SiteStanding]) -> list[str]:
+    return [site.name for site in sites if site.concerns]
+
+
+def to_look_at_in_list(coordinator: Coordinator, status: JobStatus) -> list[str]:
+    """For a list of jobs, which reads a job's results only where they can change its state."""
+    if status.state == "finished" and not status.problems:
+        with suppress(JobNotFound, StorageError, CorruptData):  # one job must not hide the rest
+            return to_look_at(standings(Timeline.read(coordinator.job(status.name), "recent")))
+    return []
 
 
 def _shortfalls(timeline: Timeline, model: int) -> dict[str, list[Shortfall]]:

@@ -11,7 +11,7 @@ from typing import Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fedscaffold import Job, JobStatus, ModelEvaluation, RoundSummary
+from fedscaffold import Job, ModelEvaluation, RoundSummary
 from fedscaffold._tooling import Entry, evaluated_models, evaluations_from, history_after
 from fedscaffold_service.report.metrics import (
     Meaning,
@@ -121,7 +121,8 @@ class Timeline:
         """Reads for about that long. If it is not `complete` then, the next call goes on."""
         before = self.status, self.average, self.complete, self._sequence, self._serial
         self.status = self.job.status()
-        self.average = evaluation_of_average(self.job, self.status)
+        averages = self.job.evaluations(average=True) if self.status.options.averaging else []
+        self.average = next((each for each in averages if each.model == self.status.model), None)
         self._read_evaluations(time.monotonic() + seconds / 2)
         detail = {"detail_every": self.every, "detail_from": self._detail_from}
         entries, caught_up = history_after(self.job, self._sequence, min(seconds / 2, 4), **detail)
@@ -268,9 +269,3 @@ def results_of(job: Job) -> Iterator[RoundSummary | ModelEvaluation]:
             yield ready.popleft()
         if summary:
             yield summary
-
-
-def evaluation_of_average(job: Job, status: JobStatus) -> ModelEvaluation | None:
-    """The average's evaluation from the end of a job, unless the job has since gone on."""
-    found = job.evaluations(average=True) if status.options.averaging else []
-    return found[-1] if found and found[-1].model == status.model else None

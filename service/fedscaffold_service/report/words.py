@@ -48,8 +48,10 @@ class Situation:
         return list(filter(None, (*self.causes, self.wait, self.activity, self.remedy)))
 
 
-def situation(status: JobStatus, now: float) -> Situation:
+def situation(status: JobStatus, now: float, to_look_at: Sequence[str] = ()) -> Situation:
+    """The status does not know the sites' results, so `to_look_at` names the sites of concern."""
     causes, activity = tuple(map(sentence, status.problems)), sentence(status.activity)
+    remedy = sentence(status.remedy)
     if status.state == "failed":
         resume = "Once that is mended, `fedscaffold job configure` resumes the job."
         remedy = "" if "resume" in activity else resume
@@ -57,9 +59,12 @@ def situation(status: JobStatus, now: float) -> Situation:
     if status.state == "finished":
         if status.options.tolerance is not None and "has stopped moving" in status.detail:
             activity += " It has converged."
+        if to_look_at and not causes:
+            causes = (f"Its result may not hold at {names(to_look_at)}.",)
+            remedy = "Check the data and the results there before you use the model."
         state = "Finished, with a problem" if causes else "Finished"
-        return Situation(state, "warning" if causes else "good", causes, "", activity, "")
-    state, wait, remedy = _STATES[status.state], "", ""
+        return Situation(state, "warning" if causes else "good", causes, "", activity, remedy)
+    state, wait = _STATES[status.state], ""
     is_starting = status.state == "waiting" and not status.options.manual
     away = [name for name, member in status.members.items() if is_starting and not member.present]
     if (awaited := status.waiting_for or away) or is_starting:
@@ -70,17 +75,11 @@ def situation(status: JobStatus, now: float) -> Situation:
     if busy := [name for name, member in status.members.items() if member.queued]:
         activity += f" Busy with another job: {names(busy)}."
     if status.stalled:
-        sites = "a site" if len(status.waiting_for) == 1 else "sites"
-        state, remedy = (
-            f"Waiting for {sites}",
-            "Ask there whether the program is running. " * (not busy),
-        )
+        state = "Waiting for a site" if len(status.waiting_for) == 1 else "Waiting for sites"
     elif causes:
         state += ", with a problem"
-    tone: Tone = "warning" if status.stalled or status.remedy or causes else "busy"
-    return Situation(
-        state, tone, causes, wait, activity, (remedy + sentence(status.remedy)).strip()
-    )
+    tone: Tone = "warning" if status.stalled or remedy or causes else "busy"
+    return Situation(state, tone, causes, wait, activity, remedy)
 
 
 def sentence(text: str) -> str:
@@ -102,6 +101,8 @@ def waited(seconds: float) -> str:
 def method(status: JobStatus) -> str:
     options = status.options
     algorithm = _ALGORITHMS.get(options.algorithm, options.algorithm)
+    if options.fixed_members and "site_counts" in options.sums:  # a viewer cannot see the config
+        algorithm = "Regression study"
     return f"{algorithm}, {'with' if options.secure_aggregation else 'without'} masks"
 
 
@@ -204,8 +205,9 @@ def troubles(member: MemberStatus) -> Iterator[str]:
     """What the site itself has reported."""
     if member.failure:
         yield sentence(FAILURES[member.failure])
-    for refusal in member.refusals:
-        yield sentence(f"its policy refused something ({refusal})")
+    if member.refusals:
+        what = "the job" if member.stopped and not member.failure else "something"
+        yield f"Its policy refused {what} ({'; '.join(member.refusals)})."
     for kind, text in _FINDINGS.items():
         if columns := [f"“{name}”" for name, found in member.findings.items() if found == kind]:
             subject = "Column {} is" if len(columns) == 1 else "Columns {} are"

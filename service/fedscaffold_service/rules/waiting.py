@@ -19,7 +19,7 @@ class Waiting:
     detail: str
     members: tuple[str, ...] = ()
     remedy: str = ""
-    """How to go on without those who hold it up."""
+    """What to do about it."""
     activity: str = ""
     problems: tuple[str, ...] = ()
     stalled: bool = False
@@ -54,14 +54,25 @@ def waiting_for(state: JobState, now: float = 0.0) -> Waiting:
         m.name for m in state.members.values() if m.findings and m.standing != "evicted"
     ):
         problems.append(f"some columns at {listed(odd)} differ from the other sites'")
-    is_overdue = bool(waiting.members) and _is_overdue(state, now)
+    stopped = [name for name in waiting.members if state.members[name].stopped]
+    if refusing := [name for name in stopped if not state.members[name].failure]:
+        problems.insert(0, f"the policy of {listed(refusing)} refuses the job")
+    stalled = bool(waiting.members) and bool(stopped or waiting.remedy or _is_overdue(state, now))
+    advice = waiting.remedy
+    if stalled or (cause and waiting.members):
+        first = "ask there whether the program is running; " * (not queued)
+        if cause or stopped:
+            first = "mend that, and see that the program is running there; "
+        advice = first + (advice or _without_them(state))
+    elif record.phase == "finished" and "has not converged" in detail:
+        advice = "`fedscaffold job configure --rounds` resumes the job with more rounds"
     return Waiting(
         "; ".join(filter(None, remarks)),
         waiting.members,
-        waiting.remedy or (_without_them(state) if is_overdue else ""),
+        advice,
         waiting.detail or "waiting for the sites that have failed",
         tuple(filter(None, (*failed, cause, *problems))),
-        stalled=is_overdue or bool(waiting.members and waiting.remedy),
+        stalled,
     )
 
 
@@ -123,7 +134,9 @@ def _cause(state: JobState) -> str:
         return f"the update of {listed(refused)} was refused: {seats[refused[0]].refusal}"
     failed = [name for name in unanswered if seats[name].failures]
     if failed and seats.group("pending") <= set(failed) and not state.options.manual:
-        return f"member {failed[0]!r} failed: {seats[failed[0]].last_failure}"
+        name = failed[0]
+        is_refusal = state.members[name].stopped and not state.members[name].failure
+        return "" if is_refusal else f"member {name!r} failed: {seats[name].last_failure}"
     return ""
 
 

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from fedscaffold_service.report.metrics import shortfalls
@@ -34,9 +35,9 @@ def test_a_site_falls_short_in_the_direction_that_is_worse(metric, keep_best, va
     assert short(5, {metric: values}, keep_best, is_final=True) == flagged
 
 
-def short(model, results, keep_best=None, *, is_final=False):
+def short(model, results, keep_best=None, *, is_final=False, rows=500):
     by_site = {metric: dict(enumerate(values)) for metric, values in results.items()}
-    found = shortfalls(model, by_site, dict.fromkeys(range(9), 50), keep_best, is_final=is_final)
+    found = shortfalls(model, by_site, dict.fromkeys(range(9), rows), keep_best, is_final=is_final)
     return [each.value for site in found.values() for each in site]
 
 
@@ -44,6 +45,14 @@ def test_nobody_is_blamed_for_a_model_that_has_not_learnt_yet():
     assert short(0, {"auc": [0.7, 0.5, 0.3]}) == []
     assert short(1, {"auc": [0.61, 0.6, 0.55]}) == []
     assert short(0, {"auc": [0.9, 0.9, 0.5]}, is_final=True) == [0.5]  # a job that only scores
+
+
+@pytest.mark.parametrize("whole", [1, 100])
+def test_chance_alone_seldom_points_out_a_site_with_few_rows(whole):
+    studies = np.random.default_rng(0).binomial(40, 0.8, (500, 5)) / 40 * whole
+    assert np.mean([bool(short(5, {"accuracy": each}, rows=40)) for each in studies]) < 0.03
+    assert short(5, {"accuracy": [0.8 * whole, 0.55 * whole]}, rows=40) == [0.55 * whole]
+    assert short(5, {"dice": [0.85 * whole, 0.5 * whole]}, rows=5) == [0.5 * whole]
 
 
 def test_a_loss_counts_only_where_there_is_no_score():

@@ -1,6 +1,6 @@
 """What a job says of its waits, its problems and the members that a round lacked."""
 
-from fedscaffold_service.rules import ending, membership
+from fedscaffold_service.rules import ending, membership, policies
 from fedscaffold_service.rules.waiting import since, waiting_for
 from tests.service.rules.scenario import Scenario
 
@@ -28,7 +28,27 @@ def test_a_site_that_is_away_stalls_the_job_at_once():
     job.lose("c")
     found = waiting(job)
     assert (found.stalled, found.members) == (True, ("c",))
-    assert found.detail == f"{found.activity}; {found.remedy}"
+    way_out = "`fedscaffold member evict` lets the job go on without one"
+    assert found.detail == f"{found.activity}; {way_out}"
+    assert found.remedy == f"ask there whether the program is running; {way_out}"
+
+
+def test_a_site_that_fails_gets_its_own_advice_at_once():
+    job = Scenario("abc")
+    job.submit("a", "b")
+    job.fail("c", "RuntimeError")
+    assert waiting(job).problems == ("member 'c' failed: RuntimeError",)
+    assert waiting(job).remedy.startswith("mend that, ")
+
+
+def test_a_policy_that_refuses_the_job_stalls_it_at_once_and_is_the_cause():
+    job = Scenario("abc")
+    job.submit("a", "b")
+    policies.record_refusal(job.state, "c", "min_sites: too few", stops=True)
+    job.fail("c", "PolicyRefusal")
+    found = waiting(job)
+    assert (found.stalled, found.problems) == (True, ("the policy of 'c' refuses the job",))
+    assert found.remedy.startswith("mend that, ")
 
 
 def test_a_round_accounts_for_each_member_that_it_could_not_ask():

@@ -82,6 +82,8 @@ def _calibration(timeline: Timeline) -> Iterator[Chart]:
             table = timeline.job.totals(pooled.model).sums.get(CALIBRATION)
         except PermissionDenied:
             say("The report has no calibration plot, since a viewer may not read those totals.")
+        except WrongState as error:  # as after a site has gone
+            say(f"The report has no calibration plot: {error}.")
         else:
             if table is not None and table.shape[2:] == (3,):
                 yield calibration_chart(table, words.origin(pooled, timeline.status.member_count))

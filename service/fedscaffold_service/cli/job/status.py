@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from fedscaffold import JobNotFound, JobStatus
@@ -14,7 +14,7 @@ from fedscaffold_service.cli.connecting import Connected, NamedJob
 from fedscaffold_service.cli.output import AsJson, local_time, print_json, print_table, say, warn
 from fedscaffold_service.report import words
 from fedscaffold_service.report.job_pages import headline_results
-from fedscaffold_service.report.sites import standings
+from fedscaffold_service.report.sites import SiteStanding, standings, to_look_at, to_look_at_in_list
 from fedscaffold_service.report.timeline import Timeline
 
 _MOST_NAMED = 20
@@ -31,16 +31,12 @@ def list_jobs(coordinator: Connected, as_json: AsJson = False) -> None:
     elif not statuses:
         say("No jobs yet.")
     else:
-        print_table(
-            ("job", "state", "method", "rounds done", "present", "created"),
-            (
-                (
-                    *(each.name, words.situation(each, time.time()).state, words.method(each)),
-                    *(words.rounds_done(each), words.connected(each), local_time(each.created_at)),
-                )
-                for each in statuses
-            ),
-        )
+        connection_of(coordinator).retry_timeout, rows = 0, []
+        for each in statuses:
+            state = words.situation(each, time.time(), to_look_at_in_list(coordinator, each)).state
+            progress = words.rounds_done(each), words.connected(each), local_time(each.created_at)
+            rows.append((each.name, state, words.method(each), *progress))
+        print_table(("job", "state", "method", "rounds done", "present", "created"), rows)
 
 
 def show_status(job: NamedJob, as_json: AsJson = False) -> None:
@@ -76,19 +72,20 @@ def state_line(status: JobStatus) -> str:
     return ": ".join(filter(None, (status.state, status.detail)))
 
 
-def concerns(timeline: Timeline) -> list[str]:
+def concerns(sites: Sequence[SiteStanding]) -> list[str]:
     """A line for each site to look at."""
-    found = [f"{s.name}: {' '.join(s.concerns)}" for s in standings(timeline) if s.concerns]
+    found = [f"{s.name}: {' '.join(s.concerns)}" for s in sites if s.concerns]
     rest = len(found) - _MOST_NAMED
     return found[:_MOST_NAMED] + [f"{rest:,} more, which `job report` lists"] * (rest > 0)
 
 
 def _facts(status: JobStatus, timeline: Timeline | None) -> Iterator[tuple[str, str]]:
-    situation = words.situation(status, time.time())
+    sites = standings(timeline) if timeline else []
+    situation = words.situation(status, time.time(), to_look_at(sites))
     yield "job", status.name
     yield "state", situation.state
     yield from (("", text) for text in situation.sentences)
-    yield from (("look at", line) for line in (concerns(timeline) if timeline else ()))
+    yield from (("look at", line) for line in concerns(sites))
     if status.since:
         yield "since", local_time(status.since)
     yield "rounds done", words.rounds_done(status)
@@ -97,6 +94,7 @@ def _facts(status: JobStatus, timeline: Timeline | None) -> Iterator[tuple[str, 
     yield "connected", words.connected(status)
     for title, result in headline_results(timeline) if timeline else ():
         yield "result", f"{title} {words.figure(result, status.member_count)}"
+    yield "method", words.method(status)
     yield "masks", words.masks(status)
     yield "kept models", ranges(status.kept_models)
     if status.best_model is not None:
@@ -104,10 +102,10 @@ def _facts(status: JobStatus, timeline: Timeline | None) -> Iterator[tuple[str, 
     elif status.options.keep_best is not None:
         yield "best model", f"none: no kept model has the metric {status.options.keep_best[0]!r}"
     changed = changed_options(status.options)
-    if "config" in changed:  # the SDK's own entries can list a table's every column
-        changed["config"] = {
-            k: v for k, v in changed["config"].items() if not k.startswith("fedscaffold.")
-        }
+    changed.pop("algorithm", None)
+    config = changed.pop("config", {})  # the SDK's own entries can list a table's every column
+    if own := {key: value for key, value in config.items() if not key.startswith("fedscaffold.")}:
+        changed["config"] = own
     options = ", ".join(
         f"{name}={json.dumps(v, ensure_ascii=False)}" for name, v in changed.items()
     )
@@ -126,13 +124,9 @@ def _print_members(status: JobStatus) -> None:
         ),
         (
             (
-                *(
-                    member.name,
-                    "left" if member.left else member.state,
-                    member.present,
-                    member.name in awaited,
-                ),
-                *(member.examples, member.counted_rounds, member.variate_age, member.missed_rounds),
+                *(member.name, "left" if member.left else member.state, member.present),
+                *(member.name in awaited, member.examples, member.counted_rounds),
+                *(member.variate_age, member.missed_rounds),
                 member.privacy and member.privacy.epsilon,
                 member.privacy and member.privacy.delta,
             )

@@ -20,6 +20,7 @@ from fedscaffold_service.cli.job.status import concerns
 from fedscaffold_service.cli.output import AsJson, cell, print_json, say
 from fedscaffold_service.report import words
 from fedscaffold_service.report.metrics import Source, overall_results, shortfalls, site_results
+from fedscaffold_service.report.sites import standings
 from fedscaffold_service.report.timeline import Timeline, results_of
 from fedscaffold_service.report.trackers import Tracker, mlflow_tracker, tensorboard_tracker
 
@@ -70,7 +71,7 @@ def watch(
     if not as_json:
         if timeline.average:
             say(f"averaged {_evaluation_line(timeline.average, members)}")
-        for line in concerns(timeline):
+        for line in concerns(standings(timeline)):
             say(f"look at {line}")
         say(f"Job {job.name} has {timeline.status.detail}.")
 

@@ -12,6 +12,7 @@ from fedscaffold import (
     InvalidRequest,
     Job,
     JobNotFound,
+    JobStatus,
     ServiceUnavailable,
     Unauthenticated,
     WrongState,
@@ -19,6 +20,7 @@ from fedscaffold import (
 from fedscaffold._tooling import connection_of, reference_of, statuses_of
 from fedscaffold_service.report.job_pages import Focus, job_page, jobs_compared, list_page
 from fedscaffold_service.report.page import Page
+from fedscaffold_service.report.sites import to_look_at_in_list
 from fedscaffold_service.report.timeline import Timeline
 
 _MOST_COMPARED = 10
@@ -50,6 +52,7 @@ class Viewer:
     def __init__(self, connect: Callable[[], Coordinator]) -> None:
         self._connect, self._coordinator = connect, connect()
         self._followed: OrderedDict[str, _Followed] = OrderedDict()
+        self._listed: dict[str, tuple[JobStatus, list[str]]] = {}
         self._lock = threading.Lock()
 
     def page(self, choice: PageChoice) -> Page:
@@ -91,7 +94,7 @@ class Viewer:
         if len(choice.compared) > _MOST_COMPARED:
             return _message("Too many jobs", f"Compare {_MOST_COMPARED} jobs at the most.")
         if not choice.compared:
-            return list_page(statuses_of(coordinator))
+            return self._list_page(coordinator)
         followed, gone = {}, []
         for name in choice.compared:
             try:
@@ -103,6 +106,18 @@ class Viewer:
             for each in sorted(followed.values(), key=id):  # one order, so that none deadlocks
                 locks.enter_context(each.lock)
             return jobs_compared([each.timeline for each in followed.values()], gone)
+
+    def _list_page(self, coordinator: Coordinator) -> Page:
+        """Reads a job's results again only once its status has changed."""
+        statuses, listed = statuses_of(coordinator), {}
+        deadline = time.monotonic() + _READ_SECONDS
+        for status in statuses:
+            if (known := self._listed.get(status.name)) and known[0] == status:
+                listed[status.name] = known
+            elif time.monotonic() < deadline:
+                listed[status.name] = status, to_look_at_in_list(coordinator, status)
+        self._listed = listed
+        return list_page(statuses, {name: sites for name, (_, sites) in listed.items()})
 
     def _job_page(self, job: Job, focus: Focus) -> Page:
         followed = self._updated(job, _READ_SECONDS)

@@ -2,13 +2,18 @@ import os
 import sys
 import threading
 import time
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from fedscaffold import Evaluation, InvalidUpdate, Policy, PrivacySpent
+from fedscaffold import Coordinator, Evaluation, InvalidUpdate, Policy, PrivacySpent
 from fedscaffold_service.report import page
+from fedscaffold_service.report.dashboard.viewer import PageChoice, Viewer
+from fedscaffold_service.report.job_pages import job_page
+from fedscaffold_service.report.timeline import Timeline
 from tests.support.federation import returning
 from tests.support.pages import Html, curves_of
 from tests.support.study import ARABIC, AUCS, MARKUP, MEAN_AUC, evaluate, rolled_back, run_round
@@ -196,6 +201,50 @@ def test_a_site_that_dies_before_the_final_test_is_not_done(report, federate):
     html = report(study.job)
     assert (row_of(html, "a")[1], row_of(html, "dies")[1]) == ("Done", "Missing")
     assert "dies: It did not test the final model." in html.text
+    assert "Finished, with a problem Its result may not hold at dies." in html.text
+
+
+def test_a_finished_job_with_a_weak_site_has_a_problem_wherever_its_state_is(
+    report, cli, federate, service
+):
+    study = federate()
+    name, lead = study.job.name, "Finished, with a problem Its result may not hold at Lakeside."
+    with closing(Viewer(lambda: Coordinator(service.address))) as viewer:
+
+        def state(**choice):
+            while (shown := viewer.page(PageChoice(**choice))).incomplete:
+                pass
+            return row_of(Html("".join(shown.sections.values())), name)[1]
+
+        for _ in range(2):
+            run_round(study, AUCS)
+        assert "Finished" not in state()
+        study.job.finish()
+        assert (state(), state(), state(compared=(name,))) == (lead, lead, lead[:24])
+    for text in (report(study.job).text, " ".join(cli("job", "status", name).split())):
+        assert lead in text
+    assert "Finished, with a problem" in cli("job", "list").partition(name)[2].splitlines()[0]
+
+
+def test_the_time_taken_includes_the_wait_after_the_last_round(federate):
+    study = federate()
+    opened = run_round(study, AUCS).opened_at
+    study.job.finish()
+    timeline = Timeline.read(study.job)
+    timeline.status = replace(timeline.status, since=opened + 480)
+    assert "Time taken 8.0 min" in Html("".join(job_page(timeline).sections.values())).text
+
+
+@pytest.mark.slow
+def test_a_study_is_not_called_fedavg(report, cli, coordinator, job_name):
+    from sklearn.linear_model import LogisticRegression
+
+    from fedscaffold.sklearn import create_job
+
+    job = create_job(coordinator, job_name, LogisticRegression(), features=["age"], sites=["a"])
+    for text in (report(job).text, cli("job", "status", job_name)):
+        assert "Regression study, without masks" in text
+        assert "fedavg" not in text.replace(job_name, "").lower()
 
 
 def test_a_job_that_has_not_converged_leads_with_that(report, cli, federate):
@@ -203,6 +252,7 @@ def test_a_job_that_has_not_converged_leads_with_that(report, cli, federate):
     study.run_round({"a": returning(1)})
     for text in (report(study.job).text, " ".join(cli("job", "status", study.job.name).split())):
         assert "Finished, with a problem The model has not converged" in text
+        assert "job configure --rounds" in text
 
 
 def test_a_job_that_converged_early_does_not_look_cut_short(report, federate):
@@ -275,6 +325,17 @@ def test_a_classifier_has_a_calibration_plot(report, federate):
     assert list(points) == pytest.approx([0.2, 0.8], abs=0.005)
     assert list(points.values()) == pytest.approx([0.1, 0.6])
     assert "predicted risk, for the initial model, 3 of 3 sites on 120 rows." in html.text
+
+
+def test_a_report_is_written_though_a_lost_site_has_the_totals_withheld(report, federate):
+    study = federate()
+    for model, sites in enumerate(("abcd", "abc")):
+        for name in sites:
+            evaluate(study, name, model, Evaluation.from_scores([0, 1] * 20, [0.2, 0.7] * 20))
+        study.run_round({"a": returning(1)})
+    text = report(study.job).text
+    assert "sites pooled 1 after round 1, 3 of 4 sites" in text
+    assert "Calibration" not in text
 
 
 def test_what_a_policy_refused_is_shown_with_its_site(report, cli, federate):
