@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from fedscaffold._contract.checks import listed, quoted
 from fedscaffold._contract.own_statistics import remedy
+from fedscaffold._contract.words import FEWEST_SITES
 from fedscaffold_service.rules import convergence, ending, policies, quorum, rounds, totals
 from fedscaffold_service.rules.membership import has_stayed
 from fedscaffold_service.rules.records import JobRecord, Member, OpenRound
@@ -219,6 +220,13 @@ def _remedy(state: JobState, away: list[str]) -> str:
 def _without_them(state: JobState) -> str:
     if state.options.fixed_members and not totals.are_awaited(state):
         return "the totals include them, so only a new job can do without them"
+    sites = state.members.sums["trainers"] + len(state.members.group("invited"))
+    if (
+        state.options.secure_aggregation
+        and state.record.phase != "evaluating"
+        and sites <= FEWEST_SITES
+    ):
+        return f"masks need {FEWEST_SITES} sites, so add another before you evict one"
     return "`fedscaffold member evict` lets the job go on without one"
 
 

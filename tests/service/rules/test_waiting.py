@@ -1,5 +1,7 @@
 """What a job says of its waits, its problems and the members that a round lacked."""
 
+import pytest
+
 from fedscaffold_service.rules import ending, membership, policies
 from fedscaffold_service.rules.waiting import since, waiting_for
 from tests.service.rules.scenario import Scenario
@@ -31,6 +33,14 @@ def test_a_site_that_is_away_stalls_the_job_at_once():
     way_out = "`fedscaffold member evict` lets the job go on without one"
     assert found.detail == f"{found.activity}; {way_out}"
     assert found.remedy == f"ask there whether the program is running; {way_out}"
+
+
+@pytest.mark.parametrize(("sites", "way_out"), [("abc", "add another"), ("abcd", "member evict")])
+def test_eviction_is_not_offered_where_masks_would_then_lack_a_site(sites, way_out):
+    job = Scenario(sites, secure_aggregation=True)
+    job.submit(*sites[1:])
+    job.lose("a")
+    assert way_out in waiting(job).remedy
 
 
 def test_a_site_that_fails_gets_its_own_advice_at_once():
