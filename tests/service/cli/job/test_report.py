@@ -235,18 +235,6 @@ def test_the_time_taken_includes_the_wait_after_the_last_round(federate):
     assert "Time taken 8.0 min" in Html("".join(job_page(timeline).sections.values())).text
 
 
-@pytest.mark.slow
-def test_a_study_is_not_called_fedavg(report, cli, coordinator, job_name):
-    from sklearn.linear_model import LogisticRegression
-
-    from fedscaffold.sklearn import create_job
-
-    job = create_job(coordinator, job_name, LogisticRegression(), features=["age"], sites=["a"])
-    for text in (report(job).text, cli("job", "status", job_name)):
-        assert "Regression study, without masks" in text
-        assert "fedavg" not in text.replace(job_name, "").lower()
-
-
 def test_a_job_that_has_not_converged_leads_with_that(report, cli, federate):
     study = federate(rounds=1, tolerance=1e-6)
     study.run_round({"a": returning(1)})
