@@ -11,7 +11,8 @@ _WRAPPER_ATTRIBUTES = ("_module", "_orig_mod")
 NEW_IN_BASE = "frozen tensors that from_pretrained made up"
 """The setting that lists them, with commas."""
 _LOSS_WEIGHT = re.compile(
-    r"(.*[._])?((pos|class)_?weights?|(loss|criterion)(_\w+|\d*)\.(weight|alpha))", re.IGNORECASE
+    r"(.*[._])?((pos|class|label|loss|b?ce)_?weights?|(loss|criterion)(_\w+|\d*)\.(weight|alpha))",
+    re.IGNORECASE,
 )
 
 
@@ -55,7 +56,8 @@ def setting_text(value: object) -> str:
             parts = [setting_text(part) for part in value]
             return parts[0] if len(set(parts)) == 1 else ", ".join(parts)
         case dict():
-            return ", ".join(f"{key}={setting_text(value[key])}" for key in sorted(value, key=str))
+            parts = [f"{key}={setting_text(value[key])}" for key in sorted(value, key=str)]
+            return ", ".join(parts) or "empty"
     return ""
 
 

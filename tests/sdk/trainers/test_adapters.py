@@ -125,7 +125,10 @@ def test_so_is_an_export_beside_another_scaling(federate, cli):
     job = federate(model := adapted(save_base())).job
     model.save_pretrained("adapter")
     config = Path("adapter/adapter_config.json")
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"lora_alpha": 32}))
+    saved = json.loads(config.read_text())
+    config.write_text(json.dumps(saved | {"alpha_pattern": {"query_proj": 32}}))
+    assert "alpha_pattern' is 'query_proj=32'" in cli.error("job", "export", job.name, "adapter")
+    config.write_text(json.dumps(saved | {"lora_alpha": 32}))
     assert "lora_alpha' is '32', not '8'" in cli.error("job", "export", job.name, "adapter")
 
 

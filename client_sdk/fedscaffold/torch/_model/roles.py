@@ -1,8 +1,8 @@
 """Tells the shared model from what else a module holds, and finds the settings that shape it."""
 
 import re
+import sys
 from collections.abc import Iterable
-from functools import cache
 from typing import Any
 
 import torch
@@ -11,17 +11,23 @@ from torch.nn.modules.loss import _Loss
 from fedscaffold._contract.module_names import NEW_IN_BASE, is_loss_weight, setting_text
 from fedscaffold.torch._model.names import ModelState
 
-_LOSS_CLASS = re.compile(r"(Loss|Criterion)(\d\w*)?$")
-_ACTIVATIONS = ("torch.nn.modules.activation", "transformers.activations")
+_LOSS_CLASS = re.compile(r"(Loss|Criterion|CrossEntropy|CE)(\d\w*)?$")
+# No tensor shows which of these classes a layer has.
+_CLASS_SETTINGS = {
+    "torch.nn.modules.activation": "activation",
+    "transformers.activations": "activation",
+    "torch.nn.modules.pooling": "pooling",
+    "torch.nn.modules.padding": "padder",
+}
 # They change what a layer computes, and no tensor's shape. Dropout is each site's own choice.
 _SETTINGS = frozenset({"scaling", "num_heads", "norm_first"})
 # Only in a module without parts: another's `eps` or `stride` may be for its optimizer or its data.
 _LEAF_SETTINGS = _SETTINGS.union(
     ("eps", "variance_epsilon", "negative_slope", "approximate"),
-    ("stride", "padding", "padding_mode", "dilation", "num_groups"),
+    ("stride", "padding", "padding_mode", "dilation", "kernel_size", "num_groups"),
 )
 _CONFIG_SETTINGS = ("num_attention_heads", "rope_parameters", "sliding_window")
-_ADAPTER_SETTINGS = ("lora_alpha", "alpha", "use_rslora")
+_ADAPTER_SETTINGS = ("lora_alpha", "alpha", "alpha_pattern", "use_rslora")
 
 
 def of_site(state: ModelState, names: Iterable[str]) -> set[str]:
@@ -51,12 +57,8 @@ def is_loss_or_metric(layer: Any) -> bool:
 
 
 def is_metric(layer: Any) -> bool:
-    return _is_from_torchmetrics(layer.__class__)
-
-
-@cache
-def _is_from_torchmetrics(kind: type) -> bool:
-    return any(each.__module__ == "torchmetrics.metric" for each in kind.__mro__)
+    torchmetrics = sys.modules.get("torchmetrics.metric")
+    return isinstance(layer, getattr(torchmetrics, "Metric", ()))
 
 
 def quantized(state: ModelState) -> dict[str, str]:
@@ -88,8 +90,10 @@ def settings(state: ModelState) -> dict[str, str]:
                     found |= {f"{prefix}{name}.{key}": each for key, each in value.items()}
                 else:
                     found[prefix + name] = value
-        if type(layer).__module__ in _ACTIVATIONS and not layer._parameters:
-            found[f"{prefix}activation"] = type(layer).__name__
+        if (kind := _CLASS_SETTINGS.get(type(layer).__module__)) and not layer._parameters:
+            found[prefix + kind] = type(layer).__name__
+        if isinstance(layer, torch.nn.Upsample):
+            found[f"{prefix}mode"] = layer.mode, bool(layer.align_corners)
         if "config" in attributes and hasattr(type(layer), "from_pretrained"):
             config = attributes["config"]
             found |= {prefix + name: getattr(config, name, None) for name in _CONFIG_SETTINGS}

@@ -21,14 +21,24 @@ class FocalLoss(nn.Module):
         return nn.functional.binary_cross_entropy_with_logits(logits, y, pos_weight=self.gain)
 
 
+class WeightedCrossEntropy(nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.register_buffer("gain", weight)
+
+    forward = FocalLoss.forward
+
+
 class Classifier(nn.Module):
     def __init__(self, kind, weight):
         super().__init__()
         torch.manual_seed(0)
         self.layer, weight = nn.Linear(2, 1), weight and torch.tensor([weight])
-        if kind == "a buffer of the model":
-            self.register_buffer("pos_weight", weight)
-            self.objective = lambda *pair: nn.BCEWithLogitsLoss(pos_weight=self.pos_weight)(*pair)
+        if kind.isidentifier():  # the name of a buffer of the model
+            self.register_buffer(kind, weight)
+            self.objective = lambda *xy: nn.BCEWithLogitsLoss(pos_weight=getattr(self, kind))(*xy)
+        elif kind == "a loss named for its formula":
+            self.objective = WeightedCrossEntropy(weight)
         elif kind == "PyTorch's loss":
             self.objective = nn.BCEWithLogitsLoss(pos_weight=weight)
         else:
@@ -61,7 +71,11 @@ def assert_trains_as(sites, site, alone):
         ("PyTorch's loss", 1.0, 5.4),
         ("PyTorch's loss", None, 5.4),
         ("PyTorch's loss", 1.0, None),
-        ("a buffer of the model", 1.0, 5.4),
+        ("pos_weight", 1.0, 5.4),
+        ("ce_weight", 1.0, 5.4),
+        ("label_weights", 1.0, 5.4),
+        ("loss_weights", 1.0, 5.4),
+        ("a loss named for its formula", 1.0, 5.4),
         ("a loss's buffer", 1.0, 5.4),
         ("a loss's frozen parameter", 1.0, 5.4),
     ],
@@ -127,6 +141,24 @@ def test_a_site_whose_model_has_another_setting_is_refused(federate, wrap, chang
     with (
         pytest.raises(InvalidRequest, match=reason),
         federate(network()).torch_round(site, sgd(site)),
+    ):
+        pytest.fail("the block ran")
+
+
+@pytest.mark.parametrize(
+    ("jobs", "own", "reason"),
+    [
+        (nn.MaxPool1d(2), nn.AvgPool1d(2), "'1.pooling' is 'AvgPool1d', not 'MaxPool1d'"),
+        (nn.MaxPool1d(2, 2), nn.MaxPool1d(3, 2), "'1.kernel_size' is '3', not '2'"),
+        (nn.ZeroPad1d(1), nn.ReflectionPad1d(1), "'1.padder' is 'ReflectionPad1d'"),
+        (nn.Upsample(4), nn.Upsample(4, mode="linear"), "'1.mode' is 'linear"),
+    ],
+)
+def test_a_site_that_pools_pads_or_upsamples_in_another_way_is_refused(federate, jobs, own, reason):
+    created, site = (nn.Sequential(nn.Conv1d(2, 2, 1), layer) for layer in (jobs, own))
+    with (
+        pytest.raises(InvalidRequest, match=reason),
+        federate(created).torch_round(site, sgd(site)),
     ):
         pytest.fail("the block ran")
 
