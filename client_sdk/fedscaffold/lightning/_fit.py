@@ -117,10 +117,8 @@ class _FitCallback(Callback):  # type: ignore[misc]
         self._progress.measure()
         self._progress.span(self._job_rounds)
         self._schedule = self._progress.schedule(self._job_rounds)
-        clipping, validate = (
-            _DeferredClipping(),
-            self._validate if trainer.enable_validation else None,
-        )
+        clipping = _DeferredClipping()
+        validate = self._validate if trainer.enable_validation else None
         options = replace(self._options, clip=clipping.release)
         self._rounds = TrainerRounds(
             self._client, pl_module, self._processes, options, self._user, validate

@@ -117,12 +117,11 @@ class FitProgress:
             self.epochs, self._steps = (self.epochs, 0) if self.counts_epochs else (0, self._steps)
 
     def has_done(self, rounds: int) -> bool:
-        if self.counts_epochs:
-            # Lightning counts an epoch that a stop has cut short.
-            if self._trainer.should_stop and not self._loop.epoch_loop._num_ready_batches_reached():
-                return False
-            return bool(self._trainer.current_epoch >= rounds * self.epochs)
-        return bool(self._trainer.global_step >= rounds * self._steps)
+        trainer = self._trainer
+        is_cut = trainer.should_stop and not self._loop.epoch_loop._num_ready_batches_reached()
+        if self.counts_epochs and is_cut:  # Lightning counts such an epoch too
+            return False
+        return self._is_after(rounds, trainer.current_epoch, trainer.global_step)
 
     def move_to(self, rounds: int, *, in_epoch: bool) -> None:
         """Sets the counters and the next batch. The earlier rounds have run or been replayed."""
@@ -247,12 +246,8 @@ class FitProgress:
             self._lengths[trainer.current_epoch] = length
 
     def _step_schedulers(self, interval: str, count: int) -> None:
-        for config in self._trainer.lr_scheduler_configs:
-            if (
-                config.interval == interval
-                and count % config.frequency == 0
-                and self.follows_counts
-            ):
+        for config in self._trainer.lr_scheduler_configs if self.follows_counts else ():
+            if config.interval == interval and count % config.frequency == 0:
                 self._trainer.lightning_module.lr_scheduler_step(config.scheduler, None)
 
     def _set_counters(self, epoch: int, step: int, *, in_epoch: bool = False) -> None:

@@ -20,12 +20,7 @@ from fedscaffold._site.client import Client, parts_of
 from fedscaffold.errors import InvalidRequest
 from fedscaffold.torch._block.training import BlockOptions
 from fedscaffold.torch._processes import Processes
-from fedscaffold.torch._trainers.rounds import (
-    STOPS_EARLY,
-    TrainerRounds,
-    numbers_in,
-    replaced,
-)
+from fedscaffold.torch._trainers.rounds import STOPS_EARLY, TrainerRounds, numbers_in, replaced
 from fedscaffold.torch._trainers.schedule import Schedule
 from fedscaffold.torch._trainers.user_state import UserState, is_users
 from fedscaffold.transformers._evaluation import evaluation_of
@@ -34,7 +29,7 @@ _ENDLESS_STEPS = 10**12
 _ENDLESS_SCHEDULES = ("constant", "constant_with_warmup", "inverse_sqrt")
 _BY_METRIC = (torch.optim.lr_scheduler.ReduceLROnPlateau, GreedyLR)
 _KEPT_STATE = (
-    *("log_history", "num_input_tokens_seen", "total_flos"),
+    *("num_input_tokens_seen", "total_flos"),
     *("best_metric", "best_global_step", "best_model_checkpoint"),
 )
 
@@ -232,13 +227,11 @@ class _RoundsCallback(TrainerCallback):
 
     def state_dict(self) -> dict[str, Any]:
         state = self._trainer.state
-        kept = {name: getattr(state, name) for name in _KEPT_STATE}
-        return kept | {
-            "log_history": [
-                {k: v for k, v in entry.items() if isinstance(v, int | float | str)}
-                for entry in state.log_history
-            ]
-        }
+        logs = [
+            {k: v for k, v in entry.items() if isinstance(v, int | float | str)}
+            for entry in state.log_history
+        ]
+        return {name: getattr(state, name) for name in _KEPT_STATE} | {"log_history": logs}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self._trainer.state).update(state)

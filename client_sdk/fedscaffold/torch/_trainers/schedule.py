@@ -89,13 +89,9 @@ class Schedule:
         by_process = processes.meet("saving the schedule", own)
 
         def write() -> None:
-            content: dict[str, Any] = {
-                "version": _VERSION,
-                "rounds": self._rounds,
-                "kinds": self._kinds,
-            }
+            content = self._state()
+            content |= {"version": _VERSION, "rounds": self._rounds, "kinds": self._kinds}
             content |= {"origin": self._origin, "processes": by_process, "user": user.state_dict()}
-            content |= self._state()
             if not self._needs_file:  # a hook may have set the rates, and the rest follows
                 rates = [[{"lr": g.get("lr")} for g in groups] for groups in content["groups"]]
                 content |= {"schedulers": [], "groups": rates}
@@ -113,8 +109,7 @@ class Schedule:
         if (saved := processes.from_first(lambda: self._read(_path(directory)))) is None:
             return
         by_process = saved.get("processes", [])  # an earlier release saved only the schedulers
-        own = by_process[min(processes.rank, len(by_process) - 1)] if by_process else None
-        if own:
+        if own := by_process and by_process[min(processes.rank, len(by_process) - 1)]:
             self._progress.load_state_dict(own["progress"])
         self._replay_until(saved["rounds"])
         if self._needs_file or saved.get("origin") == self._origin:

@@ -12,10 +12,7 @@ from fedscaffold._contract.checks import listed, needs_extra, quoted
 from fedscaffold._contract.manifest import Kinds, Manifest, setting_differences, summarised
 from fedscaffold._contract.module_names import NEW_IN_BASE, setting_text
 from fedscaffold.errors import InvalidRequest
-from fedscaffold_service.cli.job.model_files.model import (
-    Model,
-    ModelFile,
-)
+from fedscaffold_service.cli.job.model_files.model import Model, ModelFile
 
 ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _CONFIG = "config.json"
