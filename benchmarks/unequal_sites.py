@@ -9,7 +9,8 @@ def rounds_to_converge(a, b, rows, steps, lr, *, masked):
     """Each site's loss is ½ Σ a · (w − b)², so its steps have a closed form."""
     shares, rates = rows / rows.sum(), lr * steps
     optimum, reach = shares @ (a * b) / (shares @ a), (1 - (1 - lr * a) ** steps[:, None]) / a
-    common = min(shares @ rates, 1.5 / (shares @ (1 / rates)))
+    common = 1 / (shares @ (1 / rates))
+    common /= 1 + (shares @ np.maximum(common / rates - 1, 0)) ** 2
     stretch, x, c_i = common / rates if masked else 1, 0 * optimum, 0 * a
     for number in range(1, _MOST_ROUNDS):
         c = shares @ c_i

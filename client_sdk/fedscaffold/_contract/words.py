@@ -23,9 +23,6 @@ WORD_DTYPES: dict[int, np.dtype[Any]] = {
 _MOST_SITES_IN_16_BITS = 128
 _LEAST_EXPONENT = -960  # any weight times 2**960 is still finite
 _LOW_WORD = 2.0**52
-# At the harmonic mean of the rates, the stretched steps average to a mix of the sites' own, which
-# is as stable as they are. Half as much again is nearly as fast as the clear; twice can diverge.
-_MOST_STRETCH = 1.5
 
 
 def evaluation_sum(model: int, average: bool) -> str:
@@ -98,9 +95,10 @@ class Roster:
         `names` has those that any site left unchanged, by their places among the uploaded ones.
         """
         activity = np.array([each.activity for each in self.statements], int)
-        has_step = self._bounds[:, : activity.shape[1]] > -LARGEST_BOUND
+        has_trained = activity != masking_pb2.ACTIVITY_UNTRAINED
+        has_step = has_trained & (activity != masking_pb2.ACTIVITY_UNCHANGED)
         has_moved = (activity == masking_pb2.ACTIVITY_MOVED).any(0)
-        trainers = np.where(has_moved, has_step, activity != masking_pb2.ACTIVITY_UNTRAINED).sum(0)
+        trainers = np.where(has_moved, has_step, has_trained).sum(0)
         if not (is_exposed := (trainers > 0) & (trainers < FEWEST_SITES)).any():
             return ""
         place = int(is_exposed.argmax())
@@ -112,16 +110,19 @@ class Roster:
 
     @cached_property
     def rates(self) -> Array:
-        """The common one of each uploaded tensor, to which the sites stretch their steps."""
-        weights, arithmetic, harmonic = np.zeros((3, len(self.statements[0].rates)))
-        with np.errstate(all="ignore"):
-            for weight, each in zip(self.weights, self.statements, strict=True):
-                rates = np.array(each.rates)
-                weights += float(weight) * (rates > 0)
-                arithmetic += float(weight) * rates
-                harmonic += np.where(rates > 0, float(weight) / rates, 0)
-            common = np.minimum(arithmetic / weights, _MOST_STRETCH * weights / harmonic)
-        return np.where(weights > 0, common, 0)
+        """The common one of each uploaded tensor, to which the sites stretch their steps.
+
+        At the harmonic mean, the stretched steps average to a mix of the sites' own. It is less as
+        that mix gives small sites more than their weight, since their variates then overshoot.
+        """
+        rates = np.array([each.rates for each in self.statements])
+        weights = np.array(self.weights, float)[:, None] * (rates > 0)
+        rates[rates == 0] = 1
+        # NumPy's own sum may take the sites in another order, and all must get the same bits.
+        whole = np.maximum(sum(weights), 1)
+        harmonic = sum(weights) / np.maximum(sum(weights / rates), LEAST_RATE)
+        excess = sum(weights * np.maximum(harmonic / rates - 1, 0)) / whole
+        return np.asarray(harmonic / (1 + excess * excess))
 
     def factors(self, member: str) -> Array:
         """What a site multiplies each piece by: its weight, and a step by its stretch too."""

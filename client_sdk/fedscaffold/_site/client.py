@@ -164,7 +164,8 @@ class Client:
         needs_masks = self.policy.secure_aggregation or self.policy.peers is not None
         if needs_masks and not reply.secure_aggregation:
             with closing(connection):
-                self._outlet.refuse("secure_aggregation", "the job has no masks")
+                rule = "secure_aggregation" if self.policy.secure_aggregation else "peers"
+                self._outlet.refuse(rule, "the job has no masks")
         if reply.notice:
             _log.warning("job %r cannot start yet: %s", self.job, printable(reply.notice))
         self._sum_shapes, self._rows_digest = shapes_from_proto(reply.sums), reply.rows_digest

@@ -3,6 +3,7 @@
 import logging
 import math
 import random
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -40,6 +41,7 @@ T = TypeVar("T")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 # A service that has only ever hung up, for this long, is refusing the client certificate.
 _HANG_UP_SECONDS = 5.0
+_EXIT_POLL_SECONDS = 0.2
 
 _log = logging.getLogger("fedscaffold")
 # Not the global generator, whose sequence belongs to the user's training.
@@ -187,12 +189,22 @@ class Connection:
         """Starts work that makes calls. The result waits that many seconds for it to have ended."""
         thread = threading.Thread(target=work, name="fedscaffold-sum", daemon=True)
         thread.start()
+        threading.Thread(target=self._hold_exit, args=(thread,), daemon=False).start()
 
         def has_ended(seconds: float) -> bool:
             thread.join(None if seconds == math.inf else max(seconds, 0))
             return not thread.is_alive()
 
         return has_ended
+
+    def _hold_exit(self, thread: threading.Thread) -> None:
+        """Has a program that ends without closing its Client wait as `close` does."""
+        while thread.is_alive() and threading.main_thread().is_alive():
+            thread.join(_EXIT_POLL_SECONDS)
+        has_crashed = hasattr(sys, "last_value")
+        if thread.is_alive() and not (has_crashed or self.closed.is_set()):
+            _log.warning("this program stays until the other sites are ready for its masked upload")
+            thread.join(None if self.retry_timeout == math.inf else self.retry_timeout)
 
     def close(self) -> None:
         self.closed.set()

@@ -1,6 +1,6 @@
 """A site's part in a study.
 
-It gives its counts when it enrols, its moments in round 1, and the sums that show isolated rows in
+It gives its counts when it enrolls, its moments in round 1, and the sums that show isolated rows in
 round 2. Each must pass every site's policy before the next leaves. The search begins in round 3.
 All but the counts travel as buffers, of which the service takes the mean by rows.
 """

@@ -40,10 +40,11 @@ value v travels as the integer nearest to factor * v / 2^e, little-endian in two
 integer, and then the one nearest to 2^52 times what it left over. All sums over a roster are in
 float64, and in its order.
 
-Steps take the width of their variates' dtype, or 16 bits when compressed, and buffers take 64.
+Variates take their dtype's width. So do steps, or 16 bits when compressed, and buffers take 64.
 Tight bounds would show a site's small sums, so sums other than an update take 128 bits and a
 bound of 32, or the next multiple of 16 that holds them. Whole numbers under the names
-"score_counts" and "confusion" take 32 bits and a bound of 20, and under "moments.*" 64 and 40.
+"score_counts" and "confusion" take 32 bits and a bound of 20, and under "moments.*" 64 and 40,
+if that bound holds them.
 
 Masks. A mask is the key stream of AES-128-CTR, from a counter of 0, read as words of the same
 widths. Its first 16 bytes are two 64-bit words that mask zeros, and give `MaskedWords.check`.
@@ -70,14 +71,16 @@ exactly what its words stand for, and has that on disk, under its exchange key, 
 If the sum of the steps and that of the variates weighed the sites differently, the two would be
 equations that give one site's gradient. So for each corrected tensor:
 
-  - A site's rate is ‖y - x‖ / ‖m‖, which is `lr_sum` under plain SGD, or 0 if m is zero. Over the
-    sites whose rate is not 0, let W be the sum of the weights, A that of weight * rate, and H that
-    of weight / rate. The common rate is min(A / W, 1.5 * W / H), or 0. A site's stretch is the
-    common rate divided by its own, or 1 if its own is 0.
+  - A site's rate is ‖y - x‖ / ‖m‖, which is `lr_sum` under plain SGD, or 0 if m is zero. In place
+    of one outside 1e-100 to 1e100, it gives a rate of 0 and a skew of 1. Over the sites whose rate
+    is not 0, let W be the sum of the weights, H = W / sum(weight / rate), and
+    E = sum(weight * max(H / rate - 1, 0)) / W. The common rate is H / (1 + E * E), or 0 if there
+    are no such sites. A site's stretch is the common rate divided by its own, or 1 if that is 0.
   - A site's skew is ‖(y - x) / rate + m‖ / ‖m‖, which is 0 under plain SGD. With a rate of 0 it
     is 1, or 0 if m is zero or the tensor is untrained. The tensor *follows* if the third largest
     skew is at most a quarter of the largest.
-  - The variate's piece is m or, if the tensor follows, -(y - x) / rate. Its bound covers both.
+  - The variate's piece is m. If the tensor follows and the site's skew is not 0, it is instead
+    -(y - x) / rate, or zeros for a rate of 0. Its bound covers both.
 
 The variates' pieces are left out of the upload if every corrected tensor follows and has a common
 rate, and no site has an untrained tensor. Each is then the step's words, divided by minus the
@@ -92,11 +95,12 @@ Checks. A site masks only if all of these hold:
 
   - The roster has its own offer, 3 to 1,000 entries with distinct members and keys, no weight of
     0, and a higher number than any other roster for that offer.
+  - It has as many entries as the site's `min_sites`.
   - Every signature is right, and every statement has the same `given`.
   - For a sum other than an update, every weight is 1. If it has revealed its sums at enrollment
     before, the members are the same as then. So are those of each round of a study or a refit.
-  - No tensor is UNTRAINED at all but one or two sites. None has MOVED at a site, and has the
-    least bound at all but one or two.
+  - No tensor is UNTRAINED at all but one or two sites. None has MOVED at a site, and is
+    UNTRAINED or UNCHANGED at all but one or two.
   - If it has a variate, the round is later than that variate's, and its weight is the same.
     Each member of that variate's roster has the same `counted_roster`, or a later
     `counted_round`.
@@ -133,22 +137,26 @@ class _Activity:
 class _ActivityEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Activity.ValueType], builtins.type):
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     ACTIVITY_UNSPECIFIED: _Activity.ValueType  # 0
-    """Trained, or a buffer."""
+    """Changed, but it has not MOVED."""
     ACTIVITY_UNTRAINED: _Activity.ValueType  # 1
     ACTIVITY_MOVED: _Activity.ValueType  # 2
     """It has 8 elements or more and has moved by far more than its rounding, so that a step of zero
     at another site is no accident. Never in a study or a refit.
     """
+    ACTIVITY_UNCHANGED: _Activity.ValueType  # 3
+    """Not untrained, but y equals x."""
 
 class Activity(_Activity, metaclass=_ActivityEnumTypeWrapper): ...
 
 ACTIVITY_UNSPECIFIED: Activity.ValueType  # 0
-"""Trained, or a buffer."""
+"""Changed, but it has not MOVED."""
 ACTIVITY_UNTRAINED: Activity.ValueType  # 1
 ACTIVITY_MOVED: Activity.ValueType  # 2
 """It has 8 elements or more and has moved by far more than its rounding, so that a step of zero
 at another site is no accident. Never in a study or a refit.
 """
+ACTIVITY_UNCHANGED: Activity.ValueType  # 3
+"""Not untrained, but y equals x."""
 global___Activity = Activity
 
 class _SumAction:
@@ -221,7 +229,7 @@ class Given(google.protobuf.message.Message):
     total_rounds: builtins.int
     """The rest are for an update only."""
     server_variate: builtins.bytes
-    """The digest of c, in the dtypes of the variates."""
+    """The digest of c, in the dtypes of the variates, or of no bytes if there are none."""
     initial_variates: builtins.bytes
     """The digest of the initial variates, if the job has any."""
     @property

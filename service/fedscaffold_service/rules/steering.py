@@ -27,10 +27,11 @@ def configure(state: JobState, changes: Mapping[str, Any], now: float) -> None:
     if ending.has_no_model(state):
         check_needs_no_model(options)
     is_summing = totals.are_awaited(state) and state.members.sums["trainers"]
-    if "config" in changes and options.secure_aggregation and is_summing:
+    is_scoring = state.record.phase == "evaluating" and state.members.sums["evaluation_offers"]
+    if "config" in changes and options.secure_aggregation and (is_summing or is_scoring):
         raise WrongState(
-            "the config cannot change until the totals are fixed, since the sites that have "
-            "enrolled can add up masked sums only with sites that were given the same"
+            "the config cannot change until the totals are fixed, since sites can add up masked "
+            "sums only with sites that were given the same"
         )
     if options.presence_timeout != before.presence_timeout:
         # Sites learn the new pace at their next heartbeat.

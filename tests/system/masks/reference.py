@@ -73,7 +73,8 @@ def replay(sites, job, c0=0.0):
             c = mean(variates)
             steps = {n: sites[n].descend(x, c - variates[n])[0] - x for n in summary.counted}
             rates = {name: RATE * sites[name].steps for name in steps}
-            common = min(mean(rates), 1.5 / mean({n: 1 / rate for n, rate in rates.items()}))
+            common = 1 / mean({name: 1 / rate for name, rate in rates.items()})
+            common /= 1 + mean({n: max(common / rate - 1, 0) for n, rate in rates.items()}) ** 2
             variates = variates | {n: variates[n] - c - steps[n] / rates[n] for n in steps}
             steps = {name: step * common / rates[name] for name, step in steps.items()}
             if summary.number:

@@ -1,6 +1,8 @@
 """When a job has masks, and what is said when it cannot."""
 
 import stat
+import subprocess
+import sys
 
 import grpc
 import pytest
@@ -76,10 +78,13 @@ def test_a_site_that_cannot_mask_is_refused_and_both_ends_are_told_the_remedy(ma
 
 @pytest.mark.parametrize("policy", [Policy(secure_aggregation=True), Policy(peers=["ab" * 16])])
 def test_a_policy_that_needs_masks_refuses_a_job_without(masked, policy):
-    sites = masked(secure_aggregation=False)
+    sites, rule = (
+        masked(secure_aggregation=False),
+        "peers" if policy.peers else "secure_aggregation",
+    )
     with pytest.raises(PolicyRefusal, match="the job has no masks"):
         sites.join("a", policy=policy)
-    assert sites.job.status().members["a"].refusals == ("secure_aggregation: the job has no masks",)
+    assert sites.job.status().members["a"].refusals == (f"{rule}: the job has no masks",)
 
 
 def test_a_fingerprint_may_be_copied_in_any_usual_way():
@@ -123,3 +128,15 @@ def test_closing_a_client_waits_for_its_upload_but_not_for_ever(masked, caplog):
 
     sites.join("a").each(answer_and_close, "abc")
     assert sites.job.status().model == 1
+
+
+def test_a_script_that_never_closes_its_client_stays_for_its_upload(masked):
+    sites = masked(rounds=1, sums={"s": 1})
+    script = f"""
+from fedscaffold import Client
+Client({sites.address!r}, job={sites.job.name!r}, name="a").submit_sums({{"s": [1]}}, examples=20)
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE, text=True) as run:
+        assert "stays until the other sites are ready" in run.stderr.readline()
+        sites.each(lambda client: client.submit_sums({"s": [2]}, examples=20), "bc")
+        assert (run.wait(60), sites.job.totals().sums["s"]) == (0, 5)

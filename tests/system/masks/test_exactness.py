@@ -32,6 +32,22 @@ def test_each_round_follows_the_equations(masked, options, gives_variate):
     assert_agrees(problem, sites.job)
 
 
+def test_small_sites_stretched_steps_do_not_make_a_stable_job_diverge(masked):
+    sites = masked(rounds=20)
+
+    def run(client):
+        number = "abc".index(client.name)
+        rows, steps = ((1000, 31), (30, 1), (30, 1))[number]
+        for round in client.rounds():
+            w = round.weights["w"]
+            for _ in range(steps):
+                w -= 1.3 * (w - number + round.correction["w"])
+            round.submit({"w": w}, lr_sum=1.3 * steps, examples=rows)
+
+    sites.each(run, "abc")
+    assert_allclose(sites.job.weights()["w"], 90 / 1060, atol=0.03)
+
+
 def test_initial_variates_count_until_each_site_has_its_own(masked):
     problem, c0 = quadratics("abcd"), np.array([1.0, -2, 3])
     sites = masked(None, "abcd", rounds=4, fraction=0.75, initial_variates={"w": c0})
@@ -208,10 +224,12 @@ def test_a_site_that_stops_training_a_tensor_stops_pulling_on_it(masked):
     assert restarts == ["member 'd' stopped training a corrected tensor"]
 
 
-@pytest.mark.parametrize("how", ["untrained", "unchanged", "a buffer"])
+@pytest.mark.parametrize("how", ["untrained", "unchanged", "float32", "float64", "int64"])
 def test_a_tensor_that_two_sites_train_is_never_added_up(masked, how):
-    model = {"w": np.zeros(2), "head": np.zeros(2 if how == "untrained" else 8, np.float32)}
-    sites = masked(model, rounds=1, max_attempts=1, buffers=["head"] * (how == "a buffer"))
+    is_buffer = not how.startswith("un")
+    head = np.ones(2 if how == "untrained" else 8, how if is_buffer else "float32")
+    model = {"w": np.zeros(2), "head": head}
+    sites = masked(model, rounds=1, max_attempts=1, buffers=["head"] * is_buffer)
     sites.join(*"abc")
     for name in "abc":
         untrained = ["head"] if name == "c" else []

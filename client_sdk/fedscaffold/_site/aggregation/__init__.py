@@ -13,7 +13,7 @@ from fedscaffold._transport.lanes import Link
 def aggregation_of(
     connection: Connection, link: Link, manifest: Manifest, enrollment: Enrollment | None
 ) -> Aggregation[Any]:
-    """The one that the service chose. The Flower bridge, which enrols no site, has no masks."""
+    """The one that the service chose. The Flower bridge, which enrolls no site, has no masks."""
     if enrollment and enrollment.reply.secure_aggregation:
         return Masked(connection, link, manifest, enrollment)
     return Clear(connection, link, manifest)

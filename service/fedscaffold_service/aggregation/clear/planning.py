@@ -1,7 +1,7 @@
-"""Says when a sum is complete, and whether the variates' total must be summed afresh.
+"""Says when a sum is complete, and whether the variates' sum must be summed afresh.
 
 A sum is complete as soon as its members are fixed. After a departure, the variates of those who
-remain give the total again.
+remain give that sum again.
 """
 
 from dataclasses import dataclass, field, replace

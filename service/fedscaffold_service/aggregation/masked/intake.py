@@ -17,7 +17,6 @@ from fedscaffold._contract.sums import (
     checked_shapes,
     shapes_from_proto,
 )
-from fedscaffold._contract.words import LARGEST_BOUND
 from fedscaffold.errors import InvalidRequest, InvalidUpdate
 from fedscaffold.v1 import aggregation_pb2 as pb
 from fedscaffold.v1 import masking_pb2
@@ -83,16 +82,13 @@ def _begin_update(
     if not all(0 <= norm < math.inf for norm in (norms.update, norms.variate, norms.drift)):
         raise InvalidUpdate("the update's norms must be finite and at least 0")
     check_norms(norms.update, norms.variate, terms.options)
-    is_untrained = [each == masking_pb2.ACTIVITY_UNTRAINED for each in said.activity]
-    unchanged = {
-        number: spec.name
-        for number, spec in enumerate(manifest.uploaded)
-        if is_untrained[number] or said.bounds[number] == -LARGEST_BOUND
-    }
+    still = (masking_pb2.ACTIVITY_UNTRAINED, masking_pb2.ACTIVITY_UNCHANGED)
+    unchanged = {n: s.name for n, s in enumerate(manifest.uploaded) if said.activity[n] in still}
+    untrained = list(said.activity).count(masking_pb2.ACTIVITY_UNTRAINED)
     update = StoredUpdate(
         norm=norms.update,
         bytes_up=0,
-        took_no_step=0 < sum(is_untrained) == len(manifest.trainable),
+        took_no_step=0 < untrained == len(manifest.trainable),
         offer=replace(offer, unchanged=unchanged),
         variate_key=offer.key if corrected else b"",
         drift=norms.drift if norms.HasField("drift") else None,

@@ -199,7 +199,7 @@ def enroll(
         int | None, typer.Option(metavar="N", help="Its weight: the rows of its data.")
     ] = None,
 ) -> None:
-    """Enrol a member ahead of its site, or let an evicted one back in."""
+    """Enroll a member ahead of its site, or let an evicted one back in."""
     job.enroll(member, examples=examples)
     say(f"{member} is enrolled in job {job.name}.")
 

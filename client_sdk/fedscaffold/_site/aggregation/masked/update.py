@@ -101,12 +101,13 @@ class UpdatePieces(Pieces):
         squares = {}
         for spec, y in zip(self._manifest.uploaded, arrays, strict=False):
             x, bits = self._start.x[spec.name], 64
+            is_whole = spec.kind == "buffer" and spec.dtype == FLOAT64  # y - x would be rounded
             if spec.kind == "trainable":
                 step = step_between(x, y)
                 bits = 16 if self._start.is_compressed else 8 * step.itemsize
             else:
                 step = np.array(y, FLOAT64)
-                if spec.dtype != FLOAT64:  # in which the difference itself would be rounded
+                if not is_whole:
                     step -= x.astype(FLOAT64)
             squares[spec.name], largest = squared_norm(step), magnitude(step)
             if not math.isfinite(squares[spec.name]):
@@ -115,8 +116,13 @@ class UpdatePieces(Pieces):
             if spec.name in self._untrained and largest:
                 raise InvalidUpdate(f"tensor {quoted(spec.name)} is untrained, but has changed")
             self.add(step, bound_of(largest), bits)
-            has_moved = not self._rules.only_with and _is_far(largest, x)
-            self.statement.activity.append(masking_pb2.Activity.ValueType(2 * has_moved))
+            change = magnitude(step - x) if is_whole else largest
+            if not change:
+                self.statement.activity.append(masking_pb2.ACTIVITY_UNCHANGED)
+            elif _is_far(change, x) and not self._rules.only_with:
+                self.statement.activity.append(masking_pb2.ACTIVITY_MOVED)
+            else:
+                self.statement.activity.append(masking_pb2.ACTIVITY_UNSPECIFIED)
             self.statement.rates.append(0)
         return squares
 
@@ -224,6 +230,6 @@ class UpdatePieces(Pieces):
 
 def _is_far(largest_step: float, x: Array) -> bool:
     if x.size < _FEWEST_ELEMENTS or x.dtype not in FLOATS:
-        return False
+        return x.size >= _FEWEST_ELEMENTS
     rounding = float(ml_dtypes.finfo(x.dtype).eps)  # type: ignore[no-untyped-call]
     return largest_step > _FEWEST_ROUNDINGS * rounding * magnitude(x.reshape(-1)[:4096])
