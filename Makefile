@@ -47,11 +47,15 @@ test-dashboard: .venv-dashboard/ready
 soak: .venv/ready
 	$(BIN)/python -m benchmarks.soak
 
-bench: .venv/ready
+# The dashboard's benchmark needs `chromium` on the PATH.
+bench: .venv/ready .venv-dashboard/ready
 	tests/system/interop/make-venv
 	$(BIN)/python -m benchmarks.rounds
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.studies
 	$(BIN)/python -m benchmarks.simulated_sites
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.block_rounds
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.growth
+	.venv-dashboard/bin/python -m benchmarks.dashboard
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
