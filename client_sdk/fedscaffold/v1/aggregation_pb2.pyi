@@ -1457,20 +1457,23 @@ class FollowSumResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     STEP_FIELD_NUMBER: builtins.int
-    ENTRY_FIELD_NUMBER: builtins.int
+    ENTRIES_FIELD_NUMBER: builtins.int
     @property
-    def step(self) -> fedscaffold.v1.masking_pb2.SumStep: ...
+    def step(self) -> fedscaffold.v1.masking_pb2.SumStep:
+        """Only in the first message."""
+
     @property
-    def entry(self) -> fedscaffold.v1.masking_pb2.RosterEntry: ...
+    def entries(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[fedscaffold.v1.masking_pb2.RosterEntry]:
+        """The roster's next entries, in each later message."""
+
     def __init__(
         self,
         *,
         step: fedscaffold.v1.masking_pb2.SumStep | None = ...,
-        entry: fedscaffold.v1.masking_pb2.RosterEntry | None = ...,
+        entries: collections.abc.Iterable[fedscaffold.v1.masking_pb2.RosterEntry] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["entry", b"entry", "part", b"part", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["entry", b"entry", "part", b"part", "step", b"step"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["step", "entry"] | None: ...
+    def HasField(self, field_name: typing.Literal["step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["entries", b"entries", "step", b"step"]) -> None: ...
 
 global___FollowSumResponse = FollowSumResponse
 

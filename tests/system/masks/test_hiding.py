@@ -53,7 +53,7 @@ def less_own_mask(middle, upload, dtype="<i8"):
 def scale_of(middle, upload, piece=0):
     for call in middle.seen:
         if call.step == "mask" and call.answers[0].step.roster == upload.first.words.roster:
-            entries = [each.entry for each in call.answers[1:]]
+            entries = list(call.answers[1].entries)
     said = [masking_pb2.Statement.FromString(each.offer.statement) for each in entries]
     most = sum(e.weight * 2.0 ** s.bounds[piece] for e, s in zip(entries, said, strict=True))
     return 2.0 ** (math.frexp(most * 16 / 15)[1] - (min(said[0].bits[piece], 64) - 1))

@@ -51,8 +51,8 @@ def on_roster(middle, change):
 
     def after(call):
         if call.step == "mask" and call.member == "a":
-            entries = change([answer.entry for answer in call.answers[1:]])
-            call.answers[1:] = [pb.FollowSumResponse(entry=entry) for entry in entries]
+            entries = change(list(call.answers[1].entries))
+            call.answers[1:] = [pb.FollowSumResponse(entries=entries)]
 
     middle.after = after
 
@@ -103,7 +103,7 @@ def test_a_roster_of_the_round_before_is_refused(wary, middle, own):
     play_round(sites := wary())
     sites.await_model(1)
     roster = next(call for call in middle.seen if call.step == "mask")
-    old = [answer.entry for answer in roster.answers[1:]]
+    old = list(roster.answers[1].entries)
     on_roster(middle, lambda new: old if own == "old" else [new[0], *old[1:]])
     play_round(sites)
     assert_refuses(sites, middle, "lacks this site's offer|given different", uploads=1)
@@ -142,7 +142,7 @@ def test_sites_that_were_given_different_things_never_upload(wary, middle, chang
             eventually(lambda: len([each for each in middle.seen if each.step == "offer"]) == 8)
             offers = [each.first.offer for each in middle.seen if each.step == "offer"][4:]
             step = {"action": masking_pb2.SUM_ACTION_MASK, "roster": 9}
-            entries = (pb.FollowSumResponse(entry={"offer": o, "weight": 1}) for o in offers)
+            entries = (pb.FollowSumResponse(entries=[{"offer": o, "weight": 1}]) for o in offers)
             call.answers = [pb.FollowSumResponse(step=step), *entries]
 
     middle.before = hand_out
@@ -171,7 +171,10 @@ def test_a_site_that_has_revealed_does_not_mask_again(wary, middle):
         if call.step == "seed" and call.member == "a":
             roster = next(each for each in middle.seen if each.step == "mask")
             step = {"action": masking_pb2.SUM_ACTION_MASK, "roster": 2}
-            call.answers = [pb.FollowSumResponse(step=step), *roster.answers[1:4]]
+            call.answers = [
+                pb.FollowSumResponse(step=step),
+                pb.FollowSumResponse(entries=roster.answers[1].entries[:3]),
+            ]
 
     middle.before = mask_again
     play_round(sites := wary())
@@ -184,7 +187,10 @@ def test_a_site_that_has_masked_again_does_not_reveal_its_first_seed(wary, middl
             roster = next(each for each in middle.seen if each.step == "mask")
             if sum(each.step == "words" and each.member == "a" for each in middle.seen) == 1:
                 step = {"action": masking_pb2.SUM_ACTION_MASK, "roster": 2}
-                call.answers = [pb.FollowSumResponse(step=step), *roster.answers[1:4]]
+                call.answers = [
+                    pb.FollowSumResponse(step=step),
+                    pb.FollowSumResponse(entries=roster.answers[1].entries[:3]),
+                ]
 
     middle.after = both
     play_round(sites := wary())

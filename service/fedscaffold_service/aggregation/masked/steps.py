@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from fedscaffold._contract.masks import SEED_BYTES
 from fedscaffold._contract.sums import Shapes
+from fedscaffold._contract.wire import CHUNK_BYTES
 from fedscaffold._contract.words import ENROLLMENT, Roster
 from fedscaffold.errors import InvalidRequest
 from fedscaffold.v1 import aggregation_pb2 as pb
@@ -23,8 +24,11 @@ def next_step(state: JobState, member: str, key: bytes) -> list[pb.FollowSumResp
         return step("AGAIN" if sums and not sums.is_given else "OVER")
     each, offer, roster = found
     if roster and roster.step == "upload" and not offer.check:
-        entries = (pb.FollowSumResponse(entry=entry) for entry in each.entries(list(roster.keys)))
-        return [*step("MASK", roster.number), *entries]
+        # Every site gets every entry, and a message costs far more than its bytes.
+        entries = each.entries(list(roster.keys))
+        size = max(CHUNK_BYTES // max(entry.ByteSize() for entry in entries), 1)
+        pages = (entries[start : start + size] for start in range(0, len(entries), size))
+        return [*step("MASK", roster.number), *(pb.FollowSumResponse(entries=p) for p in pages)]
     if roster and roster.step == "reveal" and not offer.seed:
         return step("REVEAL", roster.number)
     return None

@@ -111,7 +111,7 @@ class Exchange:
             first, *rest = replies
         finally:
             cancel(replies)
-        return first.step, [each.entry for each in rest]
+        return first.step, [entry for each in rest for entry in each.entries]
 
     def _upload(self, number: int, entries: list[masking_pb2.RosterEntry]) -> None:
         roster, pieces, signer = self._checked(number, entries), self._pieces, self._signer
