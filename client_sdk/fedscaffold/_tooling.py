@@ -9,10 +9,11 @@ from fedscaffold._coordinator.paging import (
     history_after,
     statuses_of,
 )
-from fedscaffold._site.aggregation.masked.folder import signing_key, site_folder
+from fedscaffold._site.aggregation.masked.folder import signing_key
 from fedscaffold._site.assignment import Assignment, assignment_of
 from fedscaffold._site.budget_rule import BudgetRule, BudgetTerms, why_withheld
 from fedscaffold._site.calls import SiteCalls
+from fedscaffold._site.folders import site_folder
 from fedscaffold._site.update import Update, check_needs_no_correction, checked_untrained
 from fedscaffold._transport.connection import Connection
 from fedscaffold._transport.diagnosis import diagnose

@@ -173,6 +173,19 @@ def test_a_restart_without_state_replays_the_epochs_beginnings(compare, unit, ca
     compare(under_lightning(unit, **FROM_THE_ROUND[case]), (3, 4))
 
 
+class SetsTheRate(lightning.Callback):
+    """Its third rate is the first again."""
+
+    def on_train_epoch_end(self, trainer, module):
+        trainer.optimizers[0].param_groups[0]["lr"] *= 2 if trainer.current_epoch == 1 else 0.5
+
+
+@pytest.mark.parametrize("restarts", [(2,), (3, 4)])
+def test_a_rate_that_a_hook_has_set_outlasts_a_restart_without_state(compare, restarts):
+    make = under_lightning("epochs", kind=WithBackbone, hooks=lambda: [SetsTheRate()])
+    compare(make, restarts)
+
+
 @pytest.mark.parametrize("case", FROM_THE_ROUND)
 def test_so_does_one_with_state(compare, case):
     compare(under_lightning("steps", **FROM_THE_ROUND[case]), (2, 4), state_dir="state")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from fedscaffold._contract.manifest import Tensors
 from fedscaffold._contract.records import Evaluation
 from fedscaffold._site.client import Client, parts_of
 from fedscaffold._site.evaluator import Evaluator
+from fedscaffold._site.folders import job_folder_name, site_folder
 from fedscaffold.errors import InvalidRequest, WrongState
 from fedscaffold.torch._arrays import to_tensor
 from fedscaffold.torch._block.training import BlockOptions, Training
@@ -55,6 +57,7 @@ class TrainerRounds:
         self._client, self._model, self._processes = client, model, processes
         self._options, self._user, self._validate = options, user, validate
         processes.from_first(lambda: hold_base(checked_client(client), model))
+        self._rates_dir = processes.from_first(lambda: _rates_dir(checked_client(client)))
         self._rounds = SharedRounds(client, processes, self._evaluate if validate else None)
         self._open: tuple[Training, Schedule] | None = None
         self._last_schedule: Schedule | None = None
@@ -80,6 +83,8 @@ class TrainerRounds:
                 )
         state_dir = self._options.state_dir
         # A trainer builds a new scheduler on each run, and a job may take several runs.
+        if state_dir is None and schedule.is_by_hand:
+            state_dir = self._rates_dir
         if state_dir is not None and schedule is not self._last_schedule:
             schedule.resume(state_dir, self._user, self._processes)
         schedule.move_to(self.earlier_rounds)
@@ -97,6 +102,15 @@ class TrainerRounds:
         schedule.count_round()
         if (state_dir := self._options.state_dir) is not None:
             schedule.save(state_dir, self._user, self._processes)
+        elif self._processes.is_first:
+            try:
+                schedule.save_rates(self._rates_dir)
+            except OSError as error:
+                warnings.warn(
+                    f"a restart would lose the rates that your hooks set, since {self._rates_dir} "
+                    f"cannot be written ({error.strerror}); give another folder as state_dir",
+                    stacklevel=1,
+                )
 
     def check_no_round_is_open(self) -> None:
         if self._open is not None and self.round is not None:
@@ -161,6 +175,11 @@ def numbers_in(logged: Mapping[str, Any]) -> dict[str, float]:
         for name, value in logged.items()
         if isinstance(value, Real) or (torch.is_tensor(value) and value.numel() == 1)
     }
+
+
+def _rates_dir(client: Client) -> Path:
+    job = job_folder_name(str(parts_of(client).evaluator.owner))
+    return site_folder(client.name, client.state_dir) / "rates" / job
 
 
 def _reportable(logged: Mapping[str, float]) -> dict[str, float]:

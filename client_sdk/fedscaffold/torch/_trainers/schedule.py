@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from fedscaffold._contract.files import replacing
+from fedscaffold._contract.files import make_directory, replacing
+from fedscaffold._site.folders import PRIVATE
 from fedscaffold.errors import CorruptData, InvalidRequest
 from fedscaffold.torch._processes import Processes
 from fedscaffold.torch._trainers.user_state import UserState
@@ -50,10 +51,10 @@ class Schedule:
         self._optimizers, self._schedulers, self._progress = optimizers, schedulers, progress
         self.follows_rounds = progress.follows_counts and bool(schedulers)
         self._needs_file = bool(schedulers) and not self.follows_rounds
+        self.is_by_hand = not schedulers
         self._start = self._state()
         self._kinds = [type(scheduler).__name__ for scheduler in schedulers]
-        rates = [str(group.get("lr")) for groups in self._start["groups"] for group in groups]
-        self._origin = [self._kinds, rates, job_rounds if schedulers else None]
+        self._origin = [self._kinds, self._rates(), job_rounds if schedulers else None]
         self._rounds = 0
 
     def move_to(self, rounds: int) -> None:
@@ -89,18 +90,16 @@ class Schedule:
         by_process = processes.meet("saving the schedule", own)
 
         def write() -> None:
-            content = self._state()
-            content |= {"version": _VERSION, "rounds": self._rounds, "kinds": self._kinds}
-            content |= {"origin": self._origin, "processes": by_process, "user": user.state_dict()}
-            if not self._needs_file:  # a hook may have set the rates, and the rest follows
-                rates = [[{"lr": g.get("lr")} for g in groups] for groups in content["groups"]]
-                content |= {"schedulers": [], "groups": rates}
-            # A rate from a function such as np.cos would keep `_read` from loading the file.
-            content = tree_map_only(np.generic, lambda number: number.item(), content)
-            with replacing(_path(directory), sole_writer=True) as draft, draft.open("wb") as file:
-                torch.save(content, file)
+            self._write(directory, {"processes": by_process, "user": user.state_dict()})
 
         processes.from_first(write)
+
+    def save_rates(self, directory: Path) -> None:
+        """Saves the rates alone, if a hook sets them, since no round's number tells them."""
+        if self.is_by_hand and (self._rates() != self._origin[1] or directory.exists()):
+            make_directory(directory.parent.parent, PRIVATE)
+            make_directory(directory)
+            self._write(directory, {})
 
     def resume(
         self, directory: str | os.PathLike[str], user: UserState, processes: Processes
@@ -108,7 +107,7 @@ class Schedule:
         """Goes to where `save` left off, if it has run."""
         if (saved := processes.from_first(lambda: self._read(_path(directory)))) is None:
             return
-        by_process = saved.get("processes", [])  # an earlier release saved only the schedulers
+        by_process = saved.get("processes", [])
         if own := by_process and by_process[min(processes.rank, len(by_process) - 1)]:
             self._progress.load_state_dict(own["progress"])
         self._replay_until(saved["rounds"])
@@ -118,6 +117,17 @@ class Schedule:
             user.load_state_dict(saved["user"])
         if own and len(by_process) == processes.count:
             user.set_random_state(own["random"])
+
+    def _write(self, directory: str | os.PathLike[str], more: dict[str, Any]) -> None:
+        content = self._state() | more | {"version": _VERSION, "rounds": self._rounds}
+        content |= {"kinds": self._kinds, "origin": self._origin}
+        if not self._needs_file:  # a hook may have set the rates, and the rest follows
+            rates = [[{"lr": g.get("lr")} for g in groups] for groups in content["groups"]]
+            content |= {"schedulers": [], "groups": rates}
+        # A rate from a function such as np.cos would keep `_read` from loading the file.
+        content = tree_map_only(np.generic, lambda number: number.item(), content)
+        with replacing(_path(directory), sole_writer=True) as draft, draft.open("wb") as file:
+            torch.save(content, file)
 
     def _read(self, path: Path) -> dict[str, Any] | None:
         if not path.exists():
@@ -145,6 +155,9 @@ class Schedule:
                 warnings.filterwarnings("ignore", r".*`optimizer\.step\(\)`")  # none is due
                 self._progress.replay(earlier)
         self._rounds = rounds
+
+    def _rates(self) -> list[str]:
+        return [str(group.get("lr")) for each in self._optimizers for group in each.param_groups]
 
     def _state(self) -> dict[str, Any]:
         groups = [

@@ -22,9 +22,10 @@ from fedscaffold._contract.words import ENROLLMENT, evaluation_sum
 from fedscaffold._site.aggregation.held_model import HeldModel, read_int8, unpacked
 from fedscaffold._site.aggregation.interface import Aggregation, Enrollment, ReadWeights
 from fedscaffold._site.aggregation.masked.exchange import Exchange, Signer
-from fedscaffold._site.aggregation.masked.folder import JobFolder, signing_key, site_folder
+from fedscaffold._site.aggregation.masked.folder import JobFolder, signing_key
 from fedscaffold._site.aggregation.masked.pieces import SUMMED_WITH, EnrollmentSums, Pieces, Sums
 from fedscaffold._site.aggregation.masked.update import Start, UpdatePieces, UpdateRules
+from fedscaffold._site.folders import site_folder
 from fedscaffold._transport.connection import Connection
 from fedscaffold._transport.lanes import Link
 from fedscaffold._transport.streams import fetch_totals, upload

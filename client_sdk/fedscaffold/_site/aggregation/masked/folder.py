@@ -1,6 +1,5 @@
 """A site's folder: its signing key, and its variates in each masked job."""
 
-import hashlib
 import json
 import os
 import shutil
@@ -8,26 +7,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 from zipfile import BadZipFile
 
 import numpy as np
-import platformdirs
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from fedscaffold._contract.files import make_directory, replacing
 from fedscaffold._contract.manifest import Array, Tensors, TensorSpec
+from fedscaffold._site.folders import PRIVATE, job_folder_name
 from fedscaffold.errors import CorruptData, InvalidRequest
 
 KEY_VARIABLE = "FEDSCAFFOLD_SITE_KEY"
-_PRIVATE = 0o700
-
-
-def site_folder(name: str, state_dir: str | os.PathLike[str] | None) -> Path:
-    if state_dir is not None:
-        return Path(state_dir).expanduser()
-    return platformdirs.user_state_path("fedscaffold", False) / f"site-{quote(name, '')}"
 
 
 def signing_key(folder: Path) -> Ed25519PrivateKey:
@@ -40,7 +31,7 @@ def signing_key(folder: Path) -> Ed25519PrivateKey:
             serialization.NoEncryption(),
         )
         try:
-            make_directory(path.parent, _PRIVATE)
+            make_directory(path.parent, PRIVATE)
             with replacing(path, overwrite=False) as draft:
                 draft.write_bytes(pem)
         except OSError as error:
@@ -87,7 +78,7 @@ class JobFolder:
 
     def __init__(self, site: Path, owner: str) -> None:
         self._site = site
-        self._path = site / "masked-jobs" / hashlib.sha256(owner.encode()).hexdigest()[:32]
+        self._path = site / "masked-jobs" / job_folder_name(owner)
         self.variates: dict[bytes, Variate] = {}
         for draft in self._path.glob(".*.partial"):  # a killed process's
             shutil.rmtree(draft, ignore_errors=True)
@@ -126,6 +117,6 @@ class JobFolder:
         shutil.rmtree(self._path, ignore_errors=True)
 
     def _file(self, name: str) -> Path:
-        make_directory(self._site, _PRIVATE)
-        make_directory(self._path, _PRIVATE)
+        make_directory(self._site, PRIVATE)
+        make_directory(self._path, PRIVATE)
         return self._path / name
