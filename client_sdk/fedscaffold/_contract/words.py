@@ -59,7 +59,7 @@ class Roster:
     """The sites of one sum, and the terms that each of them and the service work out from it."""
 
     def __init__(self, number: int, entries: Sequence[masking_pb2.RosterEntry]) -> None:
-        self.number = number
+        self.number, self.entries = number, entries
         self.statements = [masking_pb2.Statement.FromString(e.offer.statement) for e in entries]
         self.members = [statement.member for statement in self.statements]
         self.weights = [entry.weight for entry in entries]

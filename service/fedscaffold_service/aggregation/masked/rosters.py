@@ -8,7 +8,6 @@ import math
 from msgspec.structs import replace
 
 from fedscaffold._contract.masks import CHECK_BYTES, Mask
-from fedscaffold._contract.words import Roster
 from fedscaffold.v1 import aggregation_pb2 as pb
 from fedscaffold_service.aggregation.masked.sums import MaskedSum, open_sums
 from fedscaffold_service.rules import membership, rounds, schedule
@@ -131,7 +130,7 @@ def _fix_roster(each: MaskedSum, members: list[str], now: float) -> None:
     number = state.record.last_roster + 1
     keys, weights = {n: offers[n].key for n in members}, {n: each.weight_of(n) for n in members}
     stored = StoredRoster(number, keys, weights, now)
-    roster = Roster(number, each.entries(members))
+    roster = each.roster_of(number, members)
     unchanged = {
         place: name for offer in offers.values() for place, name in offer.unchanged.items()
     }

@@ -25,7 +25,7 @@ def next_step(state: JobState, member: str, key: bytes) -> list[pb.FollowSumResp
     each, offer, roster = found
     if roster and roster.step == "upload" and not offer.check:
         # Every site gets every entry, and a message costs far more than its bytes.
-        entries = each.entries(list(roster.keys))
+        entries = each.roster().entries
         size = max(CHUNK_BYTES // max(entry.ByteSize() for entry in entries), 1)
         pages = (entries[start : start + size] for start in range(0, len(entries), size))
         return [*step("MASK", roster.number), *(pb.FollowSumResponse(entries=p) for p in pages)]

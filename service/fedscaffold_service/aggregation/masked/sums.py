@@ -1,7 +1,8 @@
 """The three kinds of masked sum: where each keeps its offers, and when it falls due."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 
 from msgspec.structs import replace
 
@@ -49,15 +50,9 @@ class MaskedSum(ABC):
     def offers(self) -> dict[str, StoredOffer]:
         return {name: offer for name in self.state.members if (offer := self.offer_of(name))}
 
-    def entries(self, members: list[str]) -> list[masking_pb2.RosterEntry]:
-        return [
-            masking_pb2.RosterEntry(
-                offer=masking_pb2.Offer(statement=offer.statement, signature=offer.signature),
-                weight=self.weight_of(name),
-            )
-            for name in members
-            if (offer := self.offer_of(name))
-        ]
+    def roster_of(self, number: int, members: Iterable[str]) -> Roster:
+        offers = ((self.offer_of(name), self.weight_of(name)) for name in members)
+        return _roster(number, tuple((o.statement, o.signature, w) for o, w in offers if o))
 
     def is_whole(self) -> bool:
         """Whether its roster still holds. An earlier operation of this transaction may break it."""
@@ -71,7 +66,16 @@ class MaskedSum(ABC):
     def roster(self) -> Roster:
         """The present one, as the sites see it."""
         stored = self.state.record.rosters[self.name]
-        return Roster(stored.number, self.entries(list(stored.keys)))
+        return self.roster_of(stored.number, stored.keys)
+
+
+@lru_cache(4)  # each of its sites' calls needs it, and its terms take a pass over all of them
+def _roster(number: int, offers: tuple[tuple[bytes, bytes, int], ...]) -> Roster:
+    entries = [
+        masking_pb2.RosterEntry(offer={"statement": said, "signature": signed}, weight=weight)
+        for said, signed, weight in offers
+    ]
+    return Roster(number, entries)
 
 
 class RoundsSum(MaskedSum):
