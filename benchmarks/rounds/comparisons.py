@@ -19,8 +19,8 @@ class Comparison:
     """Takes the result of each of `labels`."""
 
 
-def _ratio(words: str) -> Callable[[Result, Result], str]:
-    return lambda one, other: f"{one['round_seconds'] / other['round_seconds']:.2f} {words}"
+def _ratio(words: str, field: str = "round_seconds") -> Callable[[Result, Result], str]:
+    return lambda one, other: f"{one[field] / other[field]:.2f} {words}"
 
 
 def _speeds(run: Result) -> str:
@@ -48,6 +48,9 @@ COMPARISONS = [
     Comparison(_LOOPBACK, "peers", (OURS, FLOOR), _ratio("times bare gRPC's time")),
     Comparison(
         "the same", "peers", (OURS, SYNCING_FLOOR), _ratio("times that of gRPC and the disk")
+    ),
+    Comparison(
+        "the same", "peers", (OURS, SYNCING_FLOOR), _ratio("times its CPU", "server_cpu_seconds")
     ),
     Comparison("the same, a head corrected", "peers", (FLOWER, HEAD), _FASTER),
     Comparison("the same, with masks", "peers", (FLOWER, MASKED), _FASTER),
