@@ -186,6 +186,13 @@ def test_a_rate_that_a_hook_has_set_outlasts_a_restart_without_state(compare, re
     compare(make, restarts)
 
 
+@pytest.mark.filterwarnings("error:a restart would lose")
+def test_a_site_that_sets_no_rate_needs_no_folder(compare, monkeypatch, tmp_path):
+    # Looking into it fails even for root, as it does for others in a home that is not theirs.
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / ("x" * 300)))
+    compare(under_lightning("epochs", kind=WithBackbone))
+
+
 @pytest.mark.parametrize("case", FROM_THE_ROUND)
 def test_so_does_one_with_state(compare, case):
     compare(under_lightning("steps", **FROM_THE_ROUND[case]), (2, 4), state_dir="state")

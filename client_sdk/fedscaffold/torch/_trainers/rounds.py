@@ -1,5 +1,6 @@
 """A site's rounds for a trainer that owns the loop, and opens and closes them from its hooks."""
 
+import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -81,12 +82,9 @@ class TrainerRounds:
                     f"{type(optimizer).__name__} keeps its own copy of the weights, "
                     "which would undo the job's; use an optimizer with a schedule"
                 )
-        state_dir = self._options.state_dir
         # A trainer builds a new scheduler on each run, and a job may take several runs.
-        if state_dir is None and schedule.is_by_hand:
-            state_dir = self._rates_dir
-        if state_dir is not None and schedule is not self._last_schedule:
-            schedule.resume(state_dir, self._user, self._processes)
+        if schedule is not self._last_schedule:
+            self._resume(schedule)
         schedule.move_to(self.earlier_rounds)
         block = Training(self.round, self._model, optimizers, self._options)
         self._open = block.__enter__(), schedule
@@ -143,6 +141,15 @@ class TrainerRounds:
         self._processes.from_first(fetch)
         with evaluator.running():
             self._load(self._processes.share_arrays(weights))
+
+    def _resume(self, schedule: Schedule) -> None:
+        if (state_dir := self._options.state_dir) is not None:
+            schedule.resume(state_dir, self._user, self._processes)
+        # `Path.exists` would raise in a home that this user may not read.
+        elif schedule.is_by_hand and self._processes.from_first(
+            lambda: os.path.exists(self._rates_dir)
+        ):
+            schedule.resume(self._rates_dir, self._user, self._processes)
 
     def _evaluate(self, weights: Tensors) -> Evaluation | None:
         self._load(weights)

@@ -96,7 +96,7 @@ class Schedule:
 
     def save_rates(self, directory: Path) -> None:
         """Saves the rates alone, if a hook sets them, since no round's number tells them."""
-        if self.is_by_hand and (self._rates() != self._origin[1] or directory.exists()):
+        if self.is_by_hand and (self._rates() != self._origin[1] or os.path.exists(directory)):
             make_directory(directory.parent.parent, PRIVATE)
             make_directory(directory)
             self._write(directory, {})
