@@ -189,7 +189,8 @@ class Connection:
         """Starts work that makes calls. The result waits that many seconds for it to have ended."""
         thread = threading.Thread(target=work, name="fedscaffold-sum", daemon=True)
         thread.start()
-        threading.Thread(target=self._hold_exit, args=(thread,), daemon=False).start()
+        program = [t for t in (threading.main_thread(), threading.current_thread()) if not t.daemon]
+        threading.Thread(target=self._hold_exit, args=(thread, program), daemon=False).start()
 
         def has_ended(seconds: float) -> bool:
             thread.join(None if seconds == math.inf else max(seconds, 0))
@@ -197,9 +198,9 @@ class Connection:
 
         return has_ended
 
-    def _hold_exit(self, thread: threading.Thread) -> None:
+    def _hold_exit(self, thread: threading.Thread, program: list[threading.Thread]) -> None:
         """Has a program that ends without closing its Client wait as `close` does."""
-        while thread.is_alive() and threading.main_thread().is_alive():
+        while thread.is_alive() and any(each.is_alive() for each in program):
             thread.join(_EXIT_POLL_SECONDS)
         has_crashed = hasattr(sys, "last_value")
         if thread.is_alive() and not (has_crashed or self.closed.is_set()):

@@ -140,3 +140,24 @@ Client({sites.address!r}, job={sites.job.name!r}, name="a").submit_sums({{"s": [
         assert "stays until the other sites are ready" in run.stderr.readline()
         sites.each(lambda client: client.submit_sums({"s": [2]}, examples=20), "bc")
         assert (run.wait(60), sites.job.totals().sums["s"]) == (0, 5)
+
+
+def test_a_site_on_a_thread_that_outlives_the_main_one_is_not_taken_to_have_ended(masked):
+    sites = masked(rounds=1, sums={"s": 1})
+    script = f"""
+import threading
+from fedscaffold import Client
+
+def site():
+    threading.main_thread().join()
+    with Client({sites.address!r}, job={sites.job.name!r}, name="a") as client:
+        client.submit_sums({{"s": [1]}}, examples=20)
+        print("offered", flush=True)
+
+threading.Thread(target=site).start()
+"""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as run:
+        said = run.stdout.readline()
+        sites.each(lambda client: client.submit_sums({"s": [2]}, examples=20), "bc")
+        assert said + run.stdout.read() == "offered\n"
