@@ -91,7 +91,7 @@ class Coordinator:
         if not manifest.tensors:
             check_needs_no_model(wanted)
         manifest = dataclasses.replace(
-            manifest, local=checked_patterns(local, "local"), settings=settings or {}
+            manifest, local=checked_patterns(local, "local"), settings=_checked_settings(settings)
         )
         manifest = manifest.correcting(wanted.corrected)
         _check_none_is_local(manifest)
@@ -198,6 +198,18 @@ def max_model_bytes(coordinator: Coordinator) -> int:
     connection = connection_of(coordinator)
     access = connection.call(lambda: connection.aggregation.CheckAccess(CheckAccessRequest()))
     return access.max_model_bytes
+
+
+def _checked_settings(settings: Mapping[str, str] | None) -> Mapping[str, str]:
+    if settings is None:
+        return {}
+    if isinstance(settings, Mapping) and all(
+        isinstance(text, str) for pair in settings.items() for text in pair
+    ):
+        return settings
+    raise InvalidRequest(
+        f"settings must map names to texts, such as {{'alpha': '16'}}, not {quoted(settings)}"
+    )
 
 
 def _check_none_is_local(manifest: Manifest) -> None:

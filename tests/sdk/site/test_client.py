@@ -102,6 +102,12 @@ def test_a_local_tensor_cannot_be_in_the_job(coordinator, job_name):
         coordinator.create_job(job_name, {"w": [0.0], "head.w": [0.0]}, local=["head.*"])
 
 
+@pytest.mark.parametrize("settings", [{"alpha": 16}, ["alpha"]])
+def test_settings_must_be_texts(coordinator, job_name, settings):
+    with pytest.raises(InvalidRequest, match="settings must map names to texts"):
+        coordinator.create_job(job_name, {"w": [0.0]}, settings=settings)
+
+
 def test_a_token_given_for_an_invitation_is_not_quoted():
     with pytest.raises(InvalidRequest, match=r"^give the path of the invitation, not a token$"):
         Client.from_file("fedscaffold-site.am9i.YQ." + "x" * 43)
