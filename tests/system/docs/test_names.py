@@ -12,7 +12,7 @@ from tests.system.docs.pages import PAGES, name_of
 # Other programs' names that no test uses.
 NOT_OURS = {
     *("configure_poll", "parameter_packer", "idle_timeout", "pg_upgrade", "ufw", "Watch"),
-    "sent_bytes_total",
+    *("sent_bytes_total", "perf"),
 }
 FL4HEALTH = ROOT.parent / "shared/reference/fl4health-scaffold.txt"
 

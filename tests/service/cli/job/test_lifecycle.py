@@ -9,7 +9,7 @@ from fedscaffold import JobFailed, JobNotFound, JobOptions
 def test_configure_changes_only_what_is_given(cli, coordinator, job_name):
     job = coordinator.create_job(job_name, {"w": 0.0}, rounds=5, round_timeout=9, min_clients=3)
     cli("job", "configure", job_name, "--rounds", 8, "--reset", "round-timeout")
-    assert job.status().options == JobOptions(rounds=8, min_clients=3)
+    assert job.status().options == JobOptions(rounds=8, min_clients=3, secure_aggregation=False)
 
 
 @pytest.mark.parametrize(
@@ -82,5 +82,5 @@ def test_the_rate_of_an_adaptive_optimizer_has_no_default_to_reset_to(cli, coord
     assert "cannot be reset under adam" in cli.error("job", "fork", job_name, "plain", *reset)
     assert job.status().options.server_learning_rate == 0.01
     cli("job", "fork", job_name, "plain", *reset, "--reset", "server-optimizer")
-    assert coordinator.job("plain").status().options == JobOptions()
+    assert coordinator.job("plain").status().options == JobOptions(secure_aggregation=False)
     coordinator.job("plain").delete()
