@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import combinations_with_replacement
 
 import numpy as np
+from xxhash import xxh3_128_intdigest
 
 from fedscaffold._contract.manifest import Array, Tensors
 from fedscaffold._contract.moments import Moments
@@ -63,18 +64,27 @@ class Objective:
         values[np.isnan(values)] = 0
         return Rows(values, self.family.standardised(rows.outcomes))
 
-    def derivatives(self, coefficients: Array, rows: Rows, *, hessian: bool) -> Tensors:
-        """The mean loss of standardised rows, its gradient and its Hessian, without the penalty."""
-        x, y = rows.values, rows.outcomes
-        share = np.full((len(x), 1), 1 / len(x)) * self.family.row_weights(y)
-        losses, slopes, curvature = self.family.derivatives((coefficients @ x.T).T, y)
-        result = {"loss": np.array(losses @ share[:, 0]), "gradient": (share * slopes).T @ x}
-        if hessian:
-            blocks = np.empty((*coefficients.shape, *coefficients.shape))
-            for j, k in combinations_with_replacement(range(len(coefficients)), 2):
-                blocks[j, :, k] = blocks[k, :, j] = x.T @ (x * (share * curvature(j, k)[:, None]))
-            result["hessian"] = blocks.reshape(coefficients.size, -1)
-        return result
+    def derivatives(self, coefficients: Array, rows: Rows) -> Tensors:
+        """The mean loss of standardised rows and its gradient, without the penalty."""
+        x, y, share = rows.values, rows.outcomes, self._shares(rows)
+        losses, slopes, _ = self.family.derivatives((coefficients @ x.T).T, y)
+        return {"loss": np.array(losses @ share[:, 0]), "gradient": (share * slopes).T @ x}
+
+    def hessian(self, coefficients: Array, rows: Rows, blur: float) -> Array:
+        """That loss's Hessian, with each row's outputs moved at random by up to `blur`.
+
+        The entry of two flags may hold a single row, whose exact outputs under a few models would
+        give all its columns. Every row gets new noise for each model: rounding would leave two
+        close models' Hessians equal but for single rows. The seed is as secret as the table.
+        """
+        x, share = rows.values, self._shares(rows)
+        seed = [xxh3_128_intdigest(each.ravel("K").data) for each in (x, coefficients)]
+        noise = np.random.default_rng(seed).uniform(-blur, blur, (len(coefficients), len(x)))
+        curvature = self.family.derivatives((coefficients @ x.T + noise).T, rows.outcomes)[2]
+        blocks = np.empty((*coefficients.shape, *coefficients.shape))
+        for j, k in combinations_with_replacement(range(len(coefficients)), 2):
+            blocks[j, :, k] = blocks[k, :, j] = x.T @ (x * (share * curvature(j, k)[:, None]))
+        return blocks.reshape(coefficients.size, -1)
 
     def correlations(self) -> Array:
         """The lower triangle of a guess at those of the terms, which the sites' own means lack.
@@ -93,6 +103,10 @@ class Objective:
 
     def evaluation(self, coefficients: Array, rows: Rows) -> Evaluation:
         return self.family.evaluation(rows.values @ coefficients.T, rows.outcomes)
+
+    def _shares(self, rows: Rows) -> Array:
+        count = len(rows.values)
+        return np.full((count, 1), 1 / count) * self.family.row_weights(rows.outcomes)
 
     def _against_references(self, values: Array) -> Array:
         """Each reference's term is left out, and a last one is for the rows with no category."""

@@ -18,7 +18,7 @@ from fedscaffold._contract.records import Totals
 from fedscaffold.errors import InvalidRequest
 from fedscaffold.sklearn._objective import Objective
 from fedscaffold.sklearn._rows import INCOMPLETE
-from fedscaffold.sklearn._solvers import curved_directions
+from fedscaffold.sklearn._solvers import curved_directions, has_settled
 
 _RATIOS = {LogisticRegression: "odds_ratio", PoissonRegressor: "rate_ratio"}
 _INTERCEPT = "(intercept)"
@@ -120,10 +120,10 @@ def record_of(
         why = f"a penalty biases the coefficients; for intervals, fit with {unpenalised}"
     elif study.class_weights:
         why = "class_weight changes the likelihood"
-    elif not has_converged:
-        why = "the job has not converged"
     elif study.gradients_only:
         why = "the model has too many coefficients for its Hessian to be sent"
+    elif not (has_converged and has_settled(weights)):
+        why = "the job has not converged"
     else:
         record["errors"], record["degrees"] = _standard_errors(objective, weights)
         is_lost = np.isnan(record["errors"][0])

@@ -28,6 +28,8 @@ _LOSS_ROUNDING = 1e-12
 # Curvatures, as shares of the largest. The gap keeps rounding from moving one across both.
 _FLAT, _CURVED = 1e-12, 1e-10
 _CONVERGED = 1e-5
+# A step needs only a rough Hessian, and standard errors a fine one.
+_BLUR, _FINAL_BLUR = 0.25, 1e-7
 _SMALLEST_GRADIENT, _USUAL_CURVATURE = 1e-12, 0.1
 _ENDLESS = (
     "some coefficients grow without end, as when a column separates the outcomes; "
@@ -95,7 +97,10 @@ class Newton(Solver):
 
     def step(self, round: Round, weights: Tensors) -> Tensors:
         moved, _ = _newton_move(weights, self.objective.penalty)
-        return moved | self.objective.derivatives(moved[COEFFICIENTS], self._rows, hessian=True)
+        is_needed = self.objective.study.has_likelihood and has_settled(moved)
+        point, blur = moved[COEFFICIENTS], _FINAL_BLUR if is_needed else _BLUR
+        hessian = {"hessian": self.objective.hessian(point, self._rows, blur)}
+        return moved | hessian | self.objective.derivatives(point, self._rows)
 
 
 class GradientsOnly(Solver):
@@ -142,7 +147,7 @@ class GradientsOnly(Solver):
         moved = self._search.propose(round, point, whitened)
         if moved is None:
             return None
-        return {COEFFICIENTS: moved} | self.objective.derivatives(moved, self._rows, hessian=False)
+        return {COEFFICIENTS: moved} | self.objective.derivatives(moved, self._rows)
 
     def moved(self, weights: Array, step: Array) -> Array:
         return np.asarray(weights + self._solved(step, "T"))
@@ -166,6 +171,11 @@ class GradientsOnly(Solver):
 
 def solver_of(study: Study) -> type[Solver]:
     return GradientsOnly if study.gradients_only else Newton
+
+
+def has_settled(weights: Tensors) -> bool:
+    """Whether Newton's last step was so short that its Hessian serves for standard errors."""
+    return bool(np.abs(weights[COEFFICIENTS] - weights["origin"]).max() <= _CONVERGED)
 
 
 def curved_directions(hessian: Array) -> tuple[Array, Array]:

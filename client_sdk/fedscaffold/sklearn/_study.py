@@ -152,6 +152,11 @@ class Study(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         return bool(self.alpha or self.inverse_penalty)
 
     @property
+    def has_likelihood(self) -> bool:
+        """Whether the objective is the plain likelihood, so that there can be standard errors."""
+        return not (self.is_penalised or self.class_weights)
+
+    @property
     def measured_columns(self) -> int:
         """How many have counts and moments: the terms, and then a regression's outcome."""
         return len(self.terms) + (not self.classes)

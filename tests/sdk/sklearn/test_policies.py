@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -168,3 +168,32 @@ def test_a_site_refuses_another_column_and_fitted_says_so(
     assert job.status().members["a"].examples is None  # counts would have set it
     with pytest.raises(PolicyRefusal, match=r"waits for 'a'.*columns.*'hiv'"):
         fitted(job)
+
+
+@pytest.mark.parametrize("estimator", [LogisticRegression(), PoissonRegressor(alpha=0.01)])
+def test_the_hessians_hide_the_one_patient_with_two_flags(coordinator, service, estimator):
+    random, name = np.random.default_rng(0), f"flags-{type(estimator).__name__}"
+    X = pd.DataFrame(random.normal(size=(300, 3)), columns=["age", "crp", "weight"])
+    X["smokes"], X["pregnant"] = 1.0 * (X.index < 100), 1.0 * ((X.index >= 99) & (X.index < 150))
+    y = 1 * (X.sum(axis=1) > random.logistic(size=300))
+    job = create_job(coordinator, name, estimator, features=X, min_clients=3, keep_models=50)
+
+    def site(number):
+        with Client(service.address, job=name, name="abc"[number]) as client:
+            train(client, X[number::3], y[number::3])
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(site, range(3)))
+    mean, scale = X.mean().to_numpy(), X.std(ddof=0).to_numpy()
+    patient = np.append((X.iloc[99] - mean) / scale, 1)
+    smokes, pregnant = np.column_stack([np.diag(scale), mean])[3:]
+    models = [job.weights(number) for number in range(4, job.status().model + 1)]
+    points = np.array([each["coefficients"][0] for each in models])
+    # The flags' product picks out the patient's curvature, which follows from their score.
+    curvatures = np.array([300 * smokes @ each["hessian"] @ pregnant for each in models])
+    scores = np.log(curvatures)
+    if isinstance(estimator, LogisticRegression):
+        scores = np.sign(points @ patient) * 2 * np.arccosh(np.maximum(0.5 / curvatures**0.5, 1))
+    np.testing.assert_allclose(scores, points @ patient, atol=0.25)
+    guess = np.linalg.lstsq(points[:, :3], scores - points[:, 3:] @ patient[3:])[0]
+    assert np.abs(guess - patient[:3]).max() > 0.5
