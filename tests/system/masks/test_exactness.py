@@ -208,7 +208,7 @@ def test_an_evaluation_of_two_sites_has_no_total(masked):
 
 @pytest.mark.slow
 def test_a_site_that_stops_training_a_tensor_stops_pulling_on_it(masked):
-    problem, sites = quadratics("abcd"), masked(None, "abcd", rounds=90)
+    problem, sites = quadratics("abcd"), masked(None, "abcd", rounds=120)
 
     def run(client):
         for round in client.rounds():

@@ -235,7 +235,7 @@ def test_a_damaged_upload_is_trained_again(tmp_path):
 @pytest.mark.slow
 def test_a_job_restored_from_an_old_backup_ends_at_the_optimum(tmp_path, command):
     problem, backup = quadratics("abc"), tmp_path / "backup"
-    with Restartable(tmp_path, rounds=70, sites=list("abc")).start() as running:
+    with Restartable(tmp_path, rounds=110, sites=list("abc")).start() as running:
         play_round(running.sites.join(*"abc"), problem)
         running.sites.await_model(1)
         store = ("--state-dir", running.state_dir)
