@@ -106,7 +106,7 @@ class Objective:
 
     def _shares(self, rows: Rows) -> Array:
         count = len(rows.values)
-        return np.full((count, 1), 1 / count) * self.family.row_weights(rows.outcomes)
+        return np.full((count, 1), self.family.row_weights(rows.outcomes) / count)
 
     def _against_references(self, values: Array) -> Array:
         """Each reference's term is left out, and a last one is for the rows with no category."""

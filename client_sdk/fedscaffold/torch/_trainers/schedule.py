@@ -119,8 +119,8 @@ class Schedule:
             user.set_random_state(own["random"])
 
     def _write(self, directory: str | os.PathLike[str], more: dict[str, Any]) -> None:
-        content = self._state() | more | {"version": _VERSION, "rounds": self._rounds}
-        content |= {"kinds": self._kinds, "origin": self._origin}
+        content: dict[str, Any] = self._state() | more | {"version": _VERSION}
+        content |= {"rounds": self._rounds, "kinds": self._kinds, "origin": self._origin}
         if not self._needs_file:  # a hook may have set the rates, and the rest follows
             rates = [[{"lr": g.get("lr")} for g in groups] for groups in content["groups"]]
             content |= {"schedulers": [], "groups": rates}

@@ -72,7 +72,9 @@ class MaskedSum(ABC):
 @lru_cache(4)  # each of its sites' calls needs it, and its terms take a pass over all of them
 def _roster(number: int, offers: tuple[tuple[bytes, bytes, int], ...]) -> Roster:
     entries = [
-        masking_pb2.RosterEntry(offer={"statement": said, "signature": signed}, weight=weight)
+        masking_pb2.RosterEntry(
+            offer=masking_pb2.Offer(statement=said, signature=signed), weight=weight
+        )
         for said, signed, weight in offers
     ]
     return Roster(number, entries)
