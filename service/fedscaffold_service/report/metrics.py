@@ -13,6 +13,7 @@ from fedscaffold import ModelEvaluation
 
 _SCORE_GAP, _ERROR_RATIO, _CHANCE_AUC, _CLEAR_AUC = 0.1, 2.0, 0.6, 0.62
 _STANDARD_ERRORS, _GAP_FOR_ANY_ROWS = 3, 0.3
+_FIRST_MODEL_FOR_ERRORS = 5
 
 
 class Source(enum.StrEnum):
@@ -149,10 +150,12 @@ def shortfalls(
     meanings = {metric: meaning_of(metric, keep_best) for metric in ranked}
     # A site's loss also reflects its mix of cases, so it decides only where no score does.
     is_scored = any(each.kind in ("auc", "score") for each in meanings.values())
+    is_early = model < _FIRST_MODEL_FOR_ERRORS and not is_final  # each error falls at its own pace
     found: dict[str, list[Shortfall]] = {}
     for metric, meaning in meanings.items() if model or is_final else ():
         is_error = meaning.kind == "error"
-        if meaning.kind == "unknown" or (is_error and is_scored and keep_best != (metric, "min")):
+        is_outranked = is_scored and keep_best != (metric, "min")
+        if meaning.kind == "unknown" or (is_error and (is_early or is_outranked)):
             continue
         # Of two middle values the better is typical, so that one of two sites can stand out.
         median = statistics.median_low if is_error else statistics.median_high

@@ -47,6 +47,12 @@ def test_nobody_is_blamed_for_a_model_that_has_not_learnt_yet():
     assert short(0, {"auc": [0.9, 0.9, 0.5]}, is_final=True) == [0.5]  # a job that only scores
 
 
+def test_an_error_counts_once_the_model_has_had_time_to_serve_each_site():
+    losses = {"loss": [1.93, 4.87]}  # the quick start's after round 1, which end at 3 and 3.5
+    assert short(1, losses) == short(4, losses, ("loss", "min")) == []
+    assert short(5, losses) == short(1, losses, is_final=True) == [4.87]
+
+
 @pytest.mark.parametrize("whole", [1, 100])
 def test_chance_alone_seldom_points_out_a_site_with_few_rows(whole):
     studies = np.random.default_rng(0).binomial(40, 0.8, (500, 5)) / 40 * whole
@@ -56,4 +62,4 @@ def test_chance_alone_seldom_points_out_a_site_with_few_rows(whole):
 
 
 def test_a_loss_counts_only_where_there_is_no_score():
-    assert short(3, {"loss": [0.1, 0.1, 0.9], "auc": [0.9, 0.9, 0.9]}) == []
+    assert short(5, {"loss": [0.1, 0.1, 0.9], "auc": [0.9, 0.9, 0.9]}) == []
