@@ -67,6 +67,8 @@ def waiting_for(state: JobState, now: float = 0.0) -> Waiting:
         advice = first + (advice or _without_them(state))
     elif record.phase == "finished" and "has not converged" in detail:
         advice = "`fedscaffold job configure --rounds` resumes the job with more rounds"
+    elif record.phase == "finished" and _finished_without(state):
+        advice = "to include a missing site, bring it back and configure the job with more rounds"
     return Waiting(
         "; ".join(filter(None, remarks)),
         waiting.members,

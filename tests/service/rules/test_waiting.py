@@ -80,3 +80,4 @@ def test_a_round_accounts_for_each_member_that_it_could_not_ask():
     assert not job.state.members["b"].left
     ending.finish(job.state, job.now)
     assert waiting(job).problems == ("it finished without 'c', 'd'",)
+    assert "bring it back" in waiting(job).remedy
