@@ -98,12 +98,16 @@ def waited(seconds: float) -> str:
     return f"{seconds // 60:.0f} min" if seconds < 7200 else duration(seconds)
 
 
-def method(status: JobStatus) -> str:
+def algorithm(status: JobStatus) -> str:
     options = status.options
-    algorithm = _ALGORITHMS.get(options.algorithm, options.algorithm)
     if options.fixed_members and "site_counts" in options.sums:  # a viewer cannot see the config
-        algorithm = "Regression study"
-    return f"{algorithm}, {'with' if options.secure_aggregation else 'without'} masks"
+        return "Regression study"
+    return _ALGORITHMS.get(options.algorithm, options.algorithm)
+
+
+def method(status: JobStatus) -> str:
+    masked = "with" if status.options.secure_aggregation else "without"
+    return f"{algorithm(status)}, {masked} masks"
 
 
 def masks(status: JobStatus) -> str:

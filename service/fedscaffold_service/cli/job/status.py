@@ -8,7 +8,7 @@ from contextlib import suppress
 from fedscaffold import JobNotFound, JobStatus
 from fedscaffold._contract.checks import ranges
 from fedscaffold._contract.options import changed_options
-from fedscaffold._tooling import connection_of
+from fedscaffold._tooling import connection_of, statuses_of
 from fedscaffold.errors import CorruptData, StorageError
 from fedscaffold_service.cli.connecting import Connected, NamedJob
 from fedscaffold_service.cli.output import AsJson, local_time, print_json, print_table, say, warn
@@ -22,13 +22,13 @@ _MOST_NAMED = 20
 
 def list_jobs(coordinator: Connected, as_json: AsJson = False) -> None:
     """List the service's jobs."""
-    statuses = []
-    for job in coordinator.jobs():
-        with suppress(JobNotFound):  # deleted since it was listed
-            statuses.append(job.status())
     if as_json:
-        print_json(statuses)
-    elif not statuses:
+        with_members = []
+        for job in coordinator.jobs():
+            with suppress(JobNotFound):  # deleted since it was listed
+                with_members.append(job.status())
+        print_json(with_members)
+    elif not (statuses := statuses_of(coordinator)):
         say("No jobs yet.")
     else:
         connection_of(coordinator).retry_timeout, rows = 0, []
@@ -94,8 +94,7 @@ def _facts(status: JobStatus, timeline: Timeline | None) -> Iterator[tuple[str, 
     yield "connected", words.connected(status)
     for title, result in headline_results(timeline) if timeline else ():
         yield "result", f"{title} {words.figure(result, status.member_count)}"
-    yield "method", words.method(status)
-    yield "masks", words.masks(status)
+    yield "method", f"{words.algorithm(status)}. {words.masks(status)}"
     yield "kept models", ranges(status.kept_models)
     if status.best_model is not None:
         yield "best model", str(status.best_model)
