@@ -20,7 +20,7 @@ NEWEST_PYTHON = "3.15"
 # Each older PyTorch is a download of gigabytes, so the extras that need it are not among these.
 EXTRAS = ["demo", "dashboard", "tensorboard", "mlflow", "sklearn", "cluster"]
 
-# Both sites step halfway to their own target, so each round halves the distance to 2.
+# The sites step halfway to their own target, so each round halves the distance to 2.
 SITES = """
 from concurrent.futures import ThreadPoolExecutor
 from fedscaffold import Client
@@ -33,7 +33,7 @@ def train(name, target):
             round.submit({"w": w - step / 2}, lr_sum=0.5, metrics={"loss": 1})
 
 with ThreadPoolExecutor() as threads:
-    list(threads.map(train, "ab", [1, 3]))
+    list(threads.map(train, "abc", [1, 2, 3]))
 """
 
 TABLE = """
@@ -67,7 +67,7 @@ def lower_bounds():
 
 @contextmanager
 def after_a_small_job(installation):
-    """Over TLS and with tokens, from a file to a file, so that every dependency has its turn."""
+    """With TLS, tokens and masks, from a file to a file, so that every dependency has its turn."""
 
     def fedscaffold(words, status=0):
         return installation.run("fedscaffold", *words.split(), status=status)
@@ -82,13 +82,14 @@ def after_a_small_job(installation):
         assert "Missing argument 'JOB'" in fedscaffold("job status", status=2)
         assert "The initial model" in fedscaffold("job create --help")
         fedscaffold("job create small first.npz --rounds 3")
-        fedscaffold("member invite small a")
-        fedscaffold("member invite small b")
+        for name in "abc":
+            fedscaffold(f"member invite small {name}")
         installation.run("python", "-c", SITES)
         fedscaffold("job export small last.safetensors")
         assert "found no fault" in fedscaffold("check --state-dir state")
         yield fedscaffold
-    assert load_file(installation.directory / "last.safetensors")["w"].tolist() == [1.75, 1.75]
+    last = load_file(installation.directory / "last.safetensors")["w"]
+    np.testing.assert_allclose(last, [1.75, 1.75], rtol=1e-14)
 
 
 def test_the_lower_bounds_hold(wheel, tmp_path):
@@ -101,7 +102,7 @@ def test_the_lower_bounds_hold(wheel, tmp_path):
         assert b"round/counted" in next(tmp_path.glob("logs/*/events.*")).read_bytes()
         fedscaffold(f"job watch small --mlflow {(tmp_path / 'runs').as_uri()}")
         counted = next(tmp_path.glob("runs/*/*/metrics/round/counted")).read_text()
-        assert [float(line.split()[1]) for line in counted.splitlines()] == [2, 2, 2]
+        assert [float(line.split()[1]) for line in counted.splitlines()] == [3, 3, 3]
         rows = re.findall(r"^(\w+) +\S+% +\S+ +(\S+)", fedscaffold("demo --rounds 8"), re.M)
         distances = dict(rows)
         assert float(distances["SCAFFOLD"]) < float(distances["FedAvg"])

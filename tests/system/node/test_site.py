@@ -58,6 +58,7 @@ def test_it_trains_beside_python_sites_over_mutual_tls_and_through_a_crash(node,
         {"w": np.zeros(4)},
         rounds=80,
         config={"steps": STEPS, "learning_rate": RATE},
+        secure_aggregation=False,
     )
     protected.command("member", "invite", "fit", "node", "--address", protected.address)
     tokens = {name: job.issue_token(name) for name in "ab"}
