@@ -458,11 +458,11 @@ def test_large_downloads_do_not_wait_in_memory_for_each_sites_turn(drop_rate):
         return {"w": weights["w"].mean(), "bytes": tracemalloc.get_traced_memory()[1]}
 
     usual = {"rounds": 3, "seeds": 1, "baselines": (), "progress": False, "evaluate": evaluate}
-    model = {"w": np.zeros(500_000, np.float32)}
+    model = {"w": np.zeros(2_000_000, np.float32)}
     tracemalloc.start()
     try:
-        (run,) = simulate(model, site, [[0]] * 30, {"it": {}}, drop_rate=drop_rate, **usual).runs
+        (run,) = simulate(model, site, [[0]] * 20, {"it": {}}, drop_rate=drop_rate, **usual).runs
     finally:
         tracemalloc.stop()
     assert run.results["last"]["w"] == pytest.approx(-3, abs=drop_rate)
-    assert run.results["last"]["bytes"] < 5 * 30 * model["w"].nbytes
+    assert run.results["last"]["bytes"] < 5 * 20 * model["w"].nbytes

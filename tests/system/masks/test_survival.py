@@ -186,6 +186,7 @@ def test_a_silent_site_is_left_out_without_the_others_training_again(masked, mid
         if (
             call.method != "CheckAccess"
             and call.member == "d"
+            and call.step != "offer"  # whose answer may come after another site's roster
             and any(c.step == "mask" for c in middle.seen)
         ):
             raise Cut
