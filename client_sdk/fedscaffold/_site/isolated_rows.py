@@ -64,6 +64,11 @@ def outlier_sums(rows: Array, min_cell: int) -> Array:
     return sums
 
 
+def scaled_outlier_sums(sums: Array, factors: Array) -> Array:
+    """The `outlier_sums` of the same columns times `factors`."""
+    return np.asarray(sums * factors ** np.array([0, 1, 2, 0, 1, 2, 0])[:, None])
+
+
 def have_outliers(sums: Array, min_cell: int) -> Array:
     """Whether few rows make nearly all of a column's spread, once a site subtracts its own."""
     count, plain_sums, squares = sums[:6].reshape(2, 3, -1).transpose(1, 0, 2)

@@ -21,6 +21,7 @@ from fedscaffold._site.isolated_rows import (
     own_relations,
     rare_relations,
     residuals,
+    scaled_outlier_sums,
 )
 from fedscaffold._site.policy import Policy
 from fedscaffold._site.summed_rows import VALUE_COUNTS, ValueCounts, are_few
@@ -81,6 +82,8 @@ class OwnCells:
             self.sums[CLASS_COUNTS] = np.bincount(rows.outcomes, minlength=len(study.classes))
         self._sizes = _cell_sizes(study, self.sums, len(rows.values))
         self.sums[SITE_COUNTS] = (self._sizes > 0) * 1.0
+        self._own_breaches: tuple[Array, Array] | None = None
+        """Those that `scatter` found, and their units. They take most of a wide study's time."""
 
     def singles_out_rows(self, moments: Moments) -> Array:
         """Whether each column has a small group or an outlier among the site's own rows."""
@@ -99,6 +102,7 @@ class OwnCells:
         centred = np.nan_to_num(self.values - moments.mean, copy=False)
         scale = np.sqrt(np.where(moments.variance > 0, moments.variance, 1))
         breaches = self._breaches(centred / scale, least)
+        self._own_breaches = breaches, scale * (moments.variance > 0)
         is_related[: len(self._study.numeric)] |= have_outliers(breaches, least)
         centred[:, self.singles_out_rows(moments) | is_related] = 0
         return {SCATTER: (centred.T @ centred)[np.tri(terms, dtype=bool)]}
@@ -153,7 +157,12 @@ class OwnCells:
         else:
             exceptions = exceptions_matrix(columns, least)
         standard = (self.values - mean) / scale
-        outliers = np.hstack([outlier_sums(standard, least), self._breaches(standard, least)])
+        if self._own_breaches is None:
+            breaches = self._breaches(standard, least)
+        else:
+            found, own_scale = self._own_breaches
+            breaches = scaled_outlier_sums(found, (own_scale / scale)[: found.shape[1]])
+        outliers = np.hstack([outlier_sums(standard, least), breaches])
         return {_EXCEPTIONS: exceptions, OUTLIERS: outliers}
 
     def isolated(self, weights: Tensors) -> Iterator[str]:
