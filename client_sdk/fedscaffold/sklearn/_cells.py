@@ -102,7 +102,9 @@ class OwnCells:
         centred = np.nan_to_num(self.values - moments.mean, copy=False)
         scale = np.sqrt(np.where(moments.variance > 0, moments.variance, 1))
         breaches = self._breaches(centred / scale, least)
-        self._own_breaches = breaches, scale * (moments.variance > 0)
+        # Later, the pooled mean fills a gap, and its row may break a relation only then.
+        if (moments.count[: len(self._study.numeric)] == len(centred)).all():
+            self._own_breaches = breaches, scale * (moments.variance > 0)
         is_related[: len(self._study.numeric)] |= have_outliers(breaches, least)
         centred[:, self.singles_out_rows(moments) | is_related] = 0
         return {SCATTER: (centred.T @ centred)[np.tri(terms, dtype=bool)]}

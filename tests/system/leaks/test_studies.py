@@ -190,6 +190,18 @@ def test_a_study_without_a_hessian_shows_no_isolated_row_either(study, kind):
     assert scatter[4, 0] == pytest.approx(expected)
 
 
+def test_a_wide_study_stops_for_a_gap_that_only_the_pooled_mean_makes_stand_out(study):
+    (X, y), rows = patients(90), thirds(90)[-1]
+    parts = np.random.default_rng(1).normal(80, 10, (90, 2))
+    parts[rows] += 20
+    parts[-1] = parts[rows[:-1]].mean(0)
+    columns = np.column_stack([np.append(parts[:-1].sum(1), np.nan), parts])
+    X = X.join(pd.DataFrame(columns).add_prefix("c")).assign(unused=np.nan)
+    sites = study(X, y, categories={"unused": range(600)}).run(thirds(90))
+    assert not sites.job.weights()["gradient"].any()
+    assert "break a relation" in sites.job.status().detail
+
+
 def test_the_check_of_a_reference_category_does_not_show_its_patients_other_flags(study):
     flags = np.random.default_rng(0).integers(2, size=(300, 4))
     flags[-1] = 1
