@@ -122,8 +122,10 @@ def record_of(
         why = "class_weight changes the likelihood"
     elif study.gradients_only:
         why = "the model has too many coefficients for its Hessian to be sent"
-    elif not (has_converged and has_settled(weights)):
+    elif not has_converged:
         why = "the job has not converged"
+    elif not has_settled(weights):
+        why = "the job ended a round too soon; give it more rounds, at the default tolerance"
     else:
         record["errors"], record["degrees"] = _standard_errors(objective, weights)
         is_lost = np.isnan(record["errors"][0])

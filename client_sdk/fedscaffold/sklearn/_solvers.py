@@ -204,9 +204,11 @@ def _newton_move(weights: Tensors, penalty: Array) -> tuple[Tensors, bool]:
     curvatures, directions = curved_directions(weights["hessian"] + np.diag(penalty.ravel()))
     slopes = (weights["gradient"] + penalty * point).ravel() @ directions
     rank = int(weights["rank"] or (curvatures / curvatures.max(initial=1) > _CURVED).sum())
+    if len(curvatures) < rank:  # there is no optimum, and blurred steps would never end
+        return moved, True
     return {
         COEFFICIENTS: point - (directions @ (slopes / curvatures)).reshape(point.shape),
         "origin": point,
         "origin_objective": np.array(objective),
         "rank": np.array(rank, np.int64),
-    }, len(curvatures) < rank
+    }, False

@@ -85,6 +85,14 @@ def test_an_unpenalised_model_has_statsmodels_intervals(study, kind, masks):
         assert_allclose(ratios.iloc[:, :3], np.exp(table[["coefficient", "lower", "upper"]]))
 
 
+def test_a_job_that_ends_before_its_fine_hessian_says_how_to_get_standard_errors(study):
+    X, risk = patients()
+    job = study(LogisticRegression(C=math.inf), X, ill(risk), rounds=7, **AGAINST_ICU)
+    table = coefficients(fitted(job))
+    assert "standard_error" not in table
+    assert "give it more rounds, at the default tolerance" in str(table)
+
+
 def with_gaps(X, y):
     rows = np.arange(450)
     X = X.assign(age=X.age.mask(rows % 10 == 0), ward=X.ward.mask(rows % 15 == 0))

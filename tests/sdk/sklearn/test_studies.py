@@ -222,6 +222,17 @@ def test_a_model_with_no_optimum_does_not_pass_as_converged(study):
         fitted(job)
 
 
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.slow
+def test_a_study_of_separable_outcomes_does_not_use_up_its_rounds(study):
+    random = np.random.default_rng(0)
+    X = pd.DataFrame({"age": random.integers(30, 90, 900), "dose": random.normal(size=900)})
+    job = study(LogisticRegression(C=np.inf), X, X.age > 60, cuts=(300, 600))
+    assert job.status().model < 50
+    with pytest.warns(ConvergenceWarning, match="separates the outcomes"):
+        fitted(job)
+
+
 def test_a_class_that_no_site_has_is_named(study, coordinator, job_name):
     with pytest.raises(InvalidRequest, match="no site has a training row of class 2"):
         study(LogisticRegression(), *by_outcome(datasets.load_breast_cancer), classes=[0, 1, 2])
