@@ -13,6 +13,8 @@ from sklearn.preprocessing import StandardScaler
 from fedscaffold import Client, JobFailed, Policy, PolicyRefusal
 from fedscaffold.sklearn import create_job, fitted, train
 
+pytestmark = pytest.mark.slow
+
 ROWS = np.arange(60)
 AGES, OUTCOMES = np.random.default_rng(0).normal(size=(2, 60))
 NAN = np.nan
@@ -153,7 +155,7 @@ def test_the_strictest_site_decides(study):
     ("X", "members"),
     [
         (pd.DataFrame({"age": AGES, "hiv": ROWS}), {"sites": [*"abc"]}),
-        pytest.param(np.ones((60, 2)), {"min_clients": 3}, marks=pytest.mark.slow),
+        (np.ones((60, 2)), {"min_clients": 3}),
     ],
 )
 def test_a_site_refuses_another_column_and_fitted_says_so(

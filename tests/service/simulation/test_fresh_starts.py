@@ -19,6 +19,8 @@ from fedscaffold import InvalidRequest
 from fedscaffold_service.simulation import simulate
 from fedscaffold_service.simulation._fresh_start import own_copy
 
+pytestmark = pytest.mark.slow
+
 Pair = namedtuple("Pair", "x y")
 Record = make_dataclass("Record", ["x"], frozen=True)
 
@@ -140,6 +142,5 @@ assert a.results == b.results
 """
 
 
-@pytest.mark.slow
 def test_a_pytorch_that_a_site_imports_is_seeded_too():
     subprocess.run([sys.executable, "-c", LATE_IMPORT], check=True)

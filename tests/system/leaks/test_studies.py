@@ -18,7 +18,7 @@ from fedscaffold import Client, FedScaffoldError, Moments
 from fedscaffold_service.cli.job.export import export
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 
 def patients(count, columns=4, seed=0):
@@ -211,7 +211,6 @@ def test_the_check_of_a_reference_category_does_not_show_its_patients_other_flag
     np.testing.assert_allclose(matrix[1:5, [5, 6, 7, 0]] @ weights, 0, atol=1e-6)
 
 
-@pytest.mark.slow
 def test_masks_do_not_round_away_the_outliers_of_two_sites_beside_a_huge_column(study):
     (X, y), (columns, _) = patients(90), isolating_columns("outlier")
     columns[0] = 9999

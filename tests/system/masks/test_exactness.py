@@ -11,6 +11,8 @@ from tests.support.federation import submit_anyway
 from tests.support.waiting import eventually
 from tests.system.masks.reference import SIZE, assert_agrees, optimum, quadratics
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("options", "gives_variate"),
@@ -57,7 +59,6 @@ def test_initial_variates_count_until_each_site_has_its_own(masked):
     assert_agrees(problem, sites.job, c0)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "compression"),
     [
@@ -206,7 +207,6 @@ def test_an_evaluation_of_two_sites_has_no_total(masked):
         sites.job.totals(1)
 
 
-@pytest.mark.slow
 def test_a_site_that_stops_training_a_tensor_stops_pulling_on_it(masked):
     problem, sites = quadratics("abcd"), masked(None, "abcd", rounds=120)
 
@@ -294,7 +294,6 @@ def test_a_fork_has_masks_too_and_starts_its_variates_afresh(masked):
     assert_agrees(problem, fork.job)
 
 
-@pytest.mark.slow
 def test_forty_sites_which_mask_with_neighbours_only_add_up(masked):
     problem = quadratics([f"site-{number}" for number in range(40)])
     sites = masked(None, problem, rounds=2)

@@ -19,6 +19,8 @@ from tests.support.serving import files_in, serving
 from tests.support.waiting import eventually
 from tests.system.masks.middle import Cut
 
+pytestmark = pytest.mark.slow
+
 both_ways = pytest.mark.parametrize("has_masks", [False, True], ids=["clear", "masked"])
 
 

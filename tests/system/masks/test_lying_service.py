@@ -15,6 +15,8 @@ from tests.support.waiting import eventually
 from tests.system.masks.middle import Cut
 from tests.system.masks.reference import SIZE, quadratics
 
+pytestmark = pytest.mark.slow
+
 PROBLEM = quadratics("abcd")
 
 

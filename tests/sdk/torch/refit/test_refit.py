@@ -17,6 +17,8 @@ from fedscaffold import Client, Evaluation, InvalidOption, InvalidRequest, Wrong
 from fedscaffold_service.cli.job.export import export
 from fedscaffold_service.simulation import simulate, split_by_label
 
+pytestmark = pytest.mark.slow
+
 
 def network(outputs):
     """Its features are far from zero and of very different sizes, which slows a plain search."""
@@ -113,7 +115,6 @@ def made_up_rows(rows, features, classes, signal):
     return inputs / 4, torch.multinomial(chances, 1, generator=random)[:, 0]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "features", "classes"), [(300, 128, 2), (10_000, 64, 10)])
 def test_few_rows_are_not_overfitted_and_many_are_fitted(
     refitted, coordinator, job_name, rows, features, classes
@@ -140,7 +141,6 @@ def test_a_feature_that_is_rare_at_one_site_alone_is_fitted(refitted, loss):
     np.testing.assert_allclose(found, expected, atol=5e-3)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
 def test_a_layer_converges_as_far_as_its_dtype_allows(refitted, dtype):
     inputs, labels = examples(3)
@@ -156,7 +156,6 @@ def test_a_refit_that_is_cut_short_says_so(refitted, coordinator, job_name):
     assert "has not converged" in coordinator.job(job_name).status().detail
 
 
-@pytest.mark.slow
 def test_the_best_model_and_the_export_load_into_the_network(
     refitted, coordinator, job_name, tmp_path
 ):
@@ -368,7 +367,6 @@ def test_labels_that_cannot_be_matched_to_positions_are_refused(refit_alone, shi
         refit_alone(LanguageModel(shift), [batch])
 
 
-@pytest.mark.slow
 def test_a_hugging_face_language_model_is_refitted_to_its_own_loss(refit_alone):
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -433,7 +431,6 @@ def test_a_last_layer_with_a_computed_weight_is_not_passed_over(coordinator, lay
         fedscaffold.torch.create_refit_job(coordinator, "never", model, layer=layer)
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("error:the refit fits")
 def test_a_model_that_is_compiled_whole_is_refitted(lone_site):
     class Network(nn.Sequential):
