@@ -49,8 +49,10 @@ def waiting_for(state: JobState, now: float = 0.0) -> Waiting:
     failed = () if record.phase in ("finished", "failed") else tuple(policies.failures(state))
     reported = (*policies.remarks(state), *policies.findings(state))
     remarks = (*failed, cause, detail, waiting.remedy, *problems, *reported)
+    without = ""
     if record.phase == "finished":
-        problems = [*convergence.doubts(state), _finished_without(state), *problems]
+        without = _finished_without(state)
+        problems = [*convergence.doubts(state), without, *problems]
     if odd := sorted(
         m.name for m in state.members.values() if m.findings and m.standing != "evicted"
     ):
@@ -67,7 +69,7 @@ def waiting_for(state: JobState, now: float = 0.0) -> Waiting:
         advice = first + (advice or _without_them(state))
     elif record.phase == "finished" and "has not converged" in detail:
         advice = "`fedscaffold job configure --rounds` resumes the job with more rounds"
-    elif record.phase == "finished" and _finished_without(state):
+    elif without:
         advice = "to include a missing site, bring it back and configure the job with more rounds"
     return Waiting(
         "; ".join(filter(None, remarks)),
