@@ -6,10 +6,10 @@ import os
 import re
 import socket
 import struct
-import subprocess
 import sys
 import threading
 from contextlib import AsyncExitStack, ExitStack, contextmanager
+from subprocess import PIPE, Popen
 
 import grpc
 import pytest
@@ -60,7 +60,8 @@ for headers in map(json.loads, sys.argv[2:]):
     print(json.dumps([response.status, response.read().decode()]))
 """
 CONNECTS_AND_WAITS = """
-client = socket.create_connection(("127.0.0.1", sys.argv[1]), 9, ("127.0.0.1", int(sys.argv[2])))
+print(flush=True)
+client = socket.create_connection(("127.0.0.1", sys.argv[1]), 9, ("127.0.0.1", int(input())))
 sys.stdin.read()
 """
 
@@ -69,8 +70,8 @@ sys.stdin.read()
 def another_user(imports, program, *arguments):
     source = AS_ANOTHER_USER.format(imports=imports, program=program)
     command = [sys.executable, "-c", source, *map(str, arguments)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        yield map(json.loads, process.stdout)
+    with Popen(command, stdin=PIPE, stdout=PIPE, text=True) as process:
+        yield process
     assert process.returncode == 0
 
 
@@ -85,15 +86,15 @@ def job_with_a_variate(address, coordinator, name):
 
 def read_a_variate_and_delete(address, job):
     imports = "from fedscaffold.v1 import coordinator_pb2 as pb, coordinator_pb2_grpc as stubs"
-    with another_user(f"import grpc; {imports}", COORDINATOR, address, job.name) as answers:
-        return list(answers)
+    with another_user(f"import grpc; {imports}", COORDINATOR, address, job.name) as other:
+        return list(map(json.loads, other.stdout))
 
 
 def browse(visitor, *headers):
     with another_user(
         "import http.client", BROWSER, visitor.address, *map(json.dumps, headers)
-    ) as answers:
-        return list(answers)
+    ) as other:
+        return list(map(json.loads, other.stdout))
 
 
 @needs_root
@@ -175,6 +176,11 @@ def listener():
         yield listening
 
 
+def connect_from_a_port_of_its_own(server):
+    """Without a `bind`, it may share its port with others, who keep it from being bound again."""
+    return socket.create_connection(server, source_address=("127.0.0.1", 0))
+
+
 def reset(client):
     """Frees its port at once."""
     client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
@@ -218,7 +224,7 @@ def test_a_closing_connection_is_nobodys(owns, listener):
 
 
 def test_an_own_listener_does_not_vouch_for_a_connection_that_had_its_port(owns, listener):
-    client = socket.create_connection(server := listener.getsockname())
+    client = connect_from_a_port_of_its_own(server := listener.getsockname())
     end = client.getsockname()
     reset(client)
     with socket.create_server(end):
@@ -227,12 +233,14 @@ def test_an_own_listener_does_not_vouch_for_a_connection_that_had_its_port(owns,
 
 @needs_root
 def test_a_verdict_does_not_pass_to_the_next_user_of_the_port(owns, listener):
-    client = socket.create_connection(server := listener.getsockname())
+    client = connect_from_a_port_of_its_own(server := listener.getsockname())
     end = client.getsockname()
-    with listener.accept()[0]:
-        assert owns(end, server)
-        reset(client)
-    with another_user("import socket", CONNECTS_AND_WAITS, server[1], end[1]):
+    with another_user("import socket", CONNECTS_AND_WAITS, server[1]) as other:
+        other.stdout.readline()  # it has started, so the port will be free for a moment only
+        with listener.accept()[0]:
+            assert owns(end, server)
+            reset(client)
+        print(end[1], file=other.stdin, flush=True)
         accepted, peer = listener.accept()
         with accepted:
             assert peer == end
