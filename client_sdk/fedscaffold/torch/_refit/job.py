@@ -190,7 +190,8 @@ class _Search(QuasiNewton):
 
     def __init__(self, objective: LayerObjective, names: list[str]) -> None:
         super().__init__(objective)
-        self._objective, self._names, self._variate = objective, names, torch.zeros(())
+        self._objective, self._names = objective, names
+        self._variate = torch.zeros((), device="cpu")
 
     def answer(self, round: Round, examples: int) -> None:
         correction = self._joined(round.correction)

@@ -104,7 +104,8 @@ def inputs_of_layer(
                 targets.append(labels[counted])
     finally:
         for module, training in modes:
-            module.training = training
+            if module.training != training:
+                module.train(training)  # which may undo work of its own, as LoRA's merging
         for parallel, devices in spread:
             parallel.device_ids = devices
     if losses is None or not sum(map(len, features)):

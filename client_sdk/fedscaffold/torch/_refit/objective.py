@@ -55,7 +55,7 @@ class LayerObjective:
         size, count = layer.in_features, totals.examples
         if loss == "cross_entropy" and layer.out_features == 2:
             penalty *= 2  # scikit-learn penalises the two outputs' difference
-        self._penalty = torch.zeros(size + (layer.bias is not None), dtype=torch.float64)
+        self._penalty = features.new_zeros(size + (layer.bias is not None), dtype=torch.float64)
         self._penalty[:size] = penalty / count
         products, is_whole = pooled_gram(totals)
         # Without all the correlations, the next step understates the fall that is left.
@@ -81,7 +81,7 @@ class LayerObjective:
             if targets.shape == errors.shape:
                 errors -= targets.double()
             else:
-                errors[torch.arange(len(errors)), targets[:, 0].long()] -= 1
+                errors[torch.arange(len(errors), device="cpu"), targets[:, 0].long()] -= 1
             gradient[:, :size] += errors.T @ inputs
             gradient[:, size:] += errors.sum(0)[:, None]
         gradient = gradient / len(self._features) + self._penalty * weights
@@ -98,7 +98,8 @@ class LayerObjective:
     def nudged(self, weights: torch.Tensor) -> torch.Tensor:
         if weights.any():
             return weights * (1 - 2 * torch.finfo(weights.dtype).eps)
-        return self.moved(weights, 0.1 * torch.eye(*weights.shape, dtype=torch.float64))
+        step = 0.1 * torch.eye(*weights.shape, dtype=torch.float64, device="cpu")
+        return self.moved(weights, step)
 
     def rounding(self, weights: torch.Tensor) -> float:
         return torch.finfo(weights.dtype).eps * float((weights.double() * self._sizes).norm())

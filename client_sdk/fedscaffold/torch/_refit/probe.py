@@ -42,7 +42,7 @@ class Batch:
             *self.args, labels = map(moved, given)
         else:
             raise InvalidRequest("a batch must be (inputs, targets), or a dict with 'labels'")
-        self.labels = torch.as_tensor(labels).cpu()
+        self.labels = torch.as_tensor(labels, device="cpu")
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -71,7 +71,7 @@ def losses_that_suit(
     """The losses that suit what the model does with the outputs. The layer must be the last."""
     name = quoted(next(name for name, each in model.named_modules() if each is linear))
     random = torch.Generator().manual_seed(0)
-    outputs, others = torch.randn(2, *rows, linear.out_features, generator=random)
+    outputs, others = torch.randn(2, *rows, linear.out_features, generator=random, device="cpu")
     first, again, second = (
         _scores_in(_run(model, linear, batch, each)) for each in (outputs, outputs, others)
     )
@@ -110,7 +110,7 @@ def predicts_next(
         return False
 
     def own_loss(predicted: torch.Tensor) -> float | None:
-        outputs = torch.zeros(*rows, linear.out_features)
+        outputs = torch.zeros(*rows, linear.out_features, device="cpu")
         outputs.scatter_(-1, (predicted.long() % linear.out_features)[..., None], 20)
         result = _run(model, linear, batch, outputs, labels=labels.to(linear.weight.device))
         loss = result[0] if isinstance(result, tuple | list) else result

@@ -272,6 +272,25 @@ def refit_alone(service, coordinator, job_name):
     return run
 
 
+def test_a_refit_does_not_use_the_default_device(refit_alone):
+    model, (inputs, labels) = network(3), examples(3)
+    with torch.device("meta"):
+        refit_alone(model, [(inputs, labels)])
+    loss = nn.functional.cross_entropy(model.eval()(inputs), labels).item()
+    assert loss == pytest.approx(least_loss(inputs, labels), abs=1e-3)
+
+
+def test_a_module_that_changes_with_its_mode_gets_it_back(refit_alone):
+    class Merging(nn.Identity):
+        def train(self, mode=True):
+            self.is_merged = not mode
+            return super().train(mode)
+
+    model = nn.Sequential(Merging(), Merging().eval(), network(3))
+    refit_alone(model, [examples(3)])
+    assert [(m.training, m.is_merged) for m in model[:2]] == [(True, False), (False, True)]
+
+
 def test_a_private_site_refuses(lone_site):
     from opacus import GradSampleModule
 
@@ -460,7 +479,7 @@ def test_a_model_that_spreads_each_batch_over_devices_is_refitted(lone_site):
         def gather(self, outputs, device):
             return torch.cat(outputs)
 
-    model, (inputs, labels) = OnTwoDevices(network(3)), examples(3)
+    model, (inputs, labels) = OnTwoDevices(network(3)).cpu(), examples(3)
     model.device_ids, model.output_device, model.src_device_obj = [0, 1], 0, torch.device("cpu")
     fedscaffold.torch.refit(lone_site, model, [(inputs, labels)])
     assert model.device_ids == [0, 1]
