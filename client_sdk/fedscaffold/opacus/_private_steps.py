@@ -187,6 +187,8 @@ def secret_generator(device: torch.device) -> torch.Generator:
         words = bytearray(secrets.token_bytes(len(state[_TWISTER_WORDS])))
         state[_TWISTER_WORDS] = torch.frombuffer(words, dtype=torch.uint8)
         generator.set_state(state)
+    elif device.type == "cuda":
+        generator.set_offset(4 * secrets.randbits(60))  # it takes multiples of 4
     return generator
 
 

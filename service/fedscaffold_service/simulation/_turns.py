@@ -72,15 +72,17 @@ class Generators:
         self._python = random.getstate()
         self._numpy = _numpy_random.get_bit_generator(), np.random.get_state(legacy=False)
         torch = sys.modules.get("torch")
-        self._torch = None if torch is None else torch.get_rng_state()
+        # CUDA's are listed only once it is in use.
+        in_use = [torch.default_generator, *torch.cuda.default_generators] if torch else []
+        self._torch = [(generator, generator.get_state()) for generator in in_use]
 
     def restore(self) -> None:
         random.setstate(self._python)
         generator, state = self._numpy
         _numpy_random.set_bit_generator(generator)
         np.random.set_state(state)  # which also has the spare one of a pair of normals
-        if self._torch is not None:
-            sys.modules["torch"].set_rng_state(self._torch)
+        for generator, state in self._torch:
+            generator.set_state(state)
 
 
 def seed_generators(seed: int) -> None:
