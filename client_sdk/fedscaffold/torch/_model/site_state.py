@@ -207,6 +207,11 @@ def _load_state(
     packed = optimizer.state_dict()
     names = _names_by_index(model, optimizer, position, packed)
     packed["state"] = {index: state[name] for index, name in names.items() if name in state}
+    load_optimizer(optimizer, packed)
+
+
+def load_optimizer(optimizer: torch.optim.Optimizer, packed: dict[str, Any]) -> None:
+    """Puts the state on the devices that the parameters are on now."""
     groups = list(optimizer.param_groups)
     optimizer.load_state_dict(packed)
     optimizer.param_groups[:] = groups  # the user may hold the old dictionaries
