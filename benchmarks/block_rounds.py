@@ -1,6 +1,7 @@
 """The CPU time of a round of one step, beside the step alone: python -m benchmarks.block_rounds
 
-The service runs in the same process, so a whole round includes its time.
+The service runs in the same process, so a whole round includes its time. The models are on a GPU
+if there is one, and waiting for it counts, since CUDA spins.
 """
 
 import statistics
@@ -17,6 +18,7 @@ from fedscaffold import Client, Coordinator
 from fedscaffold_service import LocalService
 
 REPEATS = 7
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Workload = tuple[nn.Module, Callable[[], torch.Tensor]]
 
 
@@ -24,18 +26,20 @@ def lora() -> Workload:
     """Adapters on a frozen GPT-2 of 498 MB, with a batch of 64 tokens."""
     base = transformers.GPT2LMHeadModel(transformers.GPT2Config())
     model = peft.get_peft_model(base, peft.LoraConfig(fan_in_fan_out=True))
-    tokens = torch.randint(1000, (1, 64))
+    tokens = torch.randint(1000, (1, 64), device=DEVICE)
     return model, lambda: model(input_ids=tokens, labels=tokens).loss
 
 
 def many_tensors() -> Workload:
     """2,500 layers of 16 by 16, with a batch of 8."""
-    layers, x = nn.ModuleList(nn.Linear(16, 16) for _ in range(2500)), torch.randn(8, 16)
+    layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(2500))
+    x = torch.randn(8, 16, device=DEVICE)
     return layers, lambda: torch.stack([layer(x) for layer in layers]).square().mean()
 
 
 def measure(workload: Callable[[], Workload], address: str) -> str:
     model, loss = workload()
+    model.to(DEVICE)
     name = workload.__name__
     optimizer = torch.optim.AdamW(p for p in model.parameters() if p.requires_grad)
 
@@ -43,6 +47,7 @@ def measure(workload: Callable[[], Workload], address: str) -> str:
         optimizer.zero_grad()
         loss().backward()
         optimizer.step()
+        torch.get_device_module(DEVICE).synchronize()
 
     times = []
     with Coordinator(address) as coordinator:

@@ -25,6 +25,7 @@ os.environ |= {
     "FLWR_DISABLE_UPDATE_CHECK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_OFFLINE": "1",  # importing bitsandbytes looks for a kernel there
+    "USE_HUB_KERNELS": "0",  # and so does a Transformers model on a GPU
     "WANDB_MODE": "disabled",
     "AWS_EC2_METADATA_DISABLED": "true",
 }

@@ -64,14 +64,6 @@ def fits(tensor: torch.Tensor, array: Array) -> bool:
         return False
 
 
-def has_bits_of(tensor: torch.Tensor, array: Array) -> bool:
-    """Whether the two are equal to the bit. It copies neither, if the tensor is on the CPU."""
-    word = np.uint8 if array.nbytes % 8 else np.uint64
-    return fits(tensor, array) and np.array_equal(
-        to_array(tensor).ravel().view(word), array.ravel().view(word)
-    )
-
-
 def memory_of(tensor: torch.Tensor) -> object:
     """Equal for tensors that are the same view of the same memory."""
     if not tensor.numel():

@@ -25,6 +25,7 @@ def lone_job(federate):
 @pytest.fixture(scope="module", autouse=True)
 def quick_garbage_collection():
     """Each `Trainer.train()` runs a full collection, which would walk all that is imported."""
+    gc.collect()  # or a dropped Budget of an earlier test would stay, and withhold evaluations
     gc.freeze()
     yield
     gc.unfreeze()

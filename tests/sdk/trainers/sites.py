@@ -107,8 +107,7 @@ class LightningSite:
             max_epochs=given.epochs,
             accumulate_grad_batches=given.accumulate,
             gradient_clip_val=given.clip,
-            precision="bf16-mixed" if given.bfloat16 else 32,
-            **QUIET | given.trainer,
+            **{"precision": "bf16-mixed" if given.bfloat16 else 32} | QUIET | given.trainer,
         )
         self.loaders = [DataLoader(given.data, 2, shuffle=given.shuffle)]
         if given.validate:  # with a generator, it draws no seed from the training's

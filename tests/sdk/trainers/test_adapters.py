@@ -40,19 +40,19 @@ def save_base(seed=0, **options):
     return folder
 
 
-def base(folder, quantized=None, seed=0):
+def base(folder, quantized=None, seed=0, device="cpu"):
     torch.manual_seed(seed)
     options = {}
     if quantized:
         skipped = {"llm_int8_skip_modules": ["classifier", "bert.pooler"]}
         config = transformers.BitsAndBytesConfig(**quantized, **skipped)
-        options = {"quantization_config": config, "device_map": "cpu"}
+        options = {"quantization_config": config, "device_map": device}
     return transformers.BertForSequenceClassification.from_pretrained(folder, **options)
 
 
-def adapted(folder, quantized=None, alpha=8):
+def adapted(folder, quantized=None, alpha=8, device="cpu"):
     config = peft.LoraConfig(task_type="SEQ_CLS", r=2, lora_alpha=alpha)
-    return peft.get_peft_model(base(folder, quantized), config)
+    return peft.get_peft_model(base(folder, quantized, device=device), config)
 
 
 def trainer_of(model, steps=2, **given):
@@ -61,7 +61,7 @@ def trainer_of(model, steps=2, **given):
 
 
 def outputs(model):
-    return model.eval()(torch.tensor([[1, 2, 3]])).logits
+    return model.eval()(torch.tensor([[1, 2, 3]], device=model.device)).logits
 
 
 @pytest.fixture

@@ -1,8 +1,11 @@
 """Training on a GPU gives what it gives there without a job. TEST_DEVICE names another device."""
 
 import copy
+import json
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -75,6 +78,26 @@ def test_the_block_adds_the_correction_to_each_step(federate, device, precision,
     np.testing.assert_allclose(variate, torch.stack(gradients).mean(0), atol=1e-5)
 
 
+def test_a_loop_that_moves_the_model_inside_the_block_restarts(federate, device):
+    first, (x, y) = network(), rows(device)
+
+    def started():
+        model = copy.deepcopy(first)
+        return model, torch.optim.Adam(model.parameters())
+
+    def train(model, optimizer):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model.to(device)(x), y).backward()
+        optimizer.step()
+
+    sites, alone = federate(first), started()
+    for site in started(), started():
+        train(*alone)
+        with sites.torch_round(*site, state_dir="state"):
+            train(*site)
+    assert_close(sites.job.weights(), alone[0])
+
+
 def test_a_step_in_a_cuda_graph_is_refused(federate, device):
     if device.type != "cuda":
         pytest.skip("only CUDA has graphs")
@@ -115,6 +138,81 @@ def test_a_trainer_that_restarts_equals_the_trainer_alone(federate, device, trai
     assert [each.model for each in job.job.evaluations()] == [0, 1]
 
 
+def test_float16_under_each_trainer_equals_the_trainer_alone(federate, device):
+    from tests.sdk.trainers import sites as kinds
+
+    if device.type != "cuda":
+        pytest.skip("the trainers scale the loss only on CUDA")
+    for kind, settings in (
+        (kinds.LightningSite, {"accelerator": "cuda", "devices": 1, "precision": "16-mixed"}),
+        (kinds.TransformersSite, {"use_cpu": False, "fp16": True}),
+    ):
+        alone, site = (kind(steps=n, schedule="constant", trainer=settings) for n in (15, 5))
+        first = copy.deepcopy(alone.model).cpu().state_dict()
+        alone.alone()
+        sites = federate(site.model, manual=False, rounds=3, min_clients=1)
+        site.join(sites["a"])
+        assert_close(sites.job.weights(), alone.model, 1e-3)
+        assert all(p.cpu().ne(first[name]).any() for name, p in alone.model.named_parameters())
+
+
+@pytest.mark.parametrize("kind", ["8 bits", "4 bits", "4 bits, nested"])
+def test_qlora_on_another_base_gets_the_jobs_and_trains_as_it_would_alone(federate, device, kind):
+    import fedscaffold.transformers
+    from tests.sdk.trainers import test_adapters as lora
+
+    def trainer(folder, steps):
+        model = lora.adapted(folder, lora.QUANTIZED[kind], device=device.type)
+        return lora.trainer_of(model, steps, use_cpu=device.type == "cpu")
+
+    (alone := trainer(folder := lora.save_base(), 4)).train()
+    sites = federate(trainer(folder, 2).model, manual=False, rounds=2, min_clients=1)
+    fedscaffold.transformers.train(sites["a"], site := trainer(lora.save_base(1), 2))
+    torch.testing.assert_close(lora.outputs(site.model), lora.outputs(alone.model))
+
+
+def test_a_frozen_base_stays_on_the_device(federate, device):
+    if device.type != "cuda":
+        pytest.skip("it reads CUDA's record of copies")
+    model = nn.Sequential(nn.Linear(1024, 1024).requires_grad_(False), nn.Linear(1024, 1))
+    sites, optimizer = federate(model.to(device)), torch.optim.SGD(model[1].parameters(), lr=0.1)
+
+    def largest_copy():
+        with torch.profiler.profile() as profile, sites.torch_round(model, optimizer):
+            model(torch.ones(1024, device=device)).backward()
+            optimizer.step()
+        profile.export_chrome_trace("trace.json")
+        events = json.loads(Path("trace.json").read_text())["traceEvents"]
+        return max(e["args"]["bytes"] for e in events if re.match("Memcpy (HtoD|DtoH)", e["name"]))
+
+    assert largest_copy() == model[0].weight.nbytes
+    assert largest_copy() < model[0].weight.nbytes / 50
+
+
+def test_a_simulated_sites_draws_are_its_own(device):
+    from fedscaffold_service.simulation import simulate
+
+    def draws(evaluation_draws):
+        drawn = {}
+
+        def site(client, _):
+            for round in client.rounds():
+                drawn[client.name, round.number] = torch.rand(1, device=device).item()
+                round.submit(round.weights, lr_sum=1)
+
+        def evaluate(_):
+            return {"noise": sum(torch.rand(1, device=device).item() for _ in evaluation_draws)}
+
+        options = {"evaluate": evaluate, "rounds": 3, "seeds": 1, "baselines": []}
+        simulate({"w": np.zeros(1)}, site, [[0]] * 3, {"a": {"algorithm": "fedavg"}}, **options)
+        return drawn
+
+    before = torch.get_device_module(device).get_rng_state() if device.type != "cpu" else None
+    assert (first := draws(range(1))) == draws(range(5))
+    assert len(set(first.values())) == 9
+    assert before is None or torch.equal(before, torch.get_device_module(device).get_rng_state())
+
+
 def test_opacus_clips_noises_and_counts(federate, device):
     from opacus import PrivacyEngine
 
@@ -143,7 +241,8 @@ def test_opacus_clips_noises_and_counts(federate, device):
     )
 
 
-def test_a_refit_finds_scikit_learns_layer(service, coordinator, job_name, device):
+@pytest.mark.parametrize("is_default", [False, True])
+def test_a_refit_finds_scikit_learns_layer(service, coordinator, job_name, device, is_default):
     from sklearn.linear_model import LogisticRegression
 
     model, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 3)), torch.randn(240, 4)
@@ -151,8 +250,11 @@ def test_a_refit_finds_scikit_learns_layer(service, coordinator, job_name, devic
     fedscaffold.torch.create_refit_job(coordinator, job_name, model, sites=[*"abc"])
 
     def site(name, share):
-        own = copy.deepcopy(model).to(device)
-        with Client(service.address, job=job_name, name=name) as client:
+        own, default = (
+            copy.deepcopy(model).to(device),
+            torch.device(device if is_default else "cpu"),
+        )
+        with Client(service.address, job=job_name, name=name) as client, default:
             fedscaffold.torch.refit(client, own, [(x[share].to(device), y[share].to(device))])
         return own
 

@@ -9,8 +9,9 @@ from fedscaffold._contract.checks import quoted
 from fedscaffold._contract.manifest import Array, Tensors, setting_differences, summarised
 from fedscaffold._site.assignment import Assignment
 from fedscaffold.errors import InvalidRequest
-from fedscaffold.torch._arrays import has_bits_of, to_array, to_tensor
+from fedscaffold.torch._arrays import to_array, to_tensor
 from fedscaffold.torch._model import roles
+from fedscaffold.torch._model.comparison import has_bits_of
 from fedscaffold.torch._model.description import aliases, can_be_trained
 from fedscaffold.torch._model.loading import layout_differences, leaving_out, put_weights
 from fedscaffold.torch._model.names import ModelState, matching
@@ -54,8 +55,12 @@ class BoundModel:
 
     def changed(self, names: Iterable[str]) -> list[str]:
         """Those of `names` whose bits are no longer what was loaded."""
-        now, sent = self.state.tensors, self._job.weights
-        return [n for n in names if n in sent and not has_bits_of(now[n], sent[n])]
+        now, sent, frozen = self.state.tensors, self._job.weights, self._job.frozen
+        return [
+            name
+            for name in names
+            if name in sent and not has_bits_of(now[name], sent[name], is_frozen=name in frozen)
+        ]
 
     def changed_loss_weights(self) -> list[str]:
         now = self.state.tensors

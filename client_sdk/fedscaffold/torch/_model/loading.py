@@ -24,8 +24,9 @@ from fedscaffold._contract.manifest import (
 from fedscaffold._contract.module_names import is_extra_state, is_running_statistic
 from fedscaffold._site.evaluator import Evaluator
 from fedscaffold.errors import InvalidRequest
-from fedscaffold.torch._arrays import array_dtype, fits, has_bits_of, to_tensor
+from fedscaffold.torch._arrays import array_dtype, fits, to_tensor
 from fedscaffold.torch._model import roles
+from fedscaffold.torch._model.comparison import has_bits_of
 from fedscaffold.torch._model.names import ModelState, matching, without_fingerprints
 from fedscaffold.torch._model.site_state import SiteState, check_local_state
 

@@ -6,7 +6,7 @@ from torch import optim
 from torch.overrides import TorchFunctionMode
 
 from fedscaffold import InvalidRequest
-from tests.sdk.torch.slope import Slope, assert_filled, descend
+from tests.sdk.torch.slope import DEVICE, Slope, assert_filled, descend
 
 
 class LikeMPS(TorchFunctionMode):
@@ -36,3 +36,37 @@ def test_a_step_that_a_cuda_graph_captures_is_refused(federate, monkeypatch):
     with pytest.raises(InvalidRequest, match="CUDA graph"), sites.torch_round(model, optimizer):
         descend(model, optimizer, 1.0)
     assert sites.job.status().submitted == 0
+
+
+CHANGES = {
+    "one bit": lambda w: w.view(torch.uint8)[7, 7].bitwise_xor_(1),
+    "the last value": lambda w: w[-1, -1].neg_(),
+    "every sign": lambda w: w.neg_(),
+    "two neighbours swapped": lambda w: w[0, :2].copy_(w[0, :2].flip(0)),
+    "distant rows swapped": lambda w: w[:4097:4096].copy_(w[:4097:4096].flip(0)),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_to_a_frozen_base_on_a_gpu_is_refused_or_undone(
+    federate, monkeypatch, change, dtype
+):
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    model, base = Slope(), torch.randn(4100, 17, dtype=dtype, device=DEVICE)
+    model.base = torch.nn.Parameter(base.clone(), requires_grad=False)
+    sites, optimizer = federate(model), optim.SGD([model.w], lr=0.1)
+
+    def round(changes=False):
+        with sites.torch_round(model, optimizer):
+            assert torch.equal(model.base, base)
+            descend(model, optimizer, 1.0)
+            if changes:
+                change(model.base.data)
+
+    round()
+    change(model.base.data)
+    round()
+    with pytest.raises(InvalidRequest, match="'base' is frozen in the job, but has changed"):
+        round(changes=True)

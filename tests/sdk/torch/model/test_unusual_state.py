@@ -144,7 +144,7 @@ def test_a_quantized_base_must_be_the_jobs(federate, kind):
 
 def test_a_job_without_a_quantized_bases_fingerprint_trains_with_a_warning(federate):
     site = quantized(0, nn.Linear)
-    plain = {name: t.numpy() for name, t in site.state_dict().items() if "packed" not in name}
+    plain = {n: t.numpy(force=True) for n, t in site.state_dict().items() if "packed" not in n}
     sites = federate(plain, buffers=["base.0.scale"])
     with pytest.warns(UserWarning, match="cannot carry 'base.0._packed"), a_round(sites, site):
         pass
