@@ -174,8 +174,9 @@ def test_qlora_on_another_base_gets_the_jobs_and_trains_as_it_would_alone(federa
 def test_a_frozen_base_stays_on_the_device(federate, device):
     if device.type != "cuda":
         pytest.skip("it reads CUDA's record of copies")
-    model = nn.Sequential(nn.Linear(1024, 1024).requires_grad_(False), nn.Linear(1024, 1))
-    sites, optimizer = federate(model.to(device)), torch.optim.SGD(model[1].parameters(), lr=0.1)
+    tied = nn.Linear(1024, 1024).requires_grad_(False)
+    model = nn.Sequential(tied, tied, nn.Linear(1024, 1))
+    sites, optimizer = federate(model.to(device)), torch.optim.SGD(model[2].parameters(), lr=0.1)
 
     def largest_copy():
         with torch.profiler.profile() as profile, sites.torch_round(model, optimizer):

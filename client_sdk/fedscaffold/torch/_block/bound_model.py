@@ -47,7 +47,10 @@ class BoundModel:
         }
 
     def load(self) -> None:
-        put_weights(self.state, self._job.weights, self.local, self._job.frozen)
+        job = self._job
+        # A frozen tensor's second name, as a language model's head, would load it in any case.
+        weights = {n: a for n, a in job.weights.items() if job.tied.get(n) not in job.frozen}
+        put_weights(self.state, weights, self.local, job.frozen)
 
     def look_again(self) -> None:
         """A module may replace a buffer, where BatchNorm changes it in place."""

@@ -171,6 +171,15 @@ def test_a_round_moves_only_the_adapters(federate, holds_base):
     assert torch.equal(site.base.weight, model.base.weight)
 
 
+def test_a_round_does_not_write_to_a_frozen_tensor_that_has_two_names(federate):
+    model = Slope()
+    model.embedding = model.head = torch.nn.Linear(2, 2).requires_grad_(False)
+    before, optimizer = model.head.weight._version, optim.SGD([model.w], lr=0.1)
+    with federate(model).torch_round(model, optimizer):
+        descend(model, optimizer, 1.0)
+    assert model.head.weight._version == before
+
+
 def test_patterns_turn_a_parameter_into_a_buffer_and_freeze_a_buffer(federate):
     model = freeze(Slope("vw"))
     model.register_buffer("mask", torch.ones(1000))
