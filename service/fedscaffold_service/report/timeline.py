@@ -5,13 +5,12 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
 from typing import Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedscaffold import Job, ModelEvaluation, RoundSummary
+from fedscaffold import Job, JobFailed, ModelEvaluation, RoundSummary
 from fedscaffold._tooling import Entry, evaluated_models, evaluations_from, history_after
 from fedscaffold_service.report.metrics import (
     Meaning,
@@ -258,14 +257,22 @@ def results_of(job: Job) -> Iterator[RoundSummary | ModelEvaluation]:
     """
     ready: deque[ModelEvaluation] = deque()
     unread: float = 0
-    for summary in chain(job.watch(), [None]):
-        model = summary.number if summary else math.inf
+
+    def evaluations_before(model: float) -> Iterator[ModelEvaluation]:
+        nonlocal unread
         while unread < model:  # reads ahead, since a job's past would take a call for each round
             settled = max(job.status().model, model)
             found, finished = evaluations_from(job, int(unread), _READ_SECONDS)
-            ready += (each for each in found if each.model < settled)
+            ready.extend(each for each in found if each.model < settled)
             unread = settled if finished else min(found[-1].model + 1, settled)
         while ready and ready[0].model < model:
             yield ready.popleft()
-        if summary:
+
+    try:
+        for summary in job.watch():
+            yield from evaluations_before(summary.number)
             yield summary
+    except JobFailed:
+        yield from evaluations_before(math.inf)  # the last may show why
+        raise
+    yield from evaluations_before(math.inf)

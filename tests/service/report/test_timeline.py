@@ -1,6 +1,6 @@
 import pytest
 
-from fedscaffold import Evaluation
+from fedscaffold import Evaluation, JobFailed
 from fedscaffold_service.report import timeline
 from fedscaffold_service.report.job_pages import job_page, jobs_compared
 from fedscaffold_service.report.timeline import Timeline
@@ -93,6 +93,15 @@ def test_following_in_pieces_gives_each_evaluation_once(study, monkeypatch):
     results = list(timeline.results_of(study.job))
     assert [each.model for each in results[::2]] == list(range(ROUNDS))
     assert [each.number for each in results[1::2]] == list(range(1, ROUNDS + 1))
+
+
+def test_a_job_that_fails_gives_its_last_evaluation_first(federate):
+    sites = federate(manual=False, min_clients=1, accept_failures=False, max_attempts=1)
+    next(sites["a"].rounds(evaluate=lambda _: Evaluation(loss=7, examples=20))).fail("no GPU")
+    results = timeline.results_of(sites.job)
+    assert next(results).loss == 7
+    with pytest.raises(JobFailed):
+        next(results)
 
 
 def test_a_rollback_to_an_undone_model_brings_its_rounds_back(federate):
