@@ -198,7 +198,7 @@ class JobOptions:
         None, _positive("SECONDS"), "When a round with a quorum stops waiting for the rest."
     )
     accept_failures: bool = _option(True, _SWITCH, "Whether a round with a failure counts.")
-    max_attempts: int = _option(5, _count(), "Failed tries at one round before the job fails.")
+    max_attempts: int = _option(5, _count(), "Discarded tries at one round before the job fails.")
     presence_timeout: float = _option(
         60.0, _positive("SECONDS"), "How long a member may be silent before it is absent."
     )
