@@ -59,7 +59,7 @@ def situation(status: JobStatus, now: float, to_look_at: Sequence[str] = ()) -> 
     if status.state == "finished":
         if status.options.tolerance is not None and "has stopped moving" in status.detail:
             # Not "converged": a study also stops when its sites see that it has no optimum.
-            activity += " Its weights have stopped changing."
+            activity += " It has stopped moving."
         if to_look_at and not causes:
             causes = (f"Its result may not hold at {names(to_look_at)}.",)
             remedy = "Check the data and the results there before you use the model."

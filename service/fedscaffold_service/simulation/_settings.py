@@ -163,7 +163,8 @@ def _check(name: str, trial: Trial) -> None:
         run_trial(name, trial, None)
     except InvalidRequest as error:
         is_unknown = re.fullmatch("there is no option [^;]*", str(error))
-        hint = "; put what a site's function reads in 'config'" if is_unknown else ""
+        advice = "; put what a site's function reads in 'config', and give drop_rate to simulate"
+        hint = advice if is_unknown else ""
         raise type(error)(f"setting {name!r}: {error}{hint}") from None
 
 

@@ -129,7 +129,7 @@ def _values(data: Any, values: Any) -> Array:
                 + (f"it has {listed(columns)}" if columns else "give a value for each row instead")
             )
         values = table[values]
-    found = np.asarray(values)
+    found = np.asarray(values.detach().cpu() if hasattr(values, "is_cuda") else values)
     if found.shape != (count_rows(data),) or not found.size:
         raise InvalidRequest(
             f"{count_rows(data)} rows need one value each to be split by, not shape {found.shape}"

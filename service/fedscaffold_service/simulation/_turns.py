@@ -72,9 +72,11 @@ class Generators:
         self._python = random.getstate()
         self._numpy = _numpy_random.get_bit_generator(), np.random.get_state(legacy=False)
         torch = sys.modules.get("torch")
-        # CUDA's are listed only once it is in use.
         in_use = [torch.default_generator, *torch.cuda.default_generators] if torch else []
         self._torch = [(generator, generator.get_state()) for generator in in_use]
+        # CUDA has none until it starts, and then takes whichever seed was given last.
+        is_to_start = torch and not torch.cuda.default_generators and torch.cuda.is_available()
+        self._cuda_seed = torch.initial_seed() if torch and is_to_start else None
 
     def restore(self) -> None:
         random.setstate(self._python)
@@ -83,6 +85,8 @@ class Generators:
         np.random.set_state(state)  # which also has the spare one of a pair of normals
         for generator, state in self._torch:
             generator.set_state(state)
+        if self._cuda_seed is not None:
+            sys.modules["torch"].cuda.manual_seed_all(self._cuda_seed)
 
 
 def seed_generators(seed: int) -> None:

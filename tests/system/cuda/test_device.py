@@ -1,9 +1,12 @@
 """Training on a GPU gives what it gives there without a job. TEST_DEVICE names another device."""
 
+import ast
 import copy
 import json
 import os
 import re
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,6 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import fedscaffold.torch
 from fedscaffold import Client, InvalidRequest
+from tests.support.repository import ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -93,6 +97,8 @@ def test_a_loop_that_moves_the_model_inside_the_block_restarts(federate, device)
     sites, alone = federate(first), started()
     for site in started(), started():
         train(*alone)
+        with sites.torch_round(*site, state_dir="state"):
+            pass  # as when GradScaler skips every step
         with sites.torch_round(*site, state_dir="state"):
             train(*site)
     assert_close(sites.job.weights(), alone[0])
@@ -190,10 +196,11 @@ def test_a_frozen_base_stays_on_the_device(federate, device):
     assert largest_copy() < model[0].weight.nbytes / 50
 
 
-def test_a_simulated_sites_draws_are_its_own(device):
+def draws_of_simulations(device):
+    """Each site's draws in two runs whose evaluations draw more or less, and then the caller's."""
     from fedscaffold_service.simulation import simulate
 
-    def draws(evaluation_draws):
+    def draws(in_evaluation):
         drawn = {}
 
         def site(client, _):
@@ -202,16 +209,33 @@ def test_a_simulated_sites_draws_are_its_own(device):
                 round.submit(round.weights, lr_sum=1)
 
         def evaluate(_):
-            return {"noise": sum(torch.rand(1, device=device).item() for _ in evaluation_draws)}
+            return {"noise": sum(torch.rand(1, device=device).item() for _ in range(in_evaluation))}
 
         options = {"evaluate": evaluate, "rounds": 3, "seeds": 1, "baselines": []}
         simulate({"w": np.zeros(1)}, site, [[0]] * 3, {"a": {"algorithm": "fedavg"}}, **options)
         return drawn
 
-    before = torch.get_device_module(device).get_rng_state() if device.type != "cpu" else None
-    assert (first := draws(range(1))) == draws(range(5))
+    torch.manual_seed(0)
+    return draws(0), draws(5), torch.rand(1, device=device).item()
+
+
+def test_a_simulated_sites_draws_are_its_own(device):
+    # In a new process, so that CUDA starts only in the first run's first round.
+    code = f"import {__name__} as t; print(t.draws_of_simulations({device.type!r}))"
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)
+    first, second, callers = ast.literal_eval(printed.splitlines()[-1])
+    assert first == second
     assert len(set(first.values())) == 9
-    assert before is None or torch.equal(before, torch.get_device_module(device).get_rng_state())
+    assert callers == torch.rand(1, device=device).item()
+
+
+def test_rows_on_the_device_are_split_by_their_labels(device):
+    from fedscaffold_service.simulation import split_by_label
+
+    x, y = rows(device)
+    shares = split_by_label((x, y), y, 2)
+    assert sorted(labels.unique().tolist() for _, labels in shares) == [[0], [1]]
+    assert all(torch.equal(inputs[:, 0] > 0, labels == 1) for inputs, labels in shares)
 
 
 def test_opacus_clips_noises_and_counts(federate, device):

@@ -12,7 +12,7 @@ from fedscaffold.torch._arrays import to_tensor
 from fedscaffold.torch._block.clipping import Clip, EarlyClipping
 from fedscaffold.torch._block.gradient_record import GradientRecord, ParameterTensors
 from fedscaffold.torch._block.optimizers import parameters_of
-from fedscaffold.torch._model.site_state import load_optimizer
+from fedscaffold.torch._model.site_state import follow_model
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -129,7 +129,6 @@ class StepHooks:
         self._depth = 0
         self._corrected = False
         self._filled: list[torch.Tensor] = []
-        self._devices = [parameter.device for parameter in parameters_of(optimizer)]
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -159,7 +158,7 @@ class StepHooks:
         if self._depth > 1:
             return args, kwargs
         self._outside.before_step()
-        self._follow_model()
+        follow_model(self._optimizer)
         self._corrected = False
         # A closure computes the gradients after this hook.
         if kwargs.get("closure") is not None:
@@ -168,12 +167,6 @@ class StepHooks:
             return (args[0], self._correcting(args[1]), *args[2:]), kwargs
         self._correct()
         return args, kwargs
-
-    def _follow_model(self) -> None:
-        """A loop may move the model before its first step, and leave a restored state behind."""
-        before, self._devices = self._devices, []
-        if before and before != [parameter.device for parameter in parameters_of(self._optimizer)]:
-            load_optimizer(self._optimizer, self._optimizer.state_dict())
 
     def _after(self, *_: object) -> None:
         self._depth -= 1

@@ -10,7 +10,7 @@ from fedscaffold._contract.manifest import Array
 from fedscaffold.torch._arrays import fits, to_array
 
 _WIDTH = 4096
-_PIECE = _WIDTH * 2048  # words that are widened at once, which takes 64 MiB of the device
+_PIECE = _WIDTH * 2048  # words that are summed at once, since that copies them at 8 bytes each
 _SMALL = 1 << 16  # elements that are quicker to copy than to sum
 _WORDS = {1: torch.int8, 2: torch.int16}
 
@@ -19,10 +19,12 @@ _checksums: dict[int, int] = {}
 
 
 def has_bits_of(tensor: torch.Tensor, array: Array, *, is_frozen: bool = False) -> bool:
-    """Whether the two are equal. Autograd's version counter would miss a write through `.data`.
+    """Whether the two are equal, which on a GPU may go by a checksum.
+
+    Autograd's version counter would not do, since it misses a write through `.data`.
 
     Args:
-        is_frozen: The array never changes, so that a GPU need only give a checksum from now on.
+        is_frozen: The array never changes, so a checksum can stand for it from now on.
     """
     if not fits(tensor, array):
         return False
@@ -39,10 +41,12 @@ def has_bits_of(tensor: torch.Tensor, array: Array, *, is_frozen: bool = False) 
 
 def _checksum(tensor: torch.Tensor) -> int:
     """Of the exact sums of its words by row and by column, so that a reordering shows too."""
-    words = tensor.detach().reshape(-1).view(_WORDS.get(tensor.element_size(), torch.int32))
+    words = (
+        tensor.detach().contiguous().view(-1).view(_WORDS.get(tensor.element_size(), torch.int32))
+    )
     whole = len(words) - len(words) % _WIDTH
     sums = [words[whole:].long()]
     for start in range(0, whole, _PIECE):
-        rows = words[start : min(start + _PIECE, whole)].view(-1, _WIDTH).long()
+        rows = words[start : min(start + _PIECE, whole)].view(-1, _WIDTH)
         sums += [rows.sum(0), rows.sum(1)]
     return xxh3_128_intdigest(to_array(torch.cat(sums)).data)

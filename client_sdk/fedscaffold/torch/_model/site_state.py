@@ -31,6 +31,8 @@ _FIELDS = {"owner": str | None, "tensors": dict, "optimizer": str, "optimizer_st
 _up_to_date: Any = WeakIdKeyDictionary()
 # The member whose local tensors each live layer holds, or each client's statistics go with.
 _trained_for: Any = WeakIdKeyDictionary()
+# The devices of each restored optimizer's parameters, until it takes a step.
+_restored_on: Any = WeakIdKeyDictionary()
 _GO_ON = "go-on-without-state"
 
 
@@ -207,10 +209,21 @@ def _load_state(
     packed = optimizer.state_dict()
     names = _names_by_index(model, optimizer, position, packed)
     packed["state"] = {index: state[name] for index, name in names.items() if name in state}
-    load_optimizer(optimizer, packed)
+    _load_optimizer(optimizer, packed)
+    _restored_on[optimizer] = _devices(optimizer)
 
 
-def load_optimizer(optimizer: torch.optim.Optimizer, packed: dict[str, Any]) -> None:
+def follow_model(optimizer: torch.optim.Optimizer) -> None:
+    """A loop may move the model before its first step, and leave a restored state behind."""
+    if (before := _restored_on.pop(optimizer, None)) and before != _devices(optimizer):
+        _load_optimizer(optimizer, optimizer.state_dict())
+
+
+def _devices(optimizer: torch.optim.Optimizer) -> list[torch.device]:
+    return [parameter.device for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _load_optimizer(optimizer: torch.optim.Optimizer, packed: dict[str, Any]) -> None:
     """Puts the state on the devices that the parameters are on now."""
     groups = list(optimizer.param_groups)
     optimizer.load_state_dict(packed)

@@ -67,7 +67,7 @@ def inputs_of_layer(
     seen: list[torch.Tensor] = []
     features: list[torch.Tensor] = []
     targets: list[torch.Tensor] = []
-    modes = [(m, m.training) for m in model.modules()]
+    modes = [(m, m.training) for _, m in model.named_modules(remove_duplicate=False)]
     # On several devices, each would run the layer on a part of the batch.
     spread = [(m, m.device_ids) for m in model.modules() if isinstance(m, torch.nn.DataParallel)]
     try:

@@ -6,6 +6,7 @@ from torch import optim
 from torch.overrides import TorchFunctionMode
 
 from fedscaffold import InvalidRequest
+from fedscaffold.torch._model import comparison
 from tests.sdk.torch.slope import DEVICE, Slope, assert_filled, descend
 
 
@@ -43,7 +44,8 @@ CHANGES = {
     "the last value": lambda w: w[-1, -1].neg_(),
     "every sign": lambda w: w.neg_(),
     "two neighbours swapped": lambda w: w[0, :2].copy_(w[0, :2].flip(0)),
-    "distant rows swapped": lambda w: w[:4097:4096].copy_(w[:4097:4096].flip(0)),
+    "two long runs swapped": lambda w: (runs := w.view(-1)[:16384].view(2, -1)).copy_(runs.flip(0)),
+    "a late value": lambda w: w[3900, 0].neg_(),
 }
 
 
@@ -54,6 +56,7 @@ def test_a_change_to_a_frozen_base_on_a_gpu_is_refused_or_undone(
 ):
     if DEVICE.type == "cpu":
         monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(comparison, "_PIECE", 16384)
     model, base = Slope(), torch.randn(4100, 17, dtype=dtype, device=DEVICE)
     model.base = torch.nn.Parameter(base.clone(), requires_grad=False)
     sites, optimizer = federate(model), optim.SGD([model.w], lr=0.1)
@@ -70,3 +73,14 @@ def test_a_change_to_a_frozen_base_on_a_gpu_is_refused_or_undone(
     round()
     with pytest.raises(InvalidRequest, match="'base' is frozen in the job, but has changed"):
         round(changes=True)
+
+
+def test_a_frozen_column_of_a_table_is_checked_on_a_gpu(federate, monkeypatch):
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    model = Slope()
+    model.register_buffer("column", torch.arange(140_000, device=DEVICE)[::2])
+    sites, optimizer = federate(model, frozen=["column"]), optim.SGD([model.w], lr=0.1)
+    with sites.torch_round(model, optimizer):
+        descend(model, optimizer, 1.0)
+    assert_filled({"w": sites.job.weights()["w"]}, -0.1)

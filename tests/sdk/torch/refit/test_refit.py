@@ -286,7 +286,9 @@ def test_a_module_that_changes_with_its_mode_gets_it_back(refit_alone):
             self.is_merged = not mode
             return super().train(mode)
 
-    model = nn.Sequential(Merging(), Merging().eval(), network(3))
+    shared = Merging()
+    model = nn.Sequential(shared, Merging().eval(), nn.Sequential(shared).eval(), network(3))
+    shared.train()
     refit_alone(model, [examples(3)])
     assert [(m.training, m.is_merged) for m in model[:2]] == [(True, False), (False, True)]
 
