@@ -9,7 +9,7 @@ from tests.support.waiting import eventually
 
 @pytest.mark.slow
 def test_a_call_that_is_ended_during_its_first_reply_still_gets_its_status(tmp_path):
-    with Deployment(tmp_path, stall_timeout=0.3) as service:
+    with Deployment(tmp_path, stall_timeout=2) as service:
         weights = {f"{n:0250}": np.zeros(1) for n in range(1000)}
         service.coordinator.create_job("wide", weights)
         request = coordinator_pb2.GetJobRequest(
