@@ -248,7 +248,8 @@ def test_a_job_that_converged_early_does_not_look_cut_short(report, federate):
     for _ in range(2):
         study.run_round({"a": returning(0)})
     text = report(study.job).text
-    assert "at model 2. It has stopped moving. Rounds done 2 of at most 200" in text
+    expected = "Finished Finished at model 2. It has stopped moving. Rounds done 2 of at most 200"
+    assert expected in text
 
 
 def test_a_job_that_waits_for_any_sums_names_those_who_have_not_come(report, federate):
