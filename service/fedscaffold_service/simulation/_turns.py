@@ -71,20 +71,22 @@ class Generators:
     def __init__(self) -> None:
         self._python = random.getstate()
         self._numpy = _numpy_random.get_bit_generator(), np.random.get_state(legacy=False)
-        torch = sys.modules.get("torch")
-        in_use = [torch.default_generator, *torch.cuda.default_generators] if torch else []
-        self._torch = [(generator, generator.get_state()) for generator in in_use]
-        # CUDA has none until it starts, and then takes whichever seed was given last.
-        is_to_start = torch and not torch.cuda.default_generators and torch.cuda.is_available()
-        self._cuda_seed = torch.initial_seed() if torch and is_to_start else None
+        self._torch: list[tuple[Any, Any]] = []
+        self._cuda_seed: int | None = None
+        if (torch := sys.modules.get("torch")) is not None:
+            on_cuda = torch.cuda.default_generators
+            self._torch = [(each, each.get_state()) for each in (torch.default_generator, *on_cuda)]
+            # CUDA has none until it starts, and then takes whichever seed was given last.
+            if not on_cuda and torch.cuda.is_available():
+                self._cuda_seed = torch.initial_seed()
 
     def restore(self) -> None:
         random.setstate(self._python)
         generator, state = self._numpy
         _numpy_random.set_bit_generator(generator)
         np.random.set_state(state)  # which also has the spare one of a pair of normals
-        for generator, state in self._torch:
-            generator.set_state(state)
+        for each, kept in self._torch:
+            each.set_state(kept)
         if self._cuda_seed is not None:
             sys.modules["torch"].cuda.manual_seed_all(self._cuda_seed)
 

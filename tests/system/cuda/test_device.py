@@ -275,10 +275,8 @@ def test_a_refit_finds_scikit_learns_layer(service, coordinator, job_name, devic
     fedscaffold.torch.create_refit_job(coordinator, job_name, model, sites=[*"abc"])
 
     def site(name, share):
-        own, default = (
-            copy.deepcopy(model).to(device),
-            torch.device(device if is_default else "cpu"),
-        )
+        own = copy.deepcopy(model).to(device)
+        default = torch.device(device if is_default else "cpu")
         with Client(service.address, job=job_name, name=name) as client, default:
             fedscaffold.torch.refit(client, own, [(x[share].to(device), y[share].to(device))])
         return own

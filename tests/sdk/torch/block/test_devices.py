@@ -39,6 +39,12 @@ def test_a_step_that_a_cuda_graph_captures_is_refused(federate, monkeypatch):
     assert sites.job.status().submitted == 0
 
 
+@pytest.fixture
+def like_a_gpu(monkeypatch):
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+
+
 CHANGES = {
     "one bit": lambda w: w.view(torch.uint8)[7, 7].bitwise_xor_(1),
     "the last value": lambda w: w[-1, -1].neg_(),
@@ -52,10 +58,8 @@ CHANGES = {
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_a_change_to_a_frozen_base_on_a_gpu_is_refused_or_undone(
-    federate, monkeypatch, change, dtype
+    federate, like_a_gpu, monkeypatch, change, dtype
 ):
-    if DEVICE.type == "cpu":
-        monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     monkeypatch.setattr(comparison, "_PIECE", 16384)
     model, base = Slope(), torch.randn(4100, 17, dtype=dtype, device=DEVICE)
     model.base = torch.nn.Parameter(base.clone(), requires_grad=False)
@@ -75,9 +79,7 @@ def test_a_change_to_a_frozen_base_on_a_gpu_is_refused_or_undone(
         round(changes=True)
 
 
-def test_a_frozen_column_of_a_table_is_checked_on_a_gpu(federate, monkeypatch):
-    if DEVICE.type == "cpu":
-        monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+def test_a_frozen_column_of_a_table_is_checked_on_a_gpu(federate, like_a_gpu):
     model = Slope()
     model.register_buffer("column", torch.arange(140_000, device=DEVICE)[::2])
     sites, optimizer = federate(model, frozen=["column"]), optim.SGD([model.w], lr=0.1)
